@@ -1,0 +1,260 @@
+"""The hooks on the user's own model: they open and close each call, and hand the rest to the present runtime."""
+
+from __future__ import annotations
+
+import threading
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import devices, trees
+from .errors import DoesNotFit
+from .hooks.arguments import as_call, by_name
+from .hooks.gate import Call, Gate
+from .hooks.guard import Hooks, forget_compiled_code
+from .hooks.runtime import Runtime
+from .placement.layout import Layout
+from .placement.outline import title
+from .placement.printing import by_device
+from .placement.requests import Request
+from .placement.table import Placement
+from .placer import Placer, block_calls
+from .planning import Planner
+from .tuning import Change, Tuner, tuner_for
+from .weights import formats
+from .weights.checkpoint import Checkpoint
+from .weights.inventory import Inventory
+
+
+class Director:
+    placement: Placement
+    planner: Planner
+    tuner: Tuner
+
+    def __init__(self, placer: Placer) -> None:
+        self.placer, self.model, self.context = placer, placer.model, placer.context
+        self.gate = Gate()
+        self.calls = 0
+        self.moved: Counter[tuple[object, object]] = Counter()  # in the last call
+        self._hooks: dict[nn.Module, Hooks] = {}
+        self._before: Counter[tuple[object, object]] = Counter()
+        self._blocks_before = 0
+        self._complete_calls = 0
+
+    def adopt(self, request: Request, planner: Planner) -> None:
+        self.planner, self.tuner = planner, tuner_for(request, self.context)
+        self.context.tolerant = request._needs_speeds
+
+    def load(self, placement: Placement, checkpoint: Checkpoint, prefix: str | None) -> None:
+        self.placer.load(placement, checkpoint, prefix)
+        self.place(placement)
+
+    def place(self, placement: Placement) -> Runtime:
+        assert self.planner.machine is not None
+        self.context.capabilities = {name: device.capability for name, device in self.planner.machine.devices.items()}
+        runtime = self.placer.apply(placement)
+        self.placement, self._complete_calls = runtime.placement, 0
+        runtime.lead.is_live = self.gate.is_inside
+        self._hook(runtime.hooked_modules())
+        runtime.start_watching()
+        return runtime
+
+    def _hook(self, wanted: dict[nn.Module, str]) -> None:
+        """Hooks that are still wanted stay as they are, since one of them may be running."""
+        changed = [*(self._hooks.keys() ^ wanted.keys())]
+        for module in changed:
+            if module in self._hooks:
+                self._hooks.pop(module).remove()
+                continue
+            hooks = self._hooks[module] = Hooks(self.context)
+            hooks.around(module, wanted[module], self._enter, self._leave)
+            if module is self.model:
+                hooks.around(module, "", self._scatter, self._gather, inner=True)
+                hooks.on_state_dict(module, self._before_state_dict, self._after_state_dict)
+        if changed:
+            forget_compiled_code([*{*changed, *wanted}, nn.Sequential()])
+
+    def unhook(self) -> None:
+        self._hook({})
+
+    def repair(self) -> None:
+        if not (self.gate.call and self.gate.call.is_running()):
+            self._recover()
+
+    def _recover(self) -> None:
+        """Do what the hooks would have done at the end of an interrupted call."""
+        runtime = self.placer.runtime
+        if runtime and runtime.lead.frames:
+            block = title(runtime.lead.frames[-1].site.path)
+            try:
+                if runtime.splitter:
+                    runtime.splitter.abandon()
+            finally:
+                runtime.lead.end(completed=False, interrupted=True)
+            self.tuner.after(KeyboardInterrupt(), runtime, self.planner.machine)  # type: ignore[arg-type]
+            self.context.events.emit("recovered", block=block)
+
+    def catch_up(self, refuse_split_units: bool = True) -> Runtime:
+        """Make sure that the runtime serves the model as it is now."""
+        self._recover()
+        runtime = self.placer.runtime
+        self.context.residence.check_files()
+        if runtime and not self.context.outdated:
+            self.context.outdated = True
+            if runtime.catch_up():
+                self.context.outdated = False
+                return runtime
+        self.placer.check_for_strays(refuse_split_units)
+        del runtime  # it holds the weights that are about to be freed
+        self.context.verdicts.clear()
+        placed = self.place(self.placement)
+        self.context.events.emit("weights_changed", once=True)
+        return placed
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self.gate.is_inside():
+            self.gate.admit(module)
+            self._begin(module, args, kwargs)
+        runtime = self.placer.runtime
+        return runtime and runtime.lead.enter(module, args, kwargs)
+
+    def _begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.catch_up()
+        arguments = by_name(module, args, kwargs)
+        if module is self.model:
+            self._replan(self.tuner.before(arguments))
+        runtime = self.placer.runtime
+        assert runtime is not None
+        if module is self.model:
+            self.tuner.start(sum(tensor.numel() for tensor in trees.tensors(arguments)), runtime)
+        else:
+            self._say_root_was_bypassed(module, runtime)
+        self._before = self.context.links.moved.copy()
+        self._blocks_before = runtime.lead.entries
+        runtime.lead.begin(module, args, kwargs)
+
+    def _say_root_was_bypassed(self, module: nn.Module, runtime: Runtime) -> None:
+        site = runtime.lead.sites.get(module)
+        lost = "the work was not split" if runtime.splitter else site and site.streamed and "nothing was prefetched"
+        if lost:
+            self.context.events.emit("root_bypassed", once=True, block=site.path if site else "A module", lost=lost)
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+        call, runtime = self.gate.call, self.placer.runtime
+        if call is None or call.thread != threading.get_ident():
+            return None
+        if call.module is not module or (runtime and sum(frame.module is module for frame in runtime.lead.frames) > 1):
+            return runtime and runtime.lead.leave(module, output)
+        try:
+            if runtime is None or not runtime.lead.frames:
+                return None if runtime is None else runtime.lead.end(completed=False)  # type: ignore[func-returns-value]
+            output, change = self._end(call, runtime, output)
+            del runtime
+            self._replan(change)
+            return output
+        finally:
+            self.gate.call = None
+
+    def _end(self, call: Call, runtime: Runtime, output: Any) -> tuple[Any, Change | None]:
+        error, whole = call.error(), call.module is self.model
+        try:
+            output = runtime.lead.leave(call.module, output)
+        finally:
+            runtime.lead.end(completed=whole and error is None)
+            runtime.settle_up()
+        if not whole:
+            return output, None
+        self.calls += 1
+        self.moved = self.context.links.moved - self._before
+        if error is None:
+            self._check_hooks_fired(runtime)
+        if self.context.events.debugging:
+            self.context.events.emit(
+                "call_finished",
+                call=self.calls,
+                blocks=runtime.lead.entries - self._blocks_before,
+                nbytes=self.moved.total(),
+            )
+        assert self.planner.machine is not None
+        return output, self.tuner.after(error, runtime, self.planner.machine)
+
+    def _check_hooks_fired(self, runtime: Runtime) -> None:
+        self._complete_calls += 1
+        none_ran = runtime.lead.entries - self._blocks_before < min(2, len(runtime.lead.sites))
+        if self._complete_calls > 1 and not none_ran:
+            return
+        silent = [site for site in runtime.lead.sites.values() if site.is_block and (none_ran or not site.calls)]
+        if silent:
+            self.context.events.emit("hook_never_fired", once=True, count=len(silent), block=title(silent[0].path))
+        if none_ran:
+            forget_compiled_code([*self._hooks, nn.Sequential()])
+
+    def _replan(self, change: Change | None) -> None:
+        if change is None:
+            return
+        self.tuner.request, reason = change
+        inventory = Inventory(self.model)
+        outline = self.placer.outline(inventory)
+        try:
+            placement = self.planner.plan(
+                self.tuner.request, inventory, outline, self.placer.held(inventory), self.placer.checkpoint
+            )
+        except DoesNotFit as error:
+            self.context.events.emit("auto_rejected", choice=f"a new plan when {reason}", reason=str(error))
+            return
+        del inventory
+        if (placement.rows, placement.split) == (self.placement.rows, self.placement.split):
+            self.placement = placement
+            return
+        self.place(placement)
+        summary = by_device(Layout(outline, placement).footprint)
+        self.context.events.emit("replanned", reason=reason, mode=placement.mode, summary=summary)
+
+    def _splitting(self) -> Runtime | None:
+        runtime = self.placer.runtime
+        return (
+            runtime
+            if runtime and runtime.splitter and self.gate.is_inside() and len(runtime.lead.frames) == 1
+            else None
+        )
+
+    def _scatter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (runtime := self._splitting()) or not runtime.splitter:
+            return None
+        with runtime.lead.aligning(False):
+            return as_call(runtime.splitter.scatter(by_name(module, args, kwargs), len(args)), len(args))
+
+    def _gather(self, module: nn.Module, args: Any, output: Any) -> Any:
+        if not (runtime := self._splitting()) or not runtime.splitter or not self.gate.call:
+            return None
+        with runtime.lead.aligning(False):
+            return runtime.splitter.gather(output, self.gate.call.error())
+
+    def _before_state_dict(self) -> None:
+        self.repair()
+        self.context.residence.check_files()
+
+    def _after_state_dict(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+        """torch.save refuses views of one buffer that differ in dtype, so those are handed out as copies."""
+        dtypes: dict[torch.UntypedStorage, set[torch.dtype]] = {
+            piece.flat.untyped_storage(): set()
+            for piece in self.context.residence.pieces.values()
+            if not piece.flat.is_cpu
+        }
+        entries = {
+            key: list(map(formats.bare, formats.carriers(value)))
+            for key, value in state.items()
+            if dtypes and isinstance(value, Tensor)
+        }
+        for tensor in (
+            tensor for tensors in entries.values() for tensor in tensors if tensor.untyped_storage() in dtypes
+        ):
+            dtypes[tensor.untyped_storage()].add(tensor.dtype)
+        for key, tensors in entries.items():
+            if any(len(dtypes.get(tensor.untyped_storage(), ())) > 1 for tensor in tensors):
+                state[key] = formats.moved(state[key], lambda tensor: self.context.links.move(tensor, devices.CPU))
+
+    def block_calls(self) -> Counter[str]:
+        return self.placer.block_calls + (block_calls(self.placer.runtime) if self.placer.runtime else Counter())

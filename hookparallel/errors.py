@@ -1,0 +1,31 @@
+"""The errors that the library raises on purpose."""
+
+import reprlib
+
+import torch
+
+
+class HookParallelError(RuntimeError):
+    """Something cannot be done. The message names the cause and the fix."""
+
+
+class DoesNotFit(HookParallelError):
+    """A plan needs more memory than a budget or a device has."""
+
+
+class OutOfMemory(HookParallelError, torch.OutOfMemoryError):
+    """A device ran out of memory. Handlers for torch's own error catch this too."""
+
+
+_quoting = reprlib.Repr()
+_quoting.maxstring = _quoting.maxother = 200
+
+
+def quoted(value: object) -> str:
+    """A user's value for a message: short, and with control characters escaped."""
+    return _quoting.repr(value)
+
+
+def summary(error: BaseException) -> str:
+    first_line = str(error).strip().partition("\n")[0]
+    return f"{type(error).__name__}: {first_line[:300]}"

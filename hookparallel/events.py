@@ -1,0 +1,174 @@
+"""The catalogue of events, and their delivery to structlog, to a callback and to a log file."""
+
+from __future__ import annotations
+
+import json
+import logging
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import structlog
+import wrapt
+
+from .errors import HookParallelError
+
+Event = dict[str, Any]
+LOG_VARIABLE = "HOOKPARALLEL_LOG"
+LOG_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Kind:
+    level: str
+    message: str  # its placeholders are the event's fields
+    refusable: bool = False  # a request that was not honoured, so an error under strict=True
+
+
+def _unmet(message: str) -> Kind:
+    return Kind("warning", message, refusable=True)
+
+
+CATALOGUE = {
+    "call_finished": Kind("debug", "Call {call} ran {blocks} blocks and moved {nbytes} bytes."),
+    "planned": Kind("info", "Planned {mode}: {summary}."),
+    "auto_chose": Kind("info", "Chose {choice}: {seconds} s a step predicted, limited by {bottleneck}."),
+    "auto_rejected": Kind("info", "Did not choose {choice}: {reason}."),
+    "installed": Kind("info", "Installed {mode} over {blocks} blocks, after moving {nbytes} bytes."),
+    "uninstalled": Kind("info", "Uninstalled after {calls} calls."),
+    "replanned": Kind("info", "Changed the placement, because {reason}. Now {mode}: {summary}."),
+    "weights_changed": Kind("info", "The model was changed after install, and its weights were placed again."),
+    "kept_resident": Kind("info", "{block} rests on {device}, not on {store}, because {reason}."),
+    "no_overlap": Kind("info", "Copies to {device} do not overlap its computing, because {reason}."),
+    "link_verified": Kind("info", "Copies between {source} and {target} arrive intact in both directions."),
+    "pinned": Kind("info", "Pinned {nbytes} bytes of RAM; {pageable} streamed bytes are pageable ({reason})."),
+    "order_learned": Kind("info", "The blocks on {device} ran in a new order, which prefetching now follows."),
+    "hook_bypassed": Kind("info", "A weight on {store} was used outside its block's call, and copied to {device}."),
+    "recovered": Kind("info", "Cleaned up after a call that was interrupted in {block}."),
+    "fp8_widened": Kind("info", "Plain fp8 weights are widened while their block runs on {device}, as asked."),
+    "safe_attention": Kind("info", "Blocks on {device} use the math attention kernel, as asked."),
+    "split_checked": Kind("info", "Splitting {what} matches the unsplit result; cut: {arguments}."),
+    "shares_changed": Kind("info", "Rows are now dealt as {rows}, because {reason}."),
+    "dynamic_vram_left": Kind("info", "This model was taken out of ComfyUI's dynamic VRAM, by {method}."),
+    "link_staged": Kind(
+        "warning",
+        "Copies between {source} and {target} go through RAM, because {reason}. "
+        "If the board should support P2P, check its IOMMU and ACS settings.",
+    ),
+    "probe_failed": Kind("warning", "Could not measure {what} ({reason}), so a cautious figure is assumed."),
+    "pinning_failed": Kind(
+        "warning", "Pinning failed ({reason}), so copies from RAM are slower. Lower the cap with pin=, or free RAM."
+    ),
+    "low_headroom": Kind(
+        "warning",
+        "{device} has only {free} of {total} bytes left {when}. Lower its budget, or it may run out of memory "
+        "or spill into shared memory.",
+    ),
+    "room_made": Kind("warning", "A call ran out of memory, so {nbytes} bytes are now kept free on each card."),
+    "hook_never_fired": Kind(
+        "warning",
+        "{count} blocks did not run through their hooks, first {block}. They are unused, or called by .forward(), "
+        "or inside code compiled for another instance. Call them as block(x), and compile with block.compile().",
+    ),
+    "root_bypassed": Kind(
+        "warning",
+        "{block} was called outside the model's own call, so {lost}. Call model(x) rather than model.forward(x).",
+    ),
+    "weights_moved": Kind(
+        "warning",
+        "Something else moved {count} weights, first {block} to {device}; they were put back. "
+        "Do not call .to() on a placed model; uninstall it first.",
+    ),
+    "kept_in_ram": Kind(
+        "warning",
+        "{block} differs from the checkpoint, so it rests in RAM, not on disk. Save and load it to stream it.",
+    ),
+    "rows_redone": Kind(
+        "warning", "{device} ran out of memory on {rows} rows. They were redone on {target}, and it now gets fewer."
+    ),
+    "weights_lost": Kind(
+        "error", "{count} weights were only in {path}, which changed, and are left on meta. Load them again."
+    ),
+    "install_failed": Kind("error", "Install failed and was undone: {reason}"),
+    "donor_idle": _unmet("{device} was named as donor and holds nothing, because {reason}."),
+    "device_unused": _unmet("{device} was given a share and computes nothing, because {reason}."),
+    "unit_kept_together": _unmet("The rule for {block} was overruled, because {reason}."),
+    "card_lacks_feature": _unmet("{device} lacks {feature}, which {block} may need. {remedy}"),
+    "allocation_suspect": _unmet("In the allocation string, at {spot}: {reason}."),
+    "dtype_differs": _unmet(
+        "{count} weights keep the checkpoint's dtype, first {block}: {found}, where the model declared {declared}. "
+        "Build the model in the checkpoint's dtype."
+    ),
+    "replica_dropped": _unmet("{device} gets no replica, because {reason}. Give it a budget, to stream the overflow."),
+    "batch_not_split": _unmet("The batch was not split, because {reason}."),
+    "tokens_not_split": _unmet("The tokens of {block} were not split, because {reason}."),
+    "split_unchecked": _unmet("The token split could not be checked, because {reason}. Try a smaller input once."),
+    "dynamic_vram_kept": _unmet(
+        "The model was not placed: it cannot leave ComfyUI's dynamic VRAM, because {reason}. "
+        "Start ComfyUI with --disable-dynamic-vram."
+    ),
+}
+
+_standard_logger = logging.getLogger("hookparallel")
+# No processors and no handler: the application's configuration applies, and without one warnings reach stderr.
+_logger = structlog.wrap_logger(_standard_logger, wrapper_class=structlog.stdlib.BoundLogger)
+
+
+class Events:
+    """The events of one installation or plan."""
+
+    def __init__(
+        self,
+        on_event: Callable[[Event], object] | None = None,
+        strict: bool = False,
+        log: str | os.PathLike[str] | None = None,
+    ) -> None:
+        self.strict = strict
+        self.problems: list[Event] = []
+        self._on_event = on_event
+        self._log = log or os.environ.get(LOG_VARIABLE)
+        self._said: set[tuple[object, ...]] = set()
+        if self._log:
+            try:
+                Path(self._log).open("a").close()
+            except OSError as error:
+                raise HookParallelError(f"Cannot write the event log ({error}). Name a writable file.") from error
+
+    @property
+    def debugging(self) -> bool:
+        return _standard_logger.isEnabledFor(logging.DEBUG)
+
+    def emit(self, name: str, *, once: object = None, **fields: object) -> None:
+        """Send an event. A warning is sent once for the same fields, and any event once for the same ``once``."""
+        kind = CATALOGUE[name]
+        refused = self.strict and kind.refusable
+        level = "error" if refused else kind.level
+        message = kind.message.format(**fields)
+        if once is None and kind.level == "warning":
+            once = message
+        if once is None or self._is_new((name, once)):
+            self._deliver({"event": name, "level": level, "message": message, **fields})
+        if refused:
+            raise HookParallelError(f"{message} (This is an error because strict=True.)")
+
+    @wrapt.synchronized
+    def _is_new(self, key: tuple[object, ...]) -> bool:
+        new = key not in self._said
+        self._said.add(key)
+        return new
+
+    def _deliver(self, event: Event) -> None:
+        level = event["level"]
+        getattr(_logger, level)(event["event"], **{k: v for k, v in event.items() if k not in ("event", "level")})
+        if level == "debug":
+            return
+        if level != "info":
+            self.problems.append(event)
+        if self._log:
+            with Path(self._log).open("a", encoding="utf-8") as log:
+                log.write(json.dumps({**event, "time": time.time(), "version": LOG_VERSION}) + "\n")
+        if self._on_event:
+            self._on_event(dict(event))

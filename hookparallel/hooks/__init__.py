@@ -1,0 +1,1 @@
+"""What runs during a call, one technique a file."""

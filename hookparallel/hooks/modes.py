@@ -1,0 +1,47 @@
+"""Torch function modes that one hook enters and another leaves."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
+
+_depth = torch._C._len_torch_function_stack
+
+
+class HookMode(TorchFunctionMode):
+    """``is_live`` turns false when its call ends; a mode that an interrupt left on the stack then does nothing."""
+
+    def __init__(self, is_live: Callable[[], bool]) -> None:
+        self.is_live = is_live
+        self.entered = False
+
+    def switch(self, on: bool) -> None:
+        if on != self.entered:
+            self.entered = on
+            _push_mode(self) if on else _remove(lambda mode: mode is self, first_only=True)
+
+    def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        raise NotImplementedError
+
+    @torch.compiler.disable
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.handle(func, args, kwargs or {})
+
+
+def remove_dead_modes() -> None:
+    _remove(lambda mode: isinstance(mode, HookMode) and not mode.is_live(), first_only=False)
+
+
+def _remove(unwanted: Callable[[object], bool], first_only: bool) -> None:
+    # The model's own code may have entered other modes on top of ours.
+    above = []
+    while _depth():
+        if not unwanted(mode := _pop_mode()):
+            above.append(mode)
+        elif first_only:
+            break
+    while above:
+        _push_mode(above.pop())

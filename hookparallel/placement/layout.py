@@ -1,0 +1,129 @@
+"""What a placement means for one model: which modules are hooked, where each tensor rests, and the memory taken."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from .outline import Outline, Unit, lineage, parent, title
+from .table import Note, Placement, Row, resolve
+from .values import CPU, DISK, aligned
+
+
+@dataclass
+class Stage:
+    """A module that gets hooks. They serve the units below it that no nearer stage serves."""
+
+    device: str
+    is_block: bool
+    encloses: bool = False  # other stages, or weights on another device, lie below it
+    units: list[Unit] = field(default_factory=list)
+
+
+class Use(NamedTuple):
+    stage: str
+    unit: Unit
+    compute: str
+    store: str
+
+
+def blocks_of(outline: Outline, rows: Iterable[Row]) -> list[str]:
+    """The blocks that a table names, and the model's own wherever the table names none."""
+    named = {row.module for row in rows if row.block and row.module in outline.children}
+    above = {ancestor for path in named for ancestor in lineage(path)}
+    named.update(path for path in outline.blocks if path not in above and named.isdisjoint(lineage(path)))
+    return [path for path in outline.children if path in named]
+
+
+def stages_of(outline: Outline, compute: Mapping[str, str], blocks: Iterable[str]) -> dict[str, Stage]:
+    is_block = set(blocks)
+    changes = [path for path in outline.children if compute[path] != compute[parent(path)]]
+    wanted = is_block | {path for change in changes for path in outline.called(change)}
+    above = {ancestor for path in wanted if path for ancestor in lineage(parent(path))}
+    for ancestor in above:
+        for child in outline.children[ancestor]:
+            wanted.update(path for path in outline.called(child) if path not in above)
+    wanted = {outline.aliases.get(path, path) for path in wanted} | {""}
+
+    stages: dict[str, Stage] = {}
+    serving: dict[str, Stage | None] = {}
+    for path in outline.children:
+        stage = serving.get(parent(path))
+        if outline.aliases.get(path, path) in wanted:
+            if stage:
+                stage.encloses = True
+            # A module has one set of hooks, so its later paths follow its first.
+            stage = None if path in outline.aliases else Stage(compute[path], path in is_block)
+            if stage:
+                stages[path] = stage
+        serving[path] = stage
+        if stage and path in outline.units:
+            stage.units.append(outline.units[path])
+            stage.encloses |= compute[path] != stage.device
+    return stages
+
+
+class Layout:
+    """A lane is the model or one replica of it. A tensor has one home, and other lanes and devices borrow from it."""
+
+    def __init__(self, outline: Outline, placement: Placement) -> None:
+        self.notes: list[Note] = []
+        self.stages: list[dict[str, Stage]] = []
+        self.uses: list[list[Use]] = []
+        self.homes: dict[int, str] = {}  # by part
+        self.readers: dict[int, set[tuple[int, str]]] = defaultdict(set)  # the (lane, stage) that stream a part
+        self.footprint: Counter[str] = Counter()
+        self._sizes = {part.key: part.nbytes for unit in outline.units.values() for part in unit.parts}
+        resident = [self._add_lane(outline, rows, placement.buffers) for rows in placement._tables]
+        for held in resident:
+            for key, device in held:
+                self.homes.setdefault(key, device)
+                self.footprint[device] += self._sizes[key]
+
+    def _add_lane(self, outline: Outline, rows: tuple[Row, ...], buffers: int) -> list[tuple[int, str]]:
+        where = resolve(outline, rows)
+        stages = stages_of(outline, {path: at[0] for path, at in where.items()}, blocks_of(outline, rows))
+        uses = [
+            self._use(path, stage, unit, *where[unit.path]) for path, stage in stages.items() for unit in stage.units
+        ]
+        resident = {
+            (part.key, use.compute): None
+            for use in uses
+            for part in use.unit.parts
+            if use.store == use.compute or not part.streams
+        }
+        lane = len(self.uses)
+        slices: dict[str, Counter[str]] = defaultdict(Counter)
+        reading_disk = set()
+        for use in uses:
+            for key, nbytes, _ in use.unit.parts:
+                if (key, use.compute) in resident or (lane, use.stage) in self.readers[key]:
+                    continue
+                if key not in self.homes:
+                    self.homes[key] = use.store
+                    self.footprint[use.store] += nbytes if use.store == DISK else aligned(nbytes)
+                self.readers[key].add((lane, use.stage))
+                slices[use.compute][use.stage] += aligned(nbytes)
+                if self.homes[key] == DISK and use.compute != CPU:
+                    reading_disk.add(use.compute)
+        for device, sizes in slices.items():
+            ring = min(buffers, len(sizes)) * max(sizes.values())
+            self.footprint[device] += ring
+            if device in reading_disk:
+                self.footprint[CPU] += ring
+        self.stages.append(stages)
+        self.uses.append(uses)
+        return list(resident)
+
+    def _use(self, path: str, stage: Stage, unit: Unit, compute: str, store: str) -> Use:
+        if store != compute and stage.encloses:
+            actual, reason = compute, f"it is in use for as long as {title(path)} runs"
+        elif store == DISK and not unit.on_disk and unit.streamed_bytes:
+            actual, reason = CPU, "the checkpoint does not have it"
+        else:
+            return Use(path, unit, compute, store)
+        fields = {"block": title(unit.path), "device": actual, "store": store, "reason": reason}
+        self.notes.append(Note("kept_resident", fields))
+        return Use(path, unit, compute, actual)

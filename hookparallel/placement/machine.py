@@ -1,0 +1,105 @@
+"""A machine as data: measured from this one, or described by a user."""
+
+from __future__ import annotations
+
+import math
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import HookParallelError, quoted
+from . import files
+from .values import ALL, CPU, DISK, MAX_BYTES, MAX_DEVICES, device_name, size
+
+WORKING_ROOM = 0.15  # of a device's memory, left for activations until they have been measured
+MAX_WORKING_ROOM = 4 << 30
+
+
+@dataclass(frozen=True)
+class Device:
+    """Speeds that were not measured or stated are those of a modest card on PCIe 3."""
+
+    memory: int
+    free: int
+    flops: float = 3e13
+    link: float = 6e9  # bytes a second to and from RAM
+    peers: Mapping[str, float] = field(default_factory=dict)  # bytes a second to other cards
+    capability: tuple[int, int] | None = None
+
+    @property
+    def working_room(self) -> int:
+        return int(min(WORKING_ROOM * self.memory, MAX_WORKING_ROOM, self.free / 2))
+
+
+UNMEASURED_DISK = Device(MAX_BYTES, MAX_BYTES, link=1e9)
+
+
+@dataclass(frozen=True)
+class Machine:
+    devices: Mapping[str, Device]
+
+    def __getitem__(self, name: str) -> Device:
+        if name == DISK:
+            return self.devices.get(DISK, UNMEASURED_DISK)
+        if name not in self.devices:
+            raise HookParallelError(f"The machine has no {name}, only {', '.join(self.devices)}. Name one of those.")
+        return self.devices[name]
+
+    @property
+    def cards(self) -> list[str]:
+        return [name for name in self.devices if name not in (CPU, DISK)]
+
+    def bandwidth(self, source: str, target: str) -> float:
+        if source in self.cards and target in self.cards:
+            return self[source].peers.get(target) or min(self[source].link, self[target].link) / 2
+        return min(self[name].link for name in (source, target) if name != CPU)
+
+    def bytes_of(self, budgets: Mapping[str, int | str]) -> dict[str, int]:
+        return {
+            name: self[name].free - self[name].working_room if budget == ALL else int(budget)
+            for name, budget in budgets.items()
+        }
+
+
+def described(description: Mapping[str, Any] | str | os.PathLike[str]) -> Machine:
+    """Read ``{"cuda:0": {"memory": "16GiB", "flops": 5e13, "link": "12GB"}, "cpu": {"memory": "32GiB"}}``."""
+    data = description if isinstance(description, Mapping) else files.parse(files.read(description), "The machine")
+    if not isinstance(data, Mapping) or not 0 < len(data) <= MAX_DEVICES:
+        raise HookParallelError(f"A machine maps 1 to {MAX_DEVICES} devices to their figures; got {quoted(data)}.")
+    found = {}
+    for key, figures in data.items():
+        name = device_name(key, storage=True)
+        found[name] = _device(name, figures)
+    if CPU not in found:
+        raise HookParallelError('The machine has no RAM. Add it, like "cpu": {"memory": "32GiB"}.')
+    return Machine(found)
+
+
+def _device(name: str, figures: Any) -> Device:
+    known = list(Device.__dataclass_fields__)
+    if not isinstance(figures, Mapping) or not set(figures) <= set(known) or (name != DISK and "memory" not in figures):
+        raise HookParallelError(f"{name} is described by {quoted(figures)}. Give 'memory', and any of {known[1:]}.")
+
+    def speed(value: Any, what: str) -> float:
+        number = value if type(value) is float and math.isfinite(value) else size(value, f"{what} of {name}")
+        if number <= 0:
+            raise HookParallelError(f"The {what} of {name} is {quoted(value)}. Give a speed above zero.")
+        return number
+
+    memory = size(figures.get("memory", MAX_BYTES), f"memory of {name}")
+    peers, capability = figures.get("peers", {}), figures.get("capability")
+    if not isinstance(peers, Mapping):
+        raise HookParallelError(f"The peers of {name} must map cards to speeds, like {{'cuda:1': '10GB'}}.")
+    if capability is not None and not (
+        isinstance(capability, (list, tuple)) and [*map(type, capability)] == [int, int]
+    ):
+        raise HookParallelError(f"The capability of {name} is {quoted(capability)}. Write it like [8, 6].")
+    return Device(
+        memory,
+        size(figures.get("free", memory), f"free memory of {name}"),
+        speed(figures.get("flops", 2e11 if name == CPU else Device.flops), "flops"),
+        speed(figures.get("link", UNMEASURED_DISK.link if name == DISK else Device.link), "link"),
+        {device_name(peer): speed(value, "peer link") for peer, value in peers.items()},
+        capability and (capability[0], capability[1]),
+    )

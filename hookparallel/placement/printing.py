@@ -1,0 +1,66 @@
+"""Placements as text."""
+
+from __future__ import annotations
+
+import io
+import itertools
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+
+from .outline import lineage, parent
+from .table import Placement, Row
+from .values import readable
+
+
+def printable(text: object) -> str:
+    """Control characters in a user's text must not reach a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def columns(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
+    from rich.console import Console
+    from rich.table import Table
+    from rich.text import Text
+
+    table = Table(*header, box=None, pad_edge=False)
+    for line in lines:
+        table.add_row(*(Text(printable(cell)) for cell in line))
+    output = io.StringIO()
+    Console(file=output, width=240, color_system=None, force_jupyter=False).print(table)
+    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+
+
+def by_device(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{readable(nbytes)} on {device}" for device, nbytes in sizes.items() if nbytes) or "no weights"
+
+
+def describe(placement: Placement) -> str:
+    lines = [line for rows in placement._tables for line in _lines(rows)]
+    text = [f"Placement: {placement.mode}", columns(("modules", "compute", "weights rest"), lines)]
+    if split := placement.split:
+        text.append("Shares: " + " : ".join(f"{share:.3g}" for share in split.shares))
+    if found := placement.prediction:
+        text.append(f"Chose {found.choice}: {found.seconds:.3g} s a step predicted, limited by {found.bottleneck}.")
+        text += [f"  Not {choice}: {reason}." for choice, reason in found.alternatives]
+    return "\n".join(text)
+
+
+def _lines(rows: Sequence[Row]) -> Iterable[tuple[str, str, str]]:
+    """One line for each run of neighbouring blocks that are placed alike."""
+    heads: dict[str, tuple[Row, Counter[str]]] = {}
+    for row in rows:
+        head = next((heads[path] for path in lineage(row.module) if path in heads and heads[path][0].block), None)
+        if head is None or head[0].compute != row.compute:
+            head = heads[row.module] = row, Counter()
+        head[1][row.store] += row.nbytes
+
+    def likeness(head: tuple[Row, Counter[str]]) -> object:
+        row, sizes = head
+        numbered = row.block and row.module.rpartition(".")[2].isdigit()
+        return (parent(row.module), row.compute, set(+sizes)) if numbered else row
+
+    for _, group in itertools.groupby(heads.values(), likeness):
+        run = list(group)
+        first, last = run[0][0], run[-1][0]
+        name = first.module + ("-" + last.module.rpartition(".")[2] if len(run) > 1 else "")
+        yield name or "(the rest)", first.compute, by_device(sum((sizes for _, sizes in run), Counter()))

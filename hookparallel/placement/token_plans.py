@@ -1,0 +1,98 @@
+"""Which arguments carry tokens, and where self-attention is, for each model family."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Literal
+
+from ..errors import HookParallelError, quoted
+from .outline import Outline
+
+
+@dataclass(frozen=True)
+class TokenBlocks:
+    """One list of blocks. Arguments are named as in the block's ``forward``."""
+
+    path: str
+    attention: str  # the self-attention module inside a block; "" if the block has no other attention
+    tokens: tuple[str, ...]  # arguments shaped (batch, tokens, ...), in the order in which attention joins them
+    outputs: tuple[str, ...] = ()  # the same names in the order returned; by default that of ``tokens``
+    tables: Mapping[str, int] = field(default_factory=dict, hash=False)  # rotary tables and the like, with their axis
+    modulation: Mapping[str, int] = field(default_factory=dict, hash=False)  # per token if it has this many axes
+    refused: tuple[str, ...] = ()  # arguments that cannot be split unless they are None
+    projections: tuple[str, str] | None = None  # the query and value layers of the last tokens, to send values early
+
+
+@dataclass(frozen=True)
+class TokenPlan:
+    """``kernel="caller"`` means that the model routes attention to the exchange itself, as ComfyUI's override does."""
+
+    blocks: tuple[TokenBlocks, ...]
+    kernel: Literal["sdpa", "caller"] = "sdpa"
+
+    def check(self, outline: Outline) -> None:
+        if not any(outline.children.get(run.path) for run in self.blocks):
+            raise HookParallelError("The token plan names no blocks of this model. Pass a plan that fits it.")
+        for run in self.blocks:
+            if run.path not in outline.children:
+                raise HookParallelError(f"The token plan names {quoted(run.path)}, which the model lacks. Correct it.")
+            for block in outline.children[run.path]:
+                if f"{block}.{run.attention}".rstrip(".") not in outline.children:
+                    raise HookParallelError(
+                        f"{block} has no attention module {quoted(run.attention)}. Correct the plan."
+                    )
+
+
+_JOINT = ("encoder_hidden_states", "hidden_states")
+_QV = ("to_q", "to_v")
+_FLUX = TokenBlocks("transformer_blocks", "attn", _JOINT, tables={"image_rotary_emb": 0}, projections=_QV)
+_FLUX_SINGLE = replace(_FLUX, path="single_transformer_blocks")
+_QWEN_TABLES = {"image_rotary_emb": 0, "encoder_hidden_states_mask": 1, "modulate_index": 1}
+_Z_IMAGE = TokenBlocks("layers", "attention", ("x",), tables={"freqs_cis": 1, "noise_mask": 1}, projections=_QV)
+
+
+def _in_comfy(*blocks: TokenBlocks) -> TokenPlan:
+    return TokenPlan(blocks, kernel="caller")
+
+
+# Keyed by package and class, since neither library is imported here.
+_PLANS = {
+    "diffusers.FluxTransformer2DModel": TokenPlan((_FLUX, _FLUX_SINGLE)),
+    "diffusers.Flux2Transformer2DModel": TokenPlan((_FLUX, replace(_FLUX_SINGLE, projections=None))),
+    "diffusers.WanTransformer3DModel": TokenPlan(
+        (TokenBlocks("blocks", "attn1", _JOINT[1:], tables={"rotary_emb": 1}, modulation={"temb": 4}, projections=_QV),)
+    ),
+    "diffusers.QwenImageTransformer2DModel": TokenPlan((replace(_FLUX, tables=_QWEN_TABLES),)),
+    "diffusers.ZImageTransformer2DModel": TokenPlan((replace(_Z_IMAGE, path="noise_refiner"), _Z_IMAGE)),
+    "comfy.Flux": _in_comfy(  # Flux2 too
+        TokenBlocks("double_blocks", "", ("txt", "img"), ("img", "txt"), {"pe": 2}, refused=("modulation_dims_img",)),
+        TokenBlocks("single_blocks", "", ("x",), tables={"pe": 2}, refused=("modulation_dims",)),
+    ),
+    "comfy.WanModel": _in_comfy(TokenBlocks("blocks", "self_attn", ("x",), tables={"freqs": 1}, modulation={"e": 4})),
+    "comfy.QwenImageTransformer2DModel": _in_comfy(
+        TokenBlocks(
+            "transformer_blocks",
+            "attn",
+            _JOINT,
+            tables={"image_rotary_emb": 2, "encoder_hidden_states_mask": -1},
+            refused=("timestep_zero_index",),
+        )
+    ),
+    "comfy.NextDiT": _in_comfy(  # Z-Image
+        TokenBlocks("layers", "attention", ("x",), tables={"freqs_cis": 1}, refused=("timestep_zero_index",))
+    ),
+}
+
+
+def find(classes: Sequence[str]) -> TokenPlan | None:
+    return next((_PLANS[name] for name in classes if name in _PLANS), None)
+
+
+def require(classes: Sequence[str]) -> TokenPlan:
+    if plan := find(classes):
+        return plan
+    raise HookParallelError(
+        f"There is no token plan for {classes[0] if classes else 'this model'}, only for {', '.join(_PLANS)}. "
+        "Pass plan=hp.TokenPlan(...), or use another mode."
+    )

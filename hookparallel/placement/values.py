@@ -1,0 +1,81 @@
+"""Device names, sizes and shares, as people type them."""
+
+from __future__ import annotations
+
+import math
+import numbers
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from ..errors import HookParallelError, quoted
+
+CPU, DISK, ALL = "cpu", "disk", "*"
+ALIGNMENT = 512  # as CUDA's allocator aligns, so that a streamed tensor gets the same kernels as a resident one
+MAX_BYTES = 1 << 60
+MAX_DEVICES = 1024
+
+_DEVICE = re.compile(r"([a-z][a-z_]{0,30})(?:\s*:\s*([0-9]{1,3}))?")
+_SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{0,19})?|\.[0-9]{1,19})\s*(?:([kmgt])(i?)b|b)")
+
+
+def device_name(value: object, *, storage: bool = False) -> str:
+    """``"CUDA"``, ``" cuda:0"`` and ``torch.device("cuda:0")`` are all ``"cuda:0"``."""
+    match = _DEVICE.fullmatch(str(value).strip().lower()) if type(value).__name__ in ("str", "device") else None
+    if not match or match[1] == "meta":
+        raise HookParallelError(f"{quoted(value)} is not a device. Write one like 'cuda:0', 'cpu' or 'disk'.")
+    if match[1] == DISK and not storage:
+        raise HookParallelError("'disk' can store weights but not compute. Name a GPU or 'cpu' there.")
+    return match[1] if match[1] in (CPU, DISK) else f"{match[1]}:{int(match[2] or 0)}"
+
+
+def size(value: object, what: str = "size") -> int:
+    if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= value <= MAX_BYTES:  # type: ignore[operator]
+        return int(value)  # type: ignore[call-overload]
+    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip().lower())):
+        power = " kmgt".index(match[2] or " ")
+        return min(MAX_BYTES, round(float(match[1]) * (1024 if match[3] else 1000) ** power))
+    raise HookParallelError(
+        f"{quoted(value)} is not a valid {what}. Give a number of bytes, or a size with a unit, like '14GiB' or '2.5GB'."
+    )
+
+
+def _by_device(given: Any, what: str, example: str, storage: bool) -> dict[str, Any]:
+    if not isinstance(given, Mapping) or not 0 < len(given) <= MAX_DEVICES:
+        raise HookParallelError(
+            f"{what} must map 1 to {MAX_DEVICES} devices to values, like {example}; got {quoted(given)}."
+        )
+    named = {}
+    for key, value in given.items():
+        if (name := device_name(key, storage=storage)) in named:
+            raise HookParallelError(f"{what} name {name} twice. Name each device once.")
+        named[name] = value
+    return named
+
+
+def budgets(given: object) -> dict[str, int | str]:
+    named = _by_device(given, "Budgets", "{'cuda:0': '14GiB', 'cpu': '*'}", storage=True)
+    return {
+        name: ALL if isinstance(value, str) and value.strip() == ALL else size(value, f"budget for {name}")
+        for name, value in named.items()
+    }
+
+
+def shares(given: object) -> dict[str, float]:
+    named = _by_device(given, "Shares", "{'cuda:0': 40, 'cuda:1': 60}", storage=False)
+    for name, value in named.items():
+        if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= value <= MAX_BYTES:  # type: ignore[operator]
+            raise HookParallelError(f"The share of {name} is {quoted(value)}. Give a number that is zero or more.")
+    if not math.fsum(named.values()):
+        raise HookParallelError("The shares sum to zero. Give at least one device a share above zero.")
+    return {name: float(value) for name, value in named.items()}
+
+
+def aligned(nbytes: int) -> int:
+    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+
+
+def readable(nbytes: float) -> str:
+    from rich.filesize import decimal
+
+    return decimal(int(nbytes), precision=2)

@@ -1,0 +1,169 @@
+"""Bringing a model from whatever state it is in to a placement, or back. Each step can be repeated after a failure."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from collections import Counter
+from collections.abc import Mapping
+
+import torch
+from torch import nn
+
+from . import devices, planning
+from .hooks.context import Context
+from .hooks.runtime import ReplicaDoesNotFit, Runtime
+from .hooks.sites import split_unit_error
+from .placement.checks import within_budgets
+from .placement.layout import Layout
+from .placement.outline import Outline
+from .placement.table import Placement
+from .placement.values import CPU, DISK
+from .weights import formats, matching
+from .weights.checkpoint import Checkpoint, Extent
+from .weights.inventory import Inventory, Leaf, Weight
+from .weights.origins import Origins
+
+
+class Placer:
+    def __init__(self, model: nn.Module, context: Context) -> None:
+        self.model, self.context = model, context
+        self.checkpoint: Checkpoint | None = None
+        self.runtime: Runtime | None = None
+        self._before_load: tuple[dict[Leaf, torch.Tensor], Origins, Checkpoint | None] | None = None
+        self.block_calls: Counter[str] = Counter()  # by device, under earlier runtimes
+
+    def outline(self, inventory: Inventory, loading: Mapping[Leaf, Extent] | None = None) -> Outline:
+        find = loading.get if loading else self.context.residence.origins.extent
+
+        def on_disk(weight: Weight) -> bool:
+            return find(weight.leaves[0]) is not None
+
+        return inventory.outline(on_disk)
+
+    def held(self, inventory: Inventory) -> Counter[str]:
+        """The bytes that the model takes now, which any other placement of it may use."""
+        held: Counter[str] = Counter()
+        for leaf in inventory.leaves:
+            held[self.context.residence.store_of(leaf.tensor)] += leaf.tensor.nbytes
+        return sum(self.runtime.extra_bytes(), held) if self.runtime else held
+
+    def stop(self) -> None:
+        runtime, self.runtime = self.runtime, None
+        if runtime:
+            self.block_calls += block_calls(runtime)
+            runtime.close()
+
+    def load(self, placement: Placement, checkpoint: Checkpoint, prefix: str | None) -> None:
+        """Read each tensor from the file straight to its place."""
+        residence = self.context.residence
+        if residence.pieces or residence.mapped or self.checkpoint:
+            self.restore(devices.CPU)  # what is kept for undoing the load must not hold a card's memory
+        inventory = Inventory(self.model)
+        loading = matching.match(inventory, checkpoint, prefix, self.context.events)
+        self._before_load = {leaf: leaf.tensor for leaf in loading}, residence.origins, self.checkpoint
+        planning.adopt_dtypes(loading)
+        residence.origins, self.checkpoint = residence.origins.loaded(inventory, loading), checkpoint
+        self._settle(placement, inventory, loading)
+
+    def keep_loaded(self) -> None:
+        self._before_load = None
+
+    def unload(self) -> None:
+        """Undo a load that was not kept."""
+        if self._before_load:
+            residence = self.context.residence
+            tensors, residence.origins, self.checkpoint = self._before_load
+            residence.revert(tensors)
+        self._before_load = None
+
+    def _settle(
+        self, placement: Placement, inventory: Inventory, loading: Mapping[Leaf, Extent]
+    ) -> tuple[Outline, Placement, Layout]:
+        outline = self.outline(inventory)
+        placement = within_budgets(outline, placement)
+        layout = Layout(outline, placement)
+        self.context.links.verify(torch.device(name) for name in placement.devices if name != DISK)
+        self.context.residence.settle(inventory, layout, dict(placement.budgets).get(CPU, math.inf), loading)
+        return outline, placement, layout
+
+    def apply(self, placement: Placement) -> Runtime:
+        context = self.context
+        self.stop()
+        context.outdated = True
+        inventory = Inventory(self.model)
+        planning.refuse_other_offloaders(inventory)
+        planning.require_sources(inventory, placement, {}, self.checkpoint is not None)
+        outline, placement, layout = self._settle(placement, inventory, {})
+        try:
+            self.runtime = Runtime(inventory, outline, placement, layout, context)
+        except ReplicaDoesNotFit as failure:
+            lane = failure.lane
+        else:
+            self._say_what_rests_where(inventory, layout)
+            context.outdated = False
+            return self.runtime
+        split = placement.split
+        assert split is not None
+        context.events.emit(
+            "replica_dropped", device=split.replicas[lane - 1][0].compute, reason="it ran out of memory"
+        )
+        shares, replicas = [*split.shares], [*split.replicas]
+        del shares[lane], replicas[lane - 1]
+        return self.apply(
+            dataclasses.replace(placement, split=dataclasses.replace(split, shares=(*shares,), replicas=(*replicas,)))
+        )
+
+    def _say_what_rests_where(self, inventory: Inventory, layout: Layout) -> None:
+        residence, events = self.context.residence, self.context.events
+        in_ram = [piece for piece in residence.pieces.values() if piece.flat.is_cpu]
+        if in_ram:
+            pageable = sum(len(piece.flat) for piece in in_ram if not piece.pinned)
+            reason = "pinning failed" if residence.pins.failed else f"the cap is {residence.pins.cap} bytes"
+            events.emit("pinned", once=pageable, nbytes=residence.pins.used, pageable=pageable, reason=reason)
+        self.check_disk(inventory, layout)
+
+    def check_disk(self, inventory: Inventory, layout: Layout) -> None:
+        for leaf in inventory.leaves:
+            if (
+                layout.homes.get(leaf.key) == DISK
+                and leaf.tensor.nbytes
+                and self.context.residence.store_of(leaf.tensor) != DISK
+            ):
+                self.context.events.emit("kept_in_ram", once=True, block=leaf.weights[0].slots[0].full_name)
+
+    def check_for_strays(self, refuse_split_units: bool) -> None:
+        """Say so if something else has moved weights, before they are put back."""
+        if self.runtime is None:
+            return
+        inventory, strays = self.runtime.inventory, []
+        for weight in inventory.weights:
+            with formats.unhooked():
+                now = [carrier.device for carrier in formats.carriers(weight.value)]
+            strays += [
+                (weight.slots[0], device) for device, leaf in zip(now, weight.leaves) if device != leaf.tensor.device
+            ][:1]
+        if not strays:
+            return
+        current = Inventory(self.model)
+        for path in {slot.path for slot, _ in strays} & current.quantized if refuse_split_units else ():
+            slots = [slot for slot in current.slots[path] if slot.kind != "attribute"]
+            if len(places := {leaf.tensor.device for slot in slots for leaf in slot.weight.leaves}) > 1:
+                raise split_unit_error(path, places)
+        first, device = strays[0]
+        self.context.events.emit("weights_moved", count=len(strays), block=first.full_name, device=str(device))
+
+    def restore(self, to: torch.device | None) -> None:
+        self.stop()
+        self.context.outdated = True
+        inventory = Inventory(self.model)
+        self.context.residence.abandon_changed_files(inventory)
+        self.context.residence.restore(inventory, to)
+        devices.release_caches()
+
+
+def block_calls(runtime: Runtime) -> Counter[str]:
+    calls: Counter[str] = Counter()
+    for site in (site for lane in runtime.lanes for site in lane.sites.values() if site.is_block):
+        calls[str(site.device)] += site.calls
+    return calls

@@ -1,0 +1,1 @@
+"""A weight and its scales as one unit; where units rest; checkpoints."""

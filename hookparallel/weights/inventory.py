@@ -1,0 +1,242 @@
+"""Every tensor that a model holds: in which slots, as which weights, over which memory."""
+
+from __future__ import annotations
+
+import re
+import statistics
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from .. import trees
+from ..errors import HookParallelError
+from ..placement.outline import Outline, Part, Unit, lineage, title
+from . import formats, structure
+
+MAX_MODULES = 1_000_000
+MAX_NESTING = 100
+MODULE_FIELDS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+ATTRIBUTE_DEPTH = 5
+_SCALE_NAME = re.compile(r"scale|quant|zero|absmax", re.IGNORECASE)
+
+
+@dataclass(eq=False, slots=True)
+class Leaf:
+    """One stretch of memory."""
+
+    key: int
+    tensor: Tensor
+    weights: list[Weight] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class Weight:
+    """One object in a model, such as a Parameter, with the memory of its payload and of any scales inside it."""
+
+    value: Any
+    leaves: list[Leaf]
+    slots: list[Slot] = field(default_factory=list)
+
+    @property
+    def is_attribute(self) -> bool:
+        """Code outside the model may share a plain attribute, so it is replaced by a copy, and not itself moved."""
+        return all(slot.kind == "attribute" for slot in self.slots)
+
+    def witnesses(self) -> list[Tensor]:
+        """The tensors whose version counters show edits."""
+        candidates = [leaf.tensor for leaf in self.leaves]
+        if isinstance(self.value, Tensor) and formats.is_wrapper(self.value):
+            candidates.append(self.value)
+        return [tensor for tensor in candidates if not tensor.is_inference()]
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """A place that holds a weight. ``route`` leads from the module's ``__dict__`` to it."""
+
+    path: str
+    module: nn.Module
+    route: trees.Path
+    kind: str  # "parameter", "buffer" or "attribute"
+    weight: Weight
+    streams: bool = True
+
+    @property
+    def name(self) -> str:
+        return trees.dotted(self.route if self.kind == "attribute" else self.route[1:])
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.path}.{self.name}".lstrip(".")
+
+    def holder(self, module: nn.Module | None = None) -> Any:
+        """The container that the last step of the route indexes, in this module or in a replica of it."""
+        return trees.get_at(vars(self.module if module is None else module), self.route[:-1])
+
+    def put(self, value: Any, module: nn.Module | None = None) -> None:
+        trees.put_at(vars(self.module if module is None else module), self.route, value)
+
+
+def attributes(module: nn.Module) -> Iterator[tuple[trees.Path, Any]]:
+    """The tensors that a module keeps outside its parameters and buffers, inside containers and objects too."""
+
+    def below(node: Any, route: trees.Path) -> Iterator[tuple[trees.Path, Any]]:
+        if formats.is_weight(node):
+            yield route, node
+        elif len(route) < ATTRIBUTE_DEPTH:
+            for key, child in trees.children(node):
+                yield from below(child, (*route, key))
+
+    fields = vars(module)
+    for name in sorted(fields.keys() - MODULE_FIELDS):
+        if type(fields[name]) not in (int, float, bool, str, type(None)):
+            yield from below(fields[name], (name,))
+
+
+class Inventory:
+    def __init__(self, model: nn.Module) -> None:
+        self.modules: dict[str, nn.Module] = {}
+        self.slots: dict[str, list[Slot]] = {}  # by module path
+        self.leaves: list[Leaf] = []
+        self.quantized: set[str] = set()
+        self._children: dict[str, list[str]] = {}
+        self._weights: dict[int, Weight] = {}
+        self._by_memory: dict[object, Leaf] = {}
+        self._visit("", model, ())
+        del self._by_memory
+
+    @property
+    def weights(self) -> list[Weight]:
+        return list(self._weights.values())
+
+    def _visit(self, path: str, module: nn.Module, above: tuple[nn.Module, ...]) -> None:
+        if len(self.modules) >= MAX_MODULES or len(above) > MAX_NESTING:
+            raise HookParallelError(
+                f"The model has over {MAX_MODULES} modules, or nests them over {MAX_NESTING} deep. Place a part of it."
+            )
+        self.modules[path] = module
+        self._children[path] = []
+        found = [("parameter", ("_parameters", name), t) for name, t in module._parameters.items() if t is not None]
+        found += [("buffer", ("_buffers", name), t) for name, t in module._buffers.items() if t is not None]  # type: ignore[misc]
+        found += [("attribute", route, value) for route, value in attributes(module)]
+        if found:
+            slots = [Slot(path, module, route, kind, self._weight(path, value, kind)) for kind, route, value in found]
+            for slot in slots:
+                slot.weight.slots.append(slot)
+            self.slots[path] = slots
+            self._classify(path, slots)
+        above = (*above, module)
+        for name, child in module._modules.items():
+            if child is not None and not any(child is ancestor for ancestor in above):
+                self._children[path].append(below := f"{path}.{name}" if path else name)
+                self._visit(below, child, above)
+
+    def _weight(self, path: str, value: Any, kind: str) -> Weight:
+        if id(value) in self._weights:
+            return self._weights[id(value)]
+        if nn.parameter.is_lazy(value):
+            raise HookParallelError(f"{title(path)} has an uninitialized weight. Run the model once before placing it.")
+        weight = self._weights[id(value)] = Weight(value, [])
+        for carrier in formats.carriers(value):
+            if carrier.layout is not torch.strided or carrier.is_quantized or carrier.is_nested:
+                raise HookParallelError(
+                    f"{title(path)} holds a sparse, nested or torch.qint tensor, which cannot be placed. "
+                    "Make it dense, or wrap it in a class described with hp.register_format."
+                )
+            tensor = formats.bare(carrier)
+            # A lookup table that the scales of all layers share must not tie those layers to each other.
+            scope = None if carrier is value and kind != "attribute" else path
+            memory = (tensor.device, tensor.data_ptr() or id(carrier), tensor.shape, tensor.stride(), tensor.dtype)
+            leaf = self._by_memory.get((path, memory)) or self._by_memory.get((scope, memory))
+            if leaf is None:
+                self.leaves.append(leaf := Leaf(len(self.leaves), tensor))
+            self._by_memory[path, memory] = self._by_memory[scope, memory] = leaf
+            leaf.weights.append(weight)
+            weight.leaves.append(leaf)
+        return weight
+
+    def _classify(self, path: str, slots: list[Slot]) -> None:
+        """Buffers and attributes are state, which stays where it is used, unless they are a layer's weights."""
+        if any(_is_payload(slot, slots) for slot in slots):
+            self.quantized.add(path)
+        for slot in slots:
+            if slot.kind != "parameter":
+                in_tuple = isinstance(slot.holder(), tuple)
+                saved = slot.kind == "buffer" and slot.name not in slot.module._non_persistent_buffers_set
+                is_matrix = saved and slot.weight.leaves[0].tensor.dim() > 1
+                slot.streams = not in_tuple and (path in self.quantized or is_matrix)
+
+    def outline(self, on_disk: Callable[[Weight], bool]) -> Outline:
+        first_paths: dict[int, str] = {}
+        aliases = {}
+        for path, module in self.modules.items():
+            if (first := first_paths.setdefault(id(module), path)) != path:
+                aliases[path] = first
+        matrices = [w.value for w in self._weights.values() if isinstance(w.value, Tensor) and len(w.value.shape) > 1]
+        floats = [leaf.tensor.element_size() for leaf in self.leaves if leaf.tensor.is_floating_point()]
+        outline = Outline(
+            self._children,
+            {path: self._unit(path, slots, on_disk) for path, slots in self.slots.items()},
+            [],
+            frozenset(path for path, module in self.modules.items() if path and structure.is_container(module)),
+            aliases,
+            frozenset(
+                a for p, m in self.modules.items() if "attention" in type(m).__name__.lower() for a in lineage(p)
+            ),
+            tuple(f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(self.modules[""]).__mro__),
+            statistics.median_low([min(matrix.shape[:2]) for matrix in matrices] or [1]),
+            max(2, statistics.median_low(floats or [2])),
+        )
+        outline.blocks = structure.find_blocks(outline, self.modules)
+        return outline
+
+    def _unit(self, path: str, slots: list[Slot], on_disk: Callable[[Weight], bool]) -> Unit:
+        parts: dict[int, Part] = {}
+        tied = False
+        for slot in slots:
+            for leaf in slot.weight.leaves:
+                users = [other for weight in leaf.weights for other in weight.slots]
+                streams = all(other.streams for other in users if other.path == path)
+                parts[leaf.key] = Part(leaf.key, leaf.tensor.nbytes, streams)
+                tied |= streams and any(other.module is not slot.module for other in users)
+        saved = all(on_disk(slot.weight) for slot in slots if slot.streams and slot.kind != "attribute")
+        return Unit(path, tuple(parts.values()), tuple(slot.name for slot in slots), tied, saved, _needs(slots))
+
+
+def _is_payload(slot: Slot, slots: list[Slot]) -> bool:
+    value, tensor = slot.weight.value, slot.weight.leaves[0].tensor if slot.weight.leaves else None
+    if not formats.is_plain(value) or len(slot.weight.leaves) > 1 or tensor is None:
+        return True
+    packed = tensor.dim() > 1 and (
+        tensor.element_size() == 1 or not (tensor.is_floating_point() or tensor.is_complex())
+    )
+    named = slot.name == "weight" or (packed and slot.kind != "attribute")
+    return named and any(_SCALE_NAME.search(other.name) for other in slots if other is not slot)
+
+
+def is_fp8(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() and tensor.element_size() == 1
+
+
+def is_plain_fp8(slots: list[Slot]) -> bool:
+    """Whether a layer has fp8 weights and no scales."""
+    return all(formats.is_plain(slot.weight.value) and not _SCALE_NAME.search(slot.name) for slot in slots) and any(
+        is_fp8(slot.weight.value) for slot in slots
+    )
+
+
+def _needs(slots: list[Slot]) -> frozenset[str]:
+    tensors = [leaf.tensor for slot in slots for leaf in slot.weight.leaves]
+    needs = set()
+    if any(getattr(slot.weight.value, "dtype", None) is torch.bfloat16 for slot in slots):
+        needs.add("bf16")
+    if any(map(is_fp8, tensors)):
+        payload = max(tensors, key=lambda tensor: tensor.nbytes)
+        if payload.dtype in (torch.uint8, torch.float4_e2m1fn_x2):  # pairs of fp4, with fp8 block scales
+            needs.add("fp4")
+        elif is_fp8(payload):
+            needs.add("plain fp8" if is_plain_fp8(slots) else "fp8")
+    return frozenset(needs)

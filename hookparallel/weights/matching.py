@@ -1,0 +1,139 @@
+"""Matching a checkpoint's keys to a model's tensors."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Iterable, Iterator
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import HookParallelError, quoted
+from ..events import Events
+from . import formats
+from .checkpoint import Checkpoint, Extent
+from .inventory import Inventory, Leaf, Slot
+
+
+def match(inventory: Inventory, checkpoint: Checkpoint, prefix: str | None, events: Events) -> dict[Leaf, Extent]:
+    """Where each leaf's bytes are. A tied weight needs only one of its names."""
+    names: dict[Leaf, list[str]] = {leaf: [] for leaf in inventory.leaves}
+    required = set()
+    for slots in inventory.slots.values():
+        for slot in slots:
+            saved = slot.kind != "attribute" and slot.name not in slot.module._non_persistent_buffers_set
+            for leaf, keys in zip(slot.weight.leaves, _keys(slot)):
+                names[leaf] += keys
+                if leaf.tensor.is_meta or (
+                    saved and (leaf is slot.weight.leaves[0] or formats.is_wrapper(slot.weight.value))
+                ):
+                    required.add(leaf)
+    known = {key for keys in names.values() for key in keys}
+    prefix = _find_prefix(known, checkpoint) if prefix is None else prefix and prefix.rstrip(".") + "."
+    extents = {key.removeprefix(prefix): found for key, found in checkpoint.extents.items() if key.startswith(prefix)}
+    where = quoted(str(checkpoint.path))
+
+    matched = {leaf: extents[key] for leaf, keys in names.items() for key in reversed(keys) if key in extents}
+    if missing := [prefix + keys[0] for leaf, keys in names.items() if leaf in required and leaf not in matched]:
+        raise HookParallelError(
+            f"{where} lacks {_some(missing)}. Check that it is this model's checkpoint, or pass prefix=. "
+            "A buffer that is never saved must not be on meta: build the model with accelerate.init_empty_weights()."
+        )
+    # ComfyUI's marker describes a layer's format, which a quantized weight in the model already knows.
+    if surplus := [prefix + key for key in extents if key not in known and not key.endswith(".comfy_quant")]:
+        raise HookParallelError(
+            f"{where} has {_some(surplus)}, which the model lacks. Check that it is this model's checkpoint, and that "
+            "quantized layers were built with their scales."
+        )
+    return _checked(matched, where, events)
+
+
+def _some(keys: list[str]) -> str:
+    return ", ".join(map(quoted, keys[:3])) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+
+
+def _keys(slot: Slot) -> Iterator[list[str]]:
+    """The names that each of a weight's tensors may have in a file."""
+    key, value = slot.full_name, slot.weight.value
+    own = value.state_dict(key) if formats.is_wrapper(value) and hasattr(type(value), "state_dict") else {}
+    for inner, carrier in formats.named_carriers(value):
+        saved_as = [name for name, tensor in own.items() if tensor.untyped_storage() is carrier.untyped_storage()]
+        torchao = f"{slot.path}._{slot.name}_{inner}".lstrip(".")
+        yield [*saved_as, f"{key}.{inner}", torchao] if inner else [key]
+
+
+def _find_prefix(known: set[str], checkpoint: Checkpoint) -> str:
+    votes = Counter(key[:start] for key in checkpoint.extents for start in _starts(key) if key[start:] in known)
+    best = [prefix for prefix, count in votes.most_common(2) if count == max(votes.values())]
+    if len(best) > 1 and votes[""] < votes[best[0]]:
+        raise HookParallelError(
+            f"{quoted(str(checkpoint.path))} holds this model under both {quoted(best[0])} and {quoted(best[1])}. "
+            "Choose with prefix=."
+        )
+    return best[0] if best and votes[""] < votes[best[0]] else ""
+
+
+def _starts(key: str) -> Iterable[int]:
+    return [0, *(index + 1 for index, character in enumerate(key[:200]) if character == ".")]
+
+
+def _checked(matched: dict[Leaf, Extent], where: str, events: Events) -> dict[Leaf, Extent]:
+    differing = []
+    for leaf, extent in matched.items():
+        shape, dtype = tuple(leaf.tensor.shape), leaf.tensor.dtype
+        if shape != extent.shape:
+            raise HookParallelError(
+                f"{quoted(extent.key)} has the shape {extent.shape} in {where}, and the model needs {shape}. "
+                "Check the model's configuration."
+            )
+        if dtype == extent.dtype:
+            continue
+        if dtype.is_floating_point and extent.dtype.is_floating_point and formats.is_plain(leaf.weights[0].value):
+            differing.append((extent, dtype))
+        elif dtype.itemsize == extent.dtype.itemsize == 1 and not extent.dtype.is_signed:
+            matched[leaf] = dataclasses.replace(extent, dtype=dtype)  # fp8 scales are often saved as their bytes
+        else:
+            raise HookParallelError(
+                f"{quoted(extent.key)} is {extent.dtype} in {where}, and the model needs {dtype}. "
+                "Build the layer in the checkpoint's format."
+            )
+    if differing:
+        first, declared = differing[0]
+        events.emit(
+            "dtype_differs", count=len(differing), block=first.key, found=str(first.dtype), declared=str(declared)
+        )
+    return matched
+
+
+class _Layer(nn.Module):
+    def forward(self) -> None:
+        """Never run. Having one marks a module as callable."""
+
+
+def skeleton(checkpoint: Checkpoint) -> nn.Module:
+    """A meta model with the checkpoint's module tree, for planning from the header alone."""
+    tree: dict[str, object] = {}
+    for key, extent in sorted(
+        checkpoint.extents.items(), key=lambda item: [part.zfill(9) for part in item[0].split(".")]
+    ):
+        *route, name = key.split(".")
+        node: object = tree
+        for step in route:
+            node = node.setdefault(step, {}) if isinstance(node, dict) else None
+        if not isinstance(node, dict) or name in node or not all(route) or len(route) > 64:
+            raise HookParallelError(
+                f"The key {quoted(key)} does not fit a tree of modules. Plan from the model instead."
+            )
+        node[name] = torch.empty(extent.shape, dtype=extent.dtype, device="meta")
+
+    def build(node: dict[str, object]) -> nn.Module:
+        module = nn.ModuleList() if node and all(name.isdigit() for name in node) else _Layer()
+        for name, child in node.items():
+            if isinstance(child, Tensor):
+                module._parameters[name] = nn.Parameter(child, requires_grad=False)
+            elif isinstance(child, dict):
+                module._modules[name] = build(child)
+        return module
+
+    return build(tree)

@@ -1,0 +1,90 @@
+"""Where a model's tensors came from, so that they can go back."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import devices, trees
+from ..placement.outline import lineage
+from .checkpoint import Extent
+from .inventory import Inventory, Leaf, Slot, Weight
+
+
+@dataclass
+class _Origin:
+    devices: list[torch.device]  # for each of the weight's tensors
+    extents: list[Extent | None]
+    attribute: weakref.ref[Any] | None = None  # the object that a copy stands in for, while others hold it
+    stand_in: weakref.ref[Any] | None = None
+
+
+class Origins:
+    """Kept by module and slot, since paths change when a LoRA wraps a layer, and objects when a weight is replaced."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._by_module: weakref.WeakKeyDictionary[nn.Module, dict[trees.Path, _Origin]] = weakref.WeakKeyDictionary()
+        self._usual: weakref.WeakKeyDictionary[nn.Module, torch.device] = weakref.WeakKeyDictionary()
+        tallies: dict[str, Counter[torch.device]] = {}
+        for path, slots in inventory.slots.items():
+            for slot in slots:
+                found = [_real(leaf.tensor.device) for leaf in slot.weight.leaves]
+                self._by_module.setdefault(slot.module, {})[slot.route] = _Origin(found, [None] * len(found))
+            if held := [slot.weight.leaves[0].tensor for slot in slots if slot.kind != "attribute"]:
+                for above in lineage(path):
+                    tallies.setdefault(above, Counter())[_real(held[0].device)] += held[0].nbytes
+        self._usual.update({inventory.modules[path]: tally.most_common(1)[0][0] for path, tally in tallies.items()})
+
+    def _find(self, weight: Weight) -> _Origin | None:
+        found = (self._by_module.get(slot.module, {}).get(slot.route) for slot in weight.slots)
+        return next((origin for origin in found if origin and len(origin.devices) == len(weight.leaves)), None)
+
+    def device(self, leaf: Leaf, inventory: Inventory) -> torch.device:
+        """A tensor that was added after install goes where its nearest relatives came from."""
+        weight = leaf.weights[0]
+        if origin := self._find(weight):
+            return origin.devices[weight.leaves.index(leaf)]
+        relatives = (inventory.modules[path] for path in lineage(weight.slots[0].path))
+        return next((self._usual[module] for module in relatives if module in self._usual), devices.CPU)
+
+    def extent(self, leaf: Leaf) -> Extent | None:
+        weight = leaf.weights[0]
+        origin = self._find(weight)
+        return origin.extents[weight.leaves.index(leaf)] if origin else None
+
+    def loaded(self, inventory: Inventory, extents: dict[Leaf, Extent]) -> Origins:
+        """The origins after loading a checkpoint, whose weights come from the CPU."""
+        after = Origins(inventory)
+        for weight in inventory.weights:
+            found = [extents.get(leaf) for leaf in weight.leaves]
+            before = self._find(weight) or _Origin([], [])
+            for slot in weight.slots:
+                after._by_module[slot.module][slot.route] = dataclasses.replace(
+                    before, devices=[devices.CPU] * len(found), extents=found
+                )
+        after._usual.clear()
+        return after
+
+    def replace_attribute(self, slot: Slot, old: Any, new: Any) -> None:
+        if origin := self._by_module.get(slot.module, {}).get(slot.route):
+            if origin.stand_in is None or origin.stand_in() is not old:
+                origin.attribute = weakref.ref(old)
+            origin.stand_in = weakref.ref(new)
+
+    def replaced_attribute(self, weight: Weight) -> Any:
+        origin = self._find(weight)
+        return (
+            origin.attribute()
+            if origin and origin.attribute and origin.stand_in and origin.stand_in() is weight.value
+            else None
+        )
+
+
+def _real(device: torch.device) -> torch.device:
+    return devices.CPU if device.type == "meta" else device

@@ -1,0 +1,127 @@
+"""Flat buffers of weights, and pinned RAM for them."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .. import devices
+from ..errors import summary
+from ..events import Events
+from ..links import compact, span
+from ..placement.values import aligned
+
+_LARGEST_SLAB = 2 << 30
+_WELL_FILLED = 0.9
+
+
+def offsets_of(tensors: Sequence[Tensor]) -> tuple[list[int], int]:
+    """Where each tensor starts in a flat buffer, and the buffer's size."""
+    offsets, end = [], 0
+    for tensor in tensors:
+        offsets.append(end)
+        end += aligned(tensor.nbytes)
+    return offsets, end
+
+
+def strides_of(tensor: Tensor) -> tuple[int, ...]:
+    """Its own strides, unless it is a slice with gaps, which ``Module.to`` would make contiguous too."""
+    gapless = span(tensor) == compact(tensor).numel()
+    return tensor.stride() if gapless else torch.empty(tensor.shape, device="meta").stride()
+
+
+def view(flat: Tensor, offset: int, like: Tensor) -> Tensor:
+    """A tensor like ``like`` inside a flat buffer. It has a version counter of its own, and is no inference tensor."""
+    with torch.inference_mode(False):
+        storage, start = flat.untyped_storage(), int(flat.storage_offset()) + offset
+        if flat.is_cpu:
+            # With a storage to itself, it can be saved without the rest of the buffer.
+            storage, start = storage[start : start + like.nbytes], 0
+        empty = torch.empty(0, dtype=like.dtype, device=flat.device)
+        return empty.set_(storage, start // like.element_size(), like.shape, strides_of(like))
+
+
+def allocate(nbytes: int, device: torch.device, pinned: bool = False) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned)
+
+
+@dataclass(eq=False)
+class Piece:
+    """Weights that rest side by side, so that one copy moves them all."""
+
+    flat: Tensor
+    offsets: list[int]
+    pinned: bool = False
+
+    def holds(self, tensors: Sequence[Tensor]) -> bool:
+        start = self.flat.data_ptr()
+        return len(tensors) == len(self.offsets) and all(
+            not tensor.nbytes or (tensor.device == self.flat.device and tensor.data_ptr() == start + offset)
+            for tensor, offset in zip(tensors, self.offsets)
+        )
+
+
+class Pins:
+    """Pinned RAM under a cap. Its allocator rounds up to powers of two, so pieces share slabs of such sizes."""
+
+    def __init__(self, cap: int, events: Events) -> None:
+        self.cap = cap
+        self.failed = False
+        self._events = events
+        self._slabs: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+        self._spare: Tensor | None = None
+
+    def continue_from(self, other: Pins) -> None:
+        self._slabs = other._slabs
+
+    @property
+    def used(self) -> int:
+        return sum(self._slabs.values())
+
+    def take(self, sizes: Sequence[int], waste: float = float("inf")) -> tuple[Tensor | None, int]:
+        """Pinned memory for the first of ``sizes``, or None; and the bytes that a new slab will leave unused."""
+        unused = 0
+        if self._spare is None or len(self._spare) < sizes[0]:
+            self._spare = None
+            options = [(size, _filled(size, sizes)) for size in _powers(sizes[0], min(sum(sizes), _LARGEST_SLAB))]
+            options = [(size, full) for size, full in options if size <= self.cap - self.used and size - full <= waste]
+            if not options or self.failed:
+                return None, 0
+            size, full = max(options, key=lambda option: (min(option[1] / option[0], _WELL_FILLED), -option[0]))
+            try:
+                self._spare, unused = allocate(size, devices.CPU, pinned=True), size - full
+            except RuntimeError as error:
+                self.failed = True
+                self._events.emit("pinning_failed", reason=summary(error))
+                return None, 0
+            self._slabs[self._spare.untyped_storage()] = size
+        taken, self._spare = self._spare[: sizes[0]], self._spare[sizes[0] :]
+        return taken, unused
+
+    def buffer(self, nbytes: int, waste: float = float("inf")) -> Tensor:
+        """Pinned if that is possible, or else pageable."""
+        taken, _ = self.take([nbytes], waste)
+        self.finish()
+        return allocate(nbytes, devices.CPU) if taken is None else taken
+
+    def finish(self) -> None:
+        self._spare = None
+
+
+def _powers(least: int, most: int) -> list[int]:
+    first = max(least - 1, 0).bit_length()
+    return [1 << power for power in range(first, max(first, (most - 1).bit_length()) + 1)]
+
+
+def _filled(slab: int, sizes: Sequence[int]) -> int:
+    full = 0
+    for size in sizes:
+        if full + size > slab:
+            break
+        full += size
+    return full
