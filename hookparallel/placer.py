@@ -30,7 +30,7 @@ class Placer:
         self.model, self.context = model, context
         self.checkpoint: Checkpoint | None = None
         self.runtime: Runtime | None = None
-        self._before_load: tuple[dict[Leaf, torch.Tensor], Origins, Checkpoint | None] | None = None
+        self._before_load: tuple[Inventory, dict[Leaf, torch.Tensor], Origins, Checkpoint | None] | None = None
         self.block_calls: Counter[str] = Counter()  # by device, under earlier runtimes
 
     def outline(self, inventory: Inventory, loading: Mapping[Leaf, Extent] | None = None) -> Outline:
@@ -61,7 +61,7 @@ class Placer:
             self.restore(devices.CPU)  # what is kept for undoing the load must not hold a card's memory
         inventory = Inventory(self.model)
         loading = matching.match(inventory, checkpoint, prefix, self.context.events)
-        self._before_load = {leaf: leaf.tensor for leaf in loading}, residence.origins, self.checkpoint
+        self._before_load = inventory, {leaf: leaf.tensor for leaf in loading}, residence.origins, self.checkpoint
         planning.adopt_dtypes(loading)
         residence.origins, self.checkpoint = residence.origins.loaded(inventory, loading), checkpoint
         self._settle(placement, inventory, loading)
@@ -73,7 +73,7 @@ class Placer:
         """Undo a load that was not kept."""
         if self._before_load:
             residence = self.context.residence
-            tensors, residence.origins, self.checkpoint = self._before_load
+            _, tensors, residence.origins, self.checkpoint = self._before_load
             residence.revert(tensors)
         self._before_load = None
 

@@ -90,10 +90,11 @@ class Local:
         for peer in self._peers:
             board.post("offer", rank, peer, (sent[peer], ready))
         landed = [self._pull(peer, incoming[peer], ready) for peer in self._peers]
+        landed += [board.take("receipt", peer, rank) for peer in self._peers]
 
         def wait() -> list[Tensor]:
             stream = devices.current_stream(device)
-            for moment in [*landed, *(board.take("receipt", peer, rank) for peer in self._peers)]:
+            for moment in landed:
                 moment.precede(stream)
             del board.in_flight[id(incoming)]
             return incoming

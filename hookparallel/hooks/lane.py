@@ -221,8 +221,10 @@ class Lane:
     def close(self) -> None:
         for streamer in self.streamers:
             streamer.close()
-        self.sites, self.copied, self.streamers, self.root.copied, self.root.streamed = {}, [], [], [], None
-        self.copies.memory.clear()
+        for site in self.sites.values():
+            site.copied, site.streamed, site.quantized = [], None, []
+        self.sites, self.copied, self.streamers = {}, [], []
+        self.copies.drop(list(self.copies.memory))
 
 
 def refusing_backward(output: Any) -> Any:

@@ -252,6 +252,7 @@ class Copies:
     def drop(self, keys: Sequence[tuple[Leaf, torch.device]]) -> None:
         for key in keys:
             self.memory.pop(key, None)
+            self._versions.pop(key, None)
 
 
 class Copied(Loan):

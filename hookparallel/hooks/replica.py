@@ -32,7 +32,7 @@ class Stopped(Exception):
 
 class Replica:
     def __init__(self, inventory: Inventory, build: Callable[[dict[str, nn.Module]], Lane], context: Context) -> None:
-        self._context, self._inventory = context, inventory
+        self._context = context
         self.mirror = Mirror(inventory.modules[""])
         self.modules = {path: self.mirror.of[module] for path, module in inventory.modules.items()}
         self.lane = build(self.modules)
@@ -175,6 +175,7 @@ class Replica:
         self._hooks.remove()
         self._bind_copies(False)
         self.lane.close()
+        self._state = []
         for twin in self.mirror.of.values():
             vars(twin).clear()
 

@@ -140,4 +140,5 @@ class Runtime:
         for replica in self.replicas:
             replica.close()
         self.lead.close()
+        self.inventory.release()
         self.replicas, self.splitter, self._watch = [], None, None

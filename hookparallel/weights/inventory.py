@@ -108,6 +108,14 @@ class Inventory:
         self._visit("", model, ())
         del self._by_memory
 
+    def release(self) -> None:
+        """Leaves, weights and slots refer to each other, and would hold old memory until the next collection."""
+        for weight in self._weights.values():
+            weight.leaves, weight.slots = [], []
+        self.slots, self.leaves, self._weights = {}, [], {}
+
+    __del__ = release
+
     @property
     def weights(self) -> list[Weight]:
         return list(self._weights.values())
