@@ -170,5 +170,5 @@ class Events:
         if self._log:
             with Path(self._log).open("a", encoding="utf-8") as log:
                 log.write(json.dumps({**event, "time": time.time(), "version": LOG_VERSION}) + "\n")
-        if self._on_event:
+        if self._on_event is not None:
             self._on_event(dict(event))

@@ -229,7 +229,7 @@ def plan(
         outline, held = placer.outline(inventory), placer.held(inventory)
     else:
         outline, held = (
-            inventory.outline(lambda weight: weight.leaves[0].tensor.is_meta),
+            inventory.outline(lambda leaf: leaf.tensor.is_meta),
             planning.held_bytes(inventory),
         )
     return planner.plan(planner.request(placement), inventory, outline, held, None)

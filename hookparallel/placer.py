@@ -21,7 +21,7 @@ from .placement.table import Placement
 from .placement.values import CPU, DISK
 from .weights import formats, matching
 from .weights.checkpoint import Checkpoint, Extent
-from .weights.inventory import Inventory, Leaf, Weight
+from .weights.inventory import Inventory, Leaf
 from .weights.origins import Origins
 
 
@@ -36,10 +36,7 @@ class Placer:
     def outline(self, inventory: Inventory, loading: Mapping[Leaf, Extent] | None = None) -> Outline:
         find = loading.get if loading else self.context.residence.origins.extent
 
-        def on_disk(weight: Weight) -> bool:
-            return find(weight.leaves[0]) is not None
-
-        return inventory.outline(on_disk)
+        return inventory.outline(lambda leaf: find(leaf) is not None)
 
     def held(self, inventory: Inventory) -> Counter[str]:
         """The bytes that the model takes now, which any other placement of it may use."""
@@ -127,6 +124,7 @@ class Placer:
         for leaf in inventory.leaves:
             if (
                 layout.homes.get(leaf.key) == DISK
+                and self.context.residence.origins.extent(leaf)
                 and leaf.tensor.nbytes
                 and self.context.residence.store_of(leaf.tensor) != DISK
             ):

@@ -27,6 +27,7 @@ class Kind(enum.Enum):
 
 
 OPAQUE, TENSOR, TUPLE, LIST, DICT, OBJECT = Kind
+_MACHINERY = (sys.stdlib_module_names - {"types", "abc"}) | {"torch", "hookparallel"}
 _KINDS = ((Tensor, TENSOR), (tuple, TUPLE), ((list, deque, UserList), LIST), ((dict, UserDict), DICT))
 
 
@@ -39,11 +40,9 @@ def kind_of(cls: Any) -> Kind:
             return kind
     if issubclass(cls, (types.SimpleNamespace, argparse.Namespace)):
         return OBJECT
-    # Code and the standard library's machinery lead to the whole process, not to a call's data.
-    is_code = issubclass(cls, enum.Enum) or any("__call__" in vars(base) for base in cls.__mro__)
-    is_machinery = cls.__module__.partition(".")[0] in sys.stdlib_module_names - {"types", "abc"}
-    has_fields = cls.__dictoffset__ or _slots(cls)
-    return OBJECT if has_fields and not (is_code or is_machinery or issubclass(cls, types.ModuleType)) else OPAQUE
+    # Code and libraries' machinery lead to the whole process, not to a call's data.
+    is_machinery = cls.__module__.partition(".")[0] in _MACHINERY or issubclass(cls, (nn.Module, type, enum.Enum, types.ModuleType))
+    return OBJECT if (cls.__dictoffset__ or _slots(cls)) and not is_machinery else OPAQUE
 
 
 def _slots(cls: type) -> list[str]:
@@ -163,7 +162,9 @@ def _rebuild(node: Any, path: Path, replace: Callable[[Path, Any], Any], fresh: 
         check_depth(len(path))
         done[id(node)] = node
         fields = children(node)
-        changed = {key: new for key, old in fields if (new := _rebuild(old, (*path, key), replace, fresh, done)) is not old}
+        changed = {
+            key: new for key, old in fields if (new := _rebuild(old, (*path, key), replace, fresh, done)) is not old
+        }
         is_manager = kind is OBJECT and not fields and vars_of(node)
         if changed or (fresh and kind is not TUPLE and not is_manager):
             done[id(node)] = remade(node, changed)

@@ -88,7 +88,7 @@ class BatchSplit(Splitter):
         return self.rows.shard(arguments, verdict.cuts, shares[0], batch, flight.swaps)
 
     def _verdict(self, arguments: Arguments, positional: int, shapes: object, counts: list[int]) -> Verdict:
-        if not self.rows.needs_check(arguments):
+        if self.rows.declared:
             return Verdict(next(self.rows.candidates(arguments, sum(counts))))
         key = "batch", shapes, tuple(counts), self.model.training
         verdict = self.context.verdicts.get(key)

@@ -15,7 +15,9 @@ from ..placement.outline import title
 
 
 @wrapt.decorator
-def _naming_the_block(wrapped: Callable[..., Any], instance: None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def _naming_the_block(
+    wrapped: Callable[..., Any], instance: None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
     try:
         return wrapped(*args)
     except Exception as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -28,6 +29,7 @@ from .sites import Site, build_sites
 from .streaming import Streamer
 from .tracing import Span
 
+_LENGTHS_NAME = re.compile(r"len|size|split", re.IGNORECASE)
 _CACHE_NAME = re.compile(r"cache|past|kv", re.IGNORECASE)
 
 
@@ -78,6 +80,7 @@ class Lane:
         self._mover = Mover(context.links)
         borrowed = {id(weight.value) for loan in streamed for weight in loan.weights}
         self._aligner = Aligner(self._in_call, self._mover, context.links, context.events, self.computing, borrowed)
+        self._starts_in_ram = any(parameter.is_cpu for parameter in itertools.islice(self.root.module.parameters(), 1))
         self._home = self.root.device
         self._given: dict[int, Tensor] = {}
         self._containers: list[Any] = []
@@ -94,7 +97,11 @@ class Lane:
         self._home = home_of(inputs) or site.device
         self._mover.cpu_computes = self._home == CPU or CPU in self.computing
         if not self._mover.cpu_computes:
-            self._mover.staying = {id(t): t for t in inputs if t.is_cpu and not t.is_floating_point()}
+            # Callers send inputs to the device of the first parameter, so if that rests in RAM, being there means nothing.
+            on_purpose = [v for name, v in arguments.items() if not self._starts_in_ram or _LENGTHS_NAME.search(name)]
+            self._mover.staying = {
+                id(t): t for t in trees.tensors(on_purpose) if t.is_cpu and not t.is_floating_point()
+            }
         self._containers = [
             value
             for name, value in arguments.items()

@@ -26,7 +26,7 @@ class Copy:
 
     tensor: Tensor
     version: int
-    original_version: int | None  # an inference tensor has none
+    original_version: int | None  # None if it is not known, as for an inference tensor
     geometry: tuple[Any, ...]
     escaped: bool = False  # a block returned it, so it stands for the original in the parent's code
 
@@ -135,7 +135,7 @@ class Mover:
         key = device, geometry, tensor.dtype, tensor.is_conj(), tensor.grad_fn or tensor.requires_grad
         version = None if tensor.is_inference() else tensor._version
         known = self._copies.get(storage, {}).get(key)
-        if known and known.original_version == version:
+        if known and known.original_version in (None, version):
             return known.tensor
         copy = self._links.move(tensor, device)
         if remember:
@@ -143,40 +143,46 @@ class Mover:
             self.has_copies = True
         return copy
 
-    def reconcile(self, edited: list[Tensor], output: Any = None, surely: bool = False) -> None:
-        """After a block or an in-place operation: carry edits of copies home, and edits of originals out."""
+    def reconcile(self, exposed: list[Tensor], output: Any = None, surely: bool = False) -> None:
+        """After a block or an in-place operation: carry edits of copies home, and edits of originals out.
+
+        The ``exposed`` tensors may have been edited, or with ``surely`` were.
+        """
         returned = _storages(trees.tensors(output))
-        for tensor in edited:
+        copies = [copy for known in self._copies.values() for copy in known.values()]
+        for copy in copies:
+            copy.escaped = copy.escaped or copy.tensor.untyped_storage() in returned
+        for copy in copies:
+            if copy.tensor._version != copy.version:
+                self._spread(copy.tensor.untyped_storage(), homeward=True)
+        for tensor in exposed:
+            version = None if surely or tensor.is_inference() else tensor._version
             for storage in _storages([tensor]):
-                for key, copy in list(self._copies.get(storage, {}).items()):
-                    if surely or tensor.is_inference() or tensor._version != copy.original_version:
-                        self._expire(storage, key)
-        # Newest first, since a copy may itself be the original of a later one.
-        for storage, copies in reversed(list(self._copies.items())):
-            for key, copy in list(copies.items()):
-                copy.escaped = copy.escaped or copy.tensor.untyped_storage() in returned
-                if copy.tensor._version != copy.version and key in copies:
-                    self._links.overwrite(copy.tensor, copy.original(storage))
-                    copy.version = copy.tensor._version
-                    self._mark_edited(storage)
-                    for other in [other for other in copies if other != key]:
-                        self._expire(storage, other)
+                if any(
+                    version is None or version != c.original_version for c in self._copies.get(storage, {}).values()
+                ):
+                    self._spread(storage, homeward=False)
 
-    def _mark_edited(self, storage: UntypedStorage) -> None:
-        for copies in list(self._copies.values()):
-            for copy in copies.values():
+    def _spread(self, storage: UntypedStorage, homeward: bool, source: Copy | None = None) -> None:
+        """Some memory has changed. Update its copies and, if it is itself one, its original."""
+        known = self._copies.get(storage, {})
+        for key, copy in list(known.items()):
+            if (
+                copy is source or copy.tensor._version != copy.version
+            ):  # the latter has an edit of its own to bring home
+                continue
+            if copy.escaped or copy.tensor.untyped_storage() in self._copies:
+                self._links.overwrite(copy.original(storage), copy.tensor)
+                copy.version, copy.original_version = copy.tensor._version, None
+                self._spread(copy.tensor.untyped_storage(), homeward=False)
+            else:
+                del known[key]
+        for original, copies in list(self._copies.items()) if homeward else ():
+            for copy in list(copies.values()):
                 if copy.tensor.untyped_storage() is storage:
-                    copy.version = -1
-
-    def _expire(self, storage: UntypedStorage, key: object) -> None:
-        copy = self._copies[storage][key]
-        if copy.tensor._version != copy.version:
-            return  # it has an edit of its own to bring home
-        if copy.escaped:
-            self._links.overwrite(copy.original(storage), copy.tensor)
-            copy.version = copy.tensor._version
-        else:
-            del self._copies[storage][key]
+                    self._links.overwrite(copy.tensor, copy.original(original))
+                    copy.version = copy.tensor._version
+                    self._spread(original, homeward=True, source=copy)
 
 
 def _storages(tensors: list[Tensor]) -> list[UntypedStorage]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -24,15 +25,14 @@ class Unjoinable(HookParallelError):
 class Rows:
     """What is known about a model's arguments. A host that knows more makes a subclass."""
 
+    cuts_lists = True  # a list may hold one entry for each sample
+
     def __init__(self, declared: Sequence[str] | None = None) -> None:
         self.declared = declared
 
     def obstacle(self, arguments: Arguments) -> str | None:
         """Why this call must not be split."""
         return None
-
-    def needs_check(self, arguments: Arguments) -> bool:
-        return self.declared is None
 
     def describe(self, shard: Arguments, rows: slice, batch: int, swaps: trees.Swaps | None) -> None:
         """Rewrite, in a shard, the arguments that describe the batch."""
@@ -44,12 +44,21 @@ class Rows:
                 yield path, node
 
     def batch(self, arguments: Arguments) -> int:
-        return next(self._batches(arguments), 1)
-
-    def _batches(self, arguments: Arguments) -> Iterator[int]:
-        found = [node for _, node in self._per_row(arguments) if isinstance(node, Tensor) and node.dim()]
-        sizes = [tensor.shape[0] for tensor in found]
-        return iter([max(sizes)] if self.declared and sizes[:1] == [1] else sizes)
+        """The length that most arguments have, and among equals that of the first."""
+        votes: Counter[int] = Counter()
+        voted = set()
+        for path, node in self._per_row(arguments):
+            is_tensor = isinstance(node, Tensor) and node.dim() > 0
+            if path[0] not in voted and (is_tensor or (len(path) == 1 and isinstance(node, list) and node)):
+                # A list may hold the samples, or several batched tensors, so its length counts for less.
+                votes[len(node)] += 3 if is_tensor and len(path) == 1 else 2
+                voted.update(path[:1] if is_tensor else ())
+        if self.declared and len(votes) > 1:
+            votes.pop(1, None)  # a single row is broadcast
+        first = next((node for _, node in self._per_row(arguments) if isinstance(node, Tensor) and node.dim()), None)
+        if first is not None and len(first) in votes:
+            votes[len(first)] += 4 if any(first is value for value in arguments.values()) else 1
+        return max(votes, key=votes.__getitem__, default=1)
 
     def candidates(self, arguments: Arguments, batch: int) -> Iterator[Cuts]:
         """Ways to cut, likeliest first: everything as long as the batch, then all but one such thing, and so on."""
@@ -60,12 +69,12 @@ class Rows:
             if isinstance(node, Tensor) and node.dim():
                 if node.shape[0] == batch:
                     cuts.append(path)
-                elif self.declared and node.shape[0] != 1 and not self.needs_check(arguments):
+                elif self.declared and node.shape[0] != 1:
                     raise HookParallelError(
                         f"{trees.dotted(path)} is declared per row, but has {node.shape[0]} rows in a batch of {batch}. "
                         "Correct per_row."
                     )
-            elif isinstance(node, (list, tuple)) and len(node) == batch and not hasattr(node, "_fields"):
+            elif self.cuts_lists and isinstance(node, (list, tuple)) and len(node) == batch and not hasattr(node, "_fields"):
                 batched = any(tensor.shape[:1] == (batch,) for tensor in trees.tensors(node))
                 if not batched:
                     cuts.append(path)

@@ -94,7 +94,7 @@ class Runtime:
         paths = {module: path for path, module in reversed(self.inventory.modules.items())}
         held = [(module, name) for module, names in changes.fields.items() for name in names - MODULE_FIELDS]
         with_tensors = [(module, name) for module, name in held if trees.tensors(vars(module).get(name))]
-        if changes.weights or any(paths[module] in self.inventory.quantized for module, _ in with_tensors):
+        if changes.weights or any(not self.inventory.quantized.isdisjoint(lineage(paths[m])) for m, _ in with_tensors):
             return False
         for module, name in with_tensors:
             self._bring_attribute(module, name, torch.device(self.placement.where(paths[module])[0]))

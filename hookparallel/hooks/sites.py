@@ -76,10 +76,10 @@ def build_sites(
     copied: dict[tuple[str, torch.device], Slots] = defaultdict(list)
     widened: dict[str, Slots] = defaultdict(list)
     for path, unit, compute, _ in layout.uses[lane]:
-        device, site, module = torch.device(compute), sites[path], modules[unit.path]
+        device, site = torch.device(compute), sites[path]
         slots = inventory.slots[unit.path]
         for slot in slots:
-            leaves = slot.weight.leaves
+            leaves, module = slot.weight.leaves, modules[slot.owner]
             if path in feeds and all(leaf in feeds[path].offsets for leaf in leaves):
                 streamed[path].append((slot, module))
             elif any(leaf.tensor.device != device for leaf in leaves):
@@ -87,7 +87,7 @@ def build_sites(
             elif unit.path in inventory.quantized and device == site.device:
                 site.quantized += formats.carriers(slot.weight.value)
         if context.options.widen_fp8 and _is_older(context, compute, FP8_SINCE) and is_plain_fp8(slots):
-            widened[path] += [(slot, module) for slot in slots]
+            widened[path] += [(slot, modules[slot.owner]) for slot in slots]
             context.events.emit("fp8_widened", once=compute, device=compute)
 
     for path, site in sites.items():

@@ -40,7 +40,7 @@ def loads_of(lane: int, compute: Compute, stages: Mapping[str, Stage], only_disk
         for unit in stage.units:
             device = compute[unit.path]
             load = loads.setdefault(device, Load(lane, device, 0, [], []))
-            for key, nbytes, _ in unit.parts:
+            for key, nbytes, *_ in unit.parts:
                 if (key, device) not in counted:
                     counted.add((key, device))
                     load.nbytes += nbytes
@@ -74,6 +74,11 @@ def fit(
     """
     computes = [inherit(outline, lane) for lane in lanes]
     computing = {device for compute in computes for device in compute.values()}
+    given, budgets = tuple(budgets.items()), dict(budgets)
+    if DISK in budgets and CPU in budgets:
+        # What was added to a layer on disk, such as a LoRA, stays in RAM.
+        added = [part for unit in outline.units.values() if unit.on_disk for part in unit.parts if not part.on_disk]
+        budgets[CPU] -= sum(part.nbytes for part in added if part.streams)
     stores = {device: budget for device, budget in budgets.items() if device not in computing}
     blocks = outline.blocks
     failure = None
@@ -102,7 +107,7 @@ def fit(
                 if buffers == 1 and any(slices)
             ]
             split = split and replace(split, replicas=tuple(tables[1:]))
-            return Placement(tables[0], split, tuple(budgets.items()), buffers, tuple(notes))
+            return Placement(tables[0], split, given, buffers, tuple(notes))
     assert failure is not None
     raise failure
 

@@ -98,12 +98,15 @@ class Layout:
         slices: dict[str, Counter[str]] = defaultdict(Counter)
         reading_disk = set()
         for use in uses:
-            for key, nbytes, _ in use.unit.parts:
+            for key, nbytes, _, on_disk in use.unit.parts:
                 if (key, use.compute) in resident or (lane, use.stage) in self.readers[key]:
                     continue
                 if key not in self.homes:
                     self.homes[key] = use.store
-                    self.footprint[use.store] += nbytes if use.store == DISK else aligned(nbytes)
+                    if use.store == DISK:
+                        self.footprint[DISK if on_disk else CPU] += nbytes
+                    else:
+                        self.footprint[use.store] += aligned(nbytes)
                 self.readers[key].add((lane, use.stage))
                 slices[use.compute][use.stage] += aligned(nbytes)
                 if self.homes[key] == DISK and use.compute != CPU:

@@ -16,6 +16,7 @@ class Part(NamedTuple):
     key: int
     nbytes: int
     streams: bool  # False for state that a block updates, which stays where the block computes
+    on_disk: bool = False  # a checkpoint has it
 
 
 @dataclass(eq=False)
@@ -26,12 +27,13 @@ class Unit:
     parts: tuple[Part, ...]
     tensor_names: tuple[str, ...] = ()
     tied: bool = False
-    on_disk: bool = False  # a checkpoint has it
     needs: frozenset[str] = frozenset()  # "fp8", "fp4", "bf16"
     streamed_bytes: int = field(init=False)
     packed_bytes: int = field(init=False)  # in a flat buffer
+    on_disk: bool = field(init=False)
 
     def __post_init__(self) -> None:
+        self.on_disk = any(part.on_disk and part.streams for part in self.parts)
         self.streamed_bytes = sum(part.nbytes for part in self.parts if part.streams)
         self.packed_bytes = sum(aligned(part.nbytes) for part in self.parts if part.streams)
 

@@ -20,6 +20,8 @@ MAX_MODULES = 1_000_000
 MAX_NESTING = 100
 MODULE_FIELDS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 ATTRIBUTE_DEPTH = 5
+# A LoRA layer or a parametrization combines its children's tensors, so they are all one unit.
+_LAYER_WRAPPERS = frozenset({"base_layer", "parametrizations"})
 _SCALE_NAME = re.compile(r"scale|quant|zero|absmax", re.IGNORECASE)
 
 
@@ -57,7 +59,8 @@ class Weight:
 class Slot:
     """A place that holds a weight. ``route`` leads from the module's ``__dict__`` to it."""
 
-    path: str
+    path: str  # of its unit
+    owner: str  # the path of its module
     module: nn.Module
     route: trees.Path
     kind: str  # "parameter", "buffer" or "attribute"
@@ -70,7 +73,7 @@ class Slot:
 
     @property
     def full_name(self) -> str:
-        return f"{self.path}.{self.name}".lstrip(".")
+        return f"{self.owner}.{self.name}".lstrip(".")
 
     def holder(self, module: nn.Module | None = None) -> Any:
         """The container that the last step of the route indexes, in this module or in a replica of it."""
@@ -105,7 +108,7 @@ class Inventory:
         self._children: dict[str, list[str]] = {}
         self._weights: dict[int, Weight] = {}
         self._by_memory: dict[object, Leaf] = {}
-        self._visit("", model, ())
+        self._visit("", model, (), None)
         del self._by_memory
 
     def release(self) -> None:
@@ -120,27 +123,32 @@ class Inventory:
     def weights(self) -> list[Weight]:
         return list(self._weights.values())
 
-    def _visit(self, path: str, module: nn.Module, above: tuple[nn.Module, ...]) -> None:
+    def _visit(self, path: str, module: nn.Module, above: tuple[nn.Module, ...], unit: str | None) -> None:
         if len(self.modules) >= MAX_MODULES or len(above) > MAX_NESTING:
             raise HookParallelError(
                 f"The model has over {MAX_MODULES} modules, or nests them over {MAX_NESTING} deep. Place a part of it."
             )
         self.modules[path] = module
         self._children[path] = []
+        if unit is None and not _LAYER_WRAPPERS.isdisjoint(module._modules):
+            unit = path
+        home = path if unit is None else unit
         found = [("parameter", ("_parameters", name), t) for name, t in module._parameters.items() if t is not None]
         found += [("buffer", ("_buffers", name), t) for name, t in module._buffers.items() if t is not None]  # type: ignore[misc]
         found += [("attribute", route, value) for route, value in attributes(module)]
         if found:
-            slots = [Slot(path, module, route, kind, self._weight(path, value, kind)) for kind, route, value in found]
+            slots = [
+                Slot(home, path, module, route, kind, self._weight(home, value, kind)) for kind, route, value in found
+            ]
             for slot in slots:
                 slot.weight.slots.append(slot)
-            self.slots[path] = slots
-            self._classify(path, slots)
+            self.slots.setdefault(home, []).extend(slots)
+            self._classify(home, slots)
         above = (*above, module)
         for name, child in module._modules.items():
             if child is not None and not any(child is ancestor for ancestor in above):
                 self._children[path].append(below := f"{path}.{name}" if path else name)
-                self._visit(below, child, above)
+                self._visit(below, child, above, unit)
 
     def _weight(self, path: str, value: Any, kind: str) -> Weight:
         if id(value) in self._weights:
@@ -177,7 +185,7 @@ class Inventory:
                 is_matrix = saved and slot.weight.leaves[0].tensor.dim() > 1
                 slot.streams = not in_tuple and (path in self.quantized or is_matrix)
 
-    def outline(self, on_disk: Callable[[Weight], bool]) -> Outline:
+    def outline(self, on_disk: Callable[[Leaf], bool]) -> Outline:
         first_paths: dict[int, str] = {}
         aliases = {}
         for path, module in self.modules.items():
@@ -201,17 +209,16 @@ class Inventory:
         outline.blocks = structure.find_blocks(outline, self.modules)
         return outline
 
-    def _unit(self, path: str, slots: list[Slot], on_disk: Callable[[Weight], bool]) -> Unit:
+    def _unit(self, path: str, slots: list[Slot], on_disk: Callable[[Leaf], bool]) -> Unit:
         parts: dict[int, Part] = {}
         tied = False
         for slot in slots:
             for leaf in slot.weight.leaves:
                 users = [other for weight in leaf.weights for other in weight.slots]
                 streams = all(other.streams for other in users if other.path == path)
-                parts[leaf.key] = Part(leaf.key, leaf.tensor.nbytes, streams)
-                tied |= streams and any(other.module is not slot.module for other in users)
-        saved = all(on_disk(slot.weight) for slot in slots if slot.streams and slot.kind != "attribute")
-        return Unit(path, tuple(parts.values()), tuple(slot.name for slot in slots), tied, saved, _needs(slots))
+                parts[leaf.key] = Part(leaf.key, leaf.tensor.nbytes, streams, on_disk(leaf))
+                tied |= streams and any(other.path != path and other.module is not slot.module for other in users)
+        return Unit(path, tuple(parts.values()), tuple(s.name for s in slots if s.owner == path), tied, _needs(slots))
 
 
 def _is_payload(slot: Slot, slots: list[Slot]) -> bool:

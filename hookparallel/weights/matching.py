@@ -59,7 +59,7 @@ def _keys(slot: Slot) -> Iterator[list[str]]:
     own = value.state_dict(key) if formats.is_wrapper(value) and hasattr(type(value), "state_dict") else {}
     for inner, carrier in formats.named_carriers(value):
         saved_as = [name for name, tensor in own.items() if tensor.untyped_storage() is carrier.untyped_storage()]
-        torchao = f"{slot.path}._{slot.name}_{inner}".lstrip(".")
+        torchao = f"{slot.owner}._{slot.name}_{inner}".lstrip(".")
         yield [*saved_as, f"{key}.{inner}", torchao] if inner else [key]
 
 
@@ -111,11 +111,10 @@ class _Layer(nn.Module):
         """Never run. Having one marks a module as callable."""
 
 
-def skeleton(checkpoint: Checkpoint) -> nn.Module:
-    """A meta model with the checkpoint's module tree, for planning from the header alone."""
+def skeleton(extents: dict[str, Extent]) -> nn.Module:
+    """A meta model with a checkpoint's module tree, for planning from the header alone."""
     tree: dict[str, object] = {}
-    for key, extent in sorted(
-        checkpoint.extents.items(), key=lambda item: [part.zfill(9) for part in item[0].split(".")]
+    for key, extent in sorted(extents.items(), key=lambda item: [part.zfill(9) for part in item[0].split(".")]
     ):
         *route, name = key.split(".")
         node: object = tree

@@ -16,7 +16,7 @@ from ..links import compact, span
 from ..placement.values import aligned
 
 _LARGEST_SLAB = 2 << 30
-_WELL_FILLED = 0.9
+_WELL_FILLED = 0.95
 
 
 def offsets_of(tensors: Sequence[Tensor]) -> tuple[list[int], int]:

@@ -1,0 +1,26 @@
+"""``hookparallel demo``."""
+
+from __future__ import annotations
+
+from pathlib import Path
+
+from .. import devices
+from ..placement.requests import Offload, Pipeline, Request
+from ..placement.values import CPU, DISK, readable
+from . import sample
+from .result import Result
+
+
+def run(timeline: Path | None) -> Result:
+    cards, total = devices.accelerators(), sample.weight_bytes()
+    lead, budget = cards[0] if cards else CPU, total // 3
+    request: Request
+    if len(cards) > 1:
+        request, how = Pipeline(dict.fromkeys(cards[:4], 1)), f"as a pipeline over {', '.join(cards[:4])}"
+    else:
+        store = CPU if cards else DISK
+        request, how = Offload(lead, {lead: budget, store: "*"}), f"with {readable(budget)} on {lead}, streaming from {store}"
+    problem, same_bits, report = sample.check(request, lead, from_disk=not cards, timeline=timeline)
+    verdict = f"is WRONG: {problem}" if problem else f"matches the unplaced model {'bit for bit' if same_bits else 'up to rounding'}"
+    text = f"Ran a {readable(total)} transformer {how}.\n\n{report}\n\nThe output {verdict}."
+    return Result(text, {"matches": not problem, "same_bits": same_bits, "report": report}, ok=not problem)

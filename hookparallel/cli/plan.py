@@ -1,0 +1,68 @@
+"""``hookparallel plan``."""
+
+from __future__ import annotations
+
+import json
+import os
+from pathlib import Path
+
+from ..errors import HookParallelError, quoted
+from ..events import Events
+from ..hooks.context import Options
+from ..links import Links
+from ..placement.auto import Auto
+from ..placement.layout import Layout
+from ..placement.machine import described
+from ..placement.printing import columns
+from ..placement.values import DISK, readable
+from ..planning import Planner
+from ..weights.checkpoint import Checkpoint
+from ..weights.inventory import Inventory
+from ..weights.matching import skeleton
+from .result import Result
+
+_BAR = 30
+
+
+def run(
+    path: Path, placement: str, machine: Path | None, batch: int | None, tokens: int | None, prefix: str | None, save: Path | None
+) -> Result:
+    checkpoint = Checkpoint(path)
+    start = prefix.rstrip(".") + "." if prefix else ""
+    extents = {key.removeprefix(start): extent for key, extent in checkpoint.extents.items() if key.startswith(start)}
+    if not extents:
+        raise HookParallelError(f"{quoted(str(path))} has no tensors{f' under {quoted(prefix)}' if prefix else ''}. Check it.")
+    inputs = [shard.path for shard in checkpoint.shards] + [given for given in (path, machine) if given]
+    if save and os.path.exists(save) and any(os.path.exists(given) and save.samefile(given) for given in inputs):
+        raise HookParallelError(f"--save would overwrite the input {quoted(str(save))}. Name another file.")
+    is_auto = placement.strip().lower() == "auto"
+    if not is_auto and (batch or tokens):
+        raise HookParallelError("--batch and --tokens are hints for --placement auto. Leave them out, or use auto.")
+
+    events = Events()
+    planner = Planner(events, Links(events), Options(), True, machine and described(machine))
+    inventory = Inventory(skeleton(extents))
+    outline = inventory.outline(lambda leaf: True)
+    request = planner.request(Auto(batch=batch, tokens=tokens) if is_auto else placement)
+    table = planner.plan(request, inventory, outline, {}, None)
+    if save:
+        table.save(save)
+
+    assert planner.machine is not None
+    footprint = Layout(outline, table).footprint
+    memory = {name: {"used": footprint[name], "total": found.memory} for name, found in planner.machine.devices.items() if name != DISK}
+    lines = [(name, _bar(**row), f"{readable(row['used'])} of {readable(row['total'])}") for name, row in memory.items()]
+    lines += [(DISK, "", readable(footprint[DISK]))] if footprint[DISK] else []
+    found = table.prediction
+    data = {
+        "placement": json.loads(table.to_json()),
+        "memory": memory,
+        "prediction": found and {**vars(found), "alternatives": dict(found.alternatives)},
+        "warnings": events.problems,
+    }
+    return Result(f"{table}\n\n{columns(('device', 'weights and buffers', ''), lines)}", data)
+
+
+def _bar(used: int, total: int) -> str:
+    filled = min(_BAR, -(-_BAR * used // max(total, 1)))
+    return f"[{'#' * filled}{'.' * (_BAR - filled)}]"

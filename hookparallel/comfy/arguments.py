@@ -1,0 +1,83 @@
+"""What ComfyUI passes to a diffusion model, for splitting its batch or its tokens."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from torch import Tensor
+
+from .. import trees
+from ..hooks.arguments import Arguments
+from ..hooks.rows import Rows
+from ..hooks.sharding import exchanging_attention
+
+OPTIONS = "transformer_options"
+_PER_COND = ("cond_or_uncond", "uuids")
+
+
+class ComfyRows(Rows):
+    """A call has a row for each cond and latent, grouped by cond. The options describe those rows, and have none."""
+
+    cuts_lists = False  # ``control`` and the reference latents are lists of batched tensors
+
+    def _per_row(self, arguments: Arguments) -> Iterator[tuple[trees.Path, Any]]:
+        return ((path, node) for path, node in super()._per_row(arguments) if path[0] != OPTIONS)
+
+    def batch(self, arguments: Arguments) -> int:
+        return next((len(node) for _, node in self._per_row(arguments) if isinstance(node, Tensor) and node.dim()), 1)
+
+    def obstacle(self, arguments: Arguments) -> str | None:
+        options = arguments.get(OPTIONS) or {}
+        wrapped = any(options.get("wrappers", {}).get("diffusion_model", {}).values())
+        if wrapped or any(options.get("patches_replace", {}).values()):
+            return (
+                "a patch wraps the model or replaces its blocks, as step caches do, and its state cannot serve two "
+                "cards at once. Remove that node, or use a pipeline or offload"
+            )
+        return None
+
+    def describe(self, shard: Arguments, rows: slice, batch: int, swaps: trees.Swaps | None) -> None:
+        options = shard.get(OPTIONS)
+        if not options or not options.get(_PER_COND[0]) or batch % len(options[_PER_COND[0]]):
+            return
+        latents = batch // len(options[_PER_COND[0]])
+        conds = [row // latents for row in range(rows.start, rows.stop)]
+        # The lists can only describe groups of equal size, so a share that cuts a cond lists it more than once.
+        size = math.gcd(*(len(list(run)) for _, run in itertools.groupby(conds)))
+        shard[OPTIONS] = options = dict(options)
+        for name in _PER_COND:
+            if name in options:
+                options[name] = [options[name][cond] for cond in conds[::size]]
+        if isinstance(sigmas := options.get("sigmas"), Tensor) and sigmas.shape[:1] == (latents,):
+            options["sigmas"] = sigmas.roll(-rows.start)[:size]
+
+
+def exchanging(earlier: Callable[..., Tensor] | None) -> Callable[..., Tensor]:
+    """An ``optimized_attention_override`` that runs whichever kernel was chosen on the exchanged heads."""
+
+    def override(function: Callable[..., Tensor], *args: Any, **kwargs: Any) -> Tensor:
+        def run(*args: Any, **kwargs: Any) -> Tensor:
+            return earlier(function, *args, **kwargs) if earlier else function(*args, **kwargs)
+
+        attend = exchanging_attention()
+        if attend is None:
+            return run(*args, **kwargs)
+        given = {**dict(zip(("q", "k", "v", "heads", "mask", "attn_precision"), args)), **kwargs}
+        query, key, value, heads = (given.pop(name) for name in ("q", "k", "v", "heads"))
+        mask, by_heads = given.pop("mask", None), given.pop("skip_output_reshape", False)
+        if not given.pop("skip_reshape", False):
+            width = query.shape[-1] // heads
+            query, key, value = (t.unflatten(-1, (-1, width)).transpose(1, 2) for t in (query, key, value))
+        if mask is not None and mask.dim() == 3:
+            mask = mask.unsqueeze(1)
+
+        def kernel(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None) -> Tensor:
+            return run(q, k, v, q.shape[1], mask=mask, skip_reshape=True, skip_output_reshape=True, **given)
+
+        result = attend(kernel, query, key, value, mask)
+        return result if by_heads else result.transpose(1, 2).flatten(2)
+
+    return override

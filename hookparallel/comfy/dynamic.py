@@ -1,0 +1,46 @@
+"""Taking one model out of ComfyUI's dynamic VRAM, which would otherwise load it wherever it likes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import nn
+
+from ..errors import summary
+from ..events import Events
+from ..hooks.mirror import Mirror
+from ..weights import formats
+
+
+def leave_dynamic_vram(patcher: Any, events: Events) -> Any | None:
+    """A plain patcher over a module of its own, or None. Every other model stays dynamic."""
+    if getattr(patcher, "cached_patcher_init", None) is None:
+        events.emit("dynamic_vram_kept", reason="its loader is not one of ComfyUI's own, and cannot load it again")
+        return None
+    untouched = not patcher.backup and not any(hasattr(module, "_v") for module in patcher.model.modules())
+    try:
+        override = (_over_the_same_memory(patcher.model), ({}, {}, {}, set())) if untouched else None
+        plain = patcher.clone(disable_dynamic=True, model_override=override)
+    except Exception as error:
+        events.emit("dynamic_vram_kept", reason=f"loading it again failed ({summary(error)})")
+        return None
+    events.emit("dynamic_vram_left", method="sharing its mapped weights" if untouched else "loading it again")
+    return plain
+
+
+def _over_the_same_memory(model: nn.Module) -> nn.Module:
+    """Before its first load, a dynamic model's weights are plain views of the mapped file, in the file's dtype."""
+    mirror = Mirror(model)
+    twins: dict[int, Any] = {}
+    for module in mirror.of.values():
+        for table in (module._parameters, module._buffers):
+            for name, weight in table.items():
+                if weight is not None and id(weight) not in twins:
+                    dtype = getattr(module, f"{name}_comfy_model_dtype", None) if formats.is_plain(weight) else None
+                    memory = [formats.bare(carrier) for carrier in formats.carriers(weight)]
+                    twins[id(weight)] = formats.with_memory(weight, [memory[0].to(dtype), *memory[1:]])
+                table[name] = None if weight is None else twins[id(weight)]
+    root = mirror.of[model]
+    for name in [name for name in vars(root) if name.startswith("dynamic_")]:
+        delattr(root, name)
+    return root

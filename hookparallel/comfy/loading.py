@@ -1,0 +1,110 @@
+"""What ComfyUI's own ``load`` would do to a model, apart from moving it to one card."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import nn
+
+from .. import devices, survey
+from ..errors import DoesNotFit, summary
+from ..events import Events
+from ..links import Links
+from ..placement.layout import Layout
+from ..placement.machine import Machine
+from ..placement.outline import parent
+from ..placement.requests import Request
+from ..placement.table import Placement, resolve
+from ..placement.values import CPU, DISK
+from ..weights import formats
+from ..weights.inventory import Inventory
+
+_PREFIX = "diffusion_model"
+
+
+def network_of(model: nn.Module) -> nn.Module:
+    """The module that is placed: a model's denoiser, or a text encoder as a whole."""
+    network = model._modules.get(_PREFIX)
+    return model if network is None else network
+
+
+@dataclasses.dataclass
+class Estimate:
+    """The placement on cards that ComfyUI has emptied. Its free memory is asked for before the real one is planned."""
+
+    footprint: Counter[str]
+    stores: dict[str, str]  # by module path
+
+    @staticmethod
+    def of(network: nn.Module, request: Request) -> Estimate:
+        outline = Inventory(network).outline(lambda leaf: False)
+        machine = survey.survey(request._devices(), {})
+        emptied = {name: dataclasses.replace(found, free=found.memory) for name, found in machine.devices.items()}
+        try:
+            placement: Placement | None = None if request._needs_speeds else request._place(outline, Machine(emptied))
+        except DoesNotFit:
+            placement = None
+        if placement is None:
+            return Estimate(Counter({name: min(outline.nbytes, machine[name].memory) for name in machine.cards}), {})
+        stores = {path: store for path, (_, store) in resolve(outline, placement.rows).items()}
+        return Estimate(Layout(outline, placement).footprint, stores)
+
+
+def free_other_cards(estimate: Estimate, load_device: torch.device, events: Events) -> None:
+    """ComfyUI makes room on the load device by itself, and knows nothing of the others."""
+    import comfy.model_management as management
+
+    for name, nbytes in estimate.footprint.items():
+        if name not in (CPU, DISK) and (device := torch.device(name)) != load_device:
+            try:
+                management.free_memory(nbytes + management.minimum_inference_memory(), device)
+            except Exception as error:
+                if any(loaded.device == device for loaded in management.current_loaded_models):
+                    events.emit("probe_failed", what=f"what ComfyUI can free on {name}", reason=summary(error))
+
+
+def bake_patches(patcher: Any, estimate: Estimate, events: Events) -> None:
+    """Each LoRA is merged on the load device, one weight at a time, which then goes on to where it will rest."""
+    links, model = Links(events), patcher.model
+    for key in patcher.patches:
+        patcher.patch_weight_to_device(key, device_to=patcher.load_device)
+        module = model.get_submodule(parent(key))
+        name = key.rpartition(".")[2]
+        path = parent(key) if network_of(model) is model else parent(key).removeprefix(_PREFIX).lstrip(".")
+        store = estimate.stores.get(path, CPU)
+        target = devices.CPU if store == DISK else torch.device(store)
+        weight = module._parameters.get(name)
+        if weight is not None and weight.device != target:
+            module._parameters[name] = formats.moved(weight, lambda tensor, to=target: links.move(tensor, to))  # type: ignore[misc]
+
+
+def prepare_layers(patcher: Any, device: torch.device) -> None:
+    import comfy.model_patcher
+
+    model = patcher.model
+    for path, module in model.named_modules():
+        if not hasattr(module, "comfy_cast_weights"):
+            continue
+        comfy.model_patcher.wipe_lowvram_weight(module)
+        module.comfy_force_cast_weights = patcher.force_cast_weights
+        if patcher.force_cast_weights:
+            module.prev_comfy_cast_weights, module.comfy_cast_weights = module.comfy_cast_weights, True
+        for name in ("weight", "bias"):
+            if wrappers := patcher.weight_wrapper_patches.get(f"{path}.{name}"):
+                setattr(module, f"{name}_function", list(wrappers))  # the default list belongs to the class
+    if network_of(model) is not model:
+        for name, child in model.named_children():
+            if name != _PREFIX:
+                child.to(device)
+        model._apply(lambda tensor: tensor.to(device), recurse=False)
+
+
+def reset_layers(model: nn.Module) -> None:
+    import comfy.model_patcher
+
+    for module in model.modules():
+        if hasattr(module, "comfy_cast_weights"):
+            comfy.model_patcher.wipe_lowvram_weight(module)

@@ -1,0 +1,241 @@
+"""The node pack: thin nodes over ``place``."""
+
+from __future__ import annotations
+
+from typing import Any, ClassVar
+
+from .. import devices
+from ..errors import HookParallelError
+from ..placement.auto import Auto
+from ..placement.chains import Chain, chain_shares
+from ..placement.requests import Offload, Pipeline, Replicate, SequenceParallel
+from ..placement.values import ALL, CPU
+from .patcher import place, report
+
+_Inputs = dict[str, dict[str, Any]]
+_MODES = ["automatic", "pipeline", "offload", "batch split", "token split"]
+_MODE_HELP = (
+    "automatic measures the machine and picks. pipeline adds the cards' memory. offload computes on the first card and "
+    "streams the rest in. batch split and token split make the cards compute at once."
+)
+_CHAIN_HELP = "The devices and their shares; the first leads. ParallelAnything's chains work too."
+
+
+def _devices() -> list[str]:
+    return [*devices.accelerators(), CPU]
+
+
+def _input(kind: object, tooltip: str, **options: object) -> tuple[object, dict[str, object]]:
+    return kind, {"tooltip": tooltip, **options}
+
+
+def _percentage(default: float, least: float = 0.0) -> tuple[object, dict[str, object]]:
+    return _input("FLOAT", "This device's share. Shares are divided by their sum.", default=default, min=least, max=100.0)
+
+
+def _link(device: str, percentage: float) -> dict[str, object]:
+    return {"device": device, "percentage": float(percentage), "weight": percentage / 100}
+
+
+def _request(mode: str, chain: list[Any] | None) -> object:
+    cards = devices.accelerators() or [CPU]
+    shares = chain_shares(chain) if chain else {name: float(devices.memory(devices.require(name))[1]) for name in cards}
+    budgets = {**dict.fromkeys(shares, ALL), CPU: ALL}
+    if mode == "automatic":
+        return Auto(budgets)
+    if mode == "offload":
+        return Offload(next(iter(shares)), budgets)
+    if mode == "pipeline":
+        return Pipeline(shares, budgets=budgets)
+    shares = shares if chain else dict.fromkeys(shares, 1.0)
+    if mode == "batch split":
+        return Replicate(shares, budgets=budgets, adapt=not chain)
+    if mode == "token split":
+        return SequenceParallel(shares, budgets=budgets)
+    raise HookParallelError(f"There is no mode {mode!r}. Choose one of {', '.join(_MODES)}.")
+
+
+def _purge(models: bool, cache: bool) -> None:
+    import comfy.model_management as management
+
+    if models:
+        management.unload_all_models()
+    if cache:
+        management.soft_empty_cache()
+
+
+class _Node:
+    CATEGORY = "hookparallel"
+    FUNCTION = "run"
+
+
+class _ForModel(_Node):
+    RETURN_TYPES: ClassVar[tuple[str, ...]] = ("MODEL",)
+    SUBJECT = "model"
+
+    @classmethod
+    def _subject(cls) -> dict[str, Any]:
+        return {cls.SUBJECT: _input(cls.RETURN_TYPES[0], "From a loader. LoRAs may come before or after this node.")}
+
+    def _placed(self, given: dict[str, Any], placement: object) -> tuple[Any]:
+        if self.SUBJECT == "model":
+            return (place(given["model"], placement),)
+        clip = given["clip"].clone()
+        clip.patcher = place(clip.patcher, placement)
+        clip.cond_stage_model = clip.patcher.model  # leaving dynamic VRAM gives it a module of its own
+        return (clip,)
+
+
+class Place(_ForModel):
+    DESCRIPTION = "Runs the model across your cards and RAM. Put it after the loader; the defaults work."
+    MODES: ClassVar[list[str]] = _MODES
+
+    @classmethod
+    def INPUT_TYPES(cls) -> _Inputs:
+        return {
+            "required": {**cls._subject(), "mode": _input(cls.MODES, _MODE_HELP, default=_MODES[0])},
+            "optional": {"device_chain": _input("DEVICE_CHAIN", f"{_CHAIN_HELP} Without it, every card is used.")},
+        }
+
+    def run(self, mode: str = _MODES[0], device_chain: list[Any] | None = None, **given: Any) -> tuple[Any]:
+        return self._placed(given, _request(mode, device_chain))
+
+
+class PlaceClip(Place):
+    DESCRIPTION = "Runs a text encoder across your cards and RAM."
+    RETURN_TYPES = ("CLIP",)
+    SUBJECT = "clip"
+    MODES = _MODES[:3]
+
+
+class Donor(_ForModel):
+    DESCRIPTION = "Rests part of the model on a donor card or in RAM, with DisTorch2's inputs, and streams it in ahead of use."
+
+    @classmethod
+    def INPUT_TYPES(cls) -> _Inputs:
+        expert = "Overrides the amount and the donor, like cuda:0,2.5gb;cpu,* or cuda:0,25%;cpu,75%."
+        return {
+            "required": {
+                **cls._subject(),
+                "compute_device": _input(_devices(), "The device that computes."),
+                "virtual_vram_gb": _input("FLOAT", "GiB of weights to move to the donor.", default=4.0, min=0.0, max=128.0, step=0.1),
+                "donor_device": _input(_devices(), "Where those weights rest.", default=CPU),
+            },
+            "optional": {
+                "expert_mode_allocations": _input("STRING", expert, default=""),
+                "eject_models": _input("BOOLEAN", "Unload all other models first.", default=False),
+            },
+        }
+
+    def run(
+        self,
+        compute_device: str,
+        virtual_vram_gb: float,
+        donor_device: str,
+        expert_mode_allocations: str = "",
+        eject_models: bool = False,
+        **given: Any,
+    ) -> tuple[Any]:
+        _purge(eject_models, False)
+        expert = expert_mode_allocations.partition("#")[0]
+        return self._placed(given, f"{expert}#{compute_device};{virtual_vram_gb:f};{donor_device}")
+
+
+class DonorClip(Donor):
+    RETURN_TYPES = ("CLIP",)
+    SUBJECT = "clip"
+
+
+class ApplyChain(_ForModel):
+    DESCRIPTION = "ParallelAnything's behaviour: a pipeline at batch 1, and a batch split above it where memory allows."
+
+    @classmethod
+    def INPUT_TYPES(cls) -> _Inputs:
+        return {
+            "required": {**cls._subject(), "device_chain": _input("DEVICE_CHAIN", _CHAIN_HELP)},
+            "optional": {
+                "workload_split": _input("BOOLEAN", "Split batches. Off, the chain is always a pipeline.", default=True),
+                "auto_vram_balance": _input("BOOLEAN", "Let shares follow measured speed and free memory.", default=True),
+                "purge_cache": _input("BOOLEAN", "Empty torch's cache first.", default=True),
+                "purge_models": _input("BOOLEAN", "Unload all other models first.", default=False),
+            },
+        }
+
+    def run(
+        self,
+        device_chain: list[Any],
+        workload_split: bool = True,
+        auto_vram_balance: bool = True,
+        purge_cache: bool = True,
+        purge_models: bool = False,
+        **given: Any,
+    ) -> tuple[Any]:
+        _purge(purge_models, purge_cache)
+        request = Chain(device_chain, adapt=auto_vram_balance) if workload_split else Pipeline(chain_shares(device_chain))
+        return self._placed(given, request)
+
+
+class Device(_Node):
+    DESCRIPTION = "Adds one device to a chain."
+    RETURN_TYPES = ("DEVICE_CHAIN",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> _Inputs:
+        return {
+            "required": {"device_id": _input(_devices(), "The device."), "percentage": _percentage(50.0, 1.0)},
+            "optional": {"previous_devices": _input("DEVICE_CHAIN", "The chain so far.")},
+        }
+
+    def run(self, device_id: str, percentage: float, previous_devices: list[Any] | None = None) -> tuple[list[Any]]:
+        return ([*(previous_devices or ()), _link(device_id, percentage)],)
+
+
+class DeviceList(_Node):
+    DESCRIPTION = "A chain of up to four devices. One with a share of 0 is left out."
+    RETURN_TYPES = ("DEVICE_CHAIN",)
+
+    @classmethod
+    def INPUT_TYPES(cls) -> _Inputs:
+        names = _devices()
+        inputs: _Inputs = {"required": {}, "optional": {}}
+        for slot in range(1, 5):
+            group = inputs["required" if slot < 3 else "optional"]
+            group[f"device_{slot}"] = _input(names, f"Device {slot}.", default=names[min(slot, len(names)) - 1])
+            group[f"pct_{slot}"] = _percentage(50.0 if slot < 3 else 0.0)
+        return inputs
+
+    def run(self, **given: Any) -> tuple[list[Any]]:
+        return ([_link(given[f"device_{slot}"], given[f"pct_{slot}"]) for slot in range(1, 5) if given.get(f"pct_{slot}")],)
+
+
+class ShowReport(_Node):
+    DESCRIPTION = "Shows what really happened: where the weights are, which cards computed, and every warning."
+    RETURN_TYPES = ("STRING",)
+    OUTPUT_NODE = True
+
+    @classmethod
+    def INPUT_TYPES(cls) -> _Inputs:
+        return {
+            "required": {
+                "model": _input("MODEL", "The placed model."),
+                "after": _input("LATENT", "The sampler's output, so that this runs after sampling."),
+            }
+        }
+
+    def run(self, model: Any, after: Any) -> dict[str, Any]:
+        text = str(report(model) or "This model has no placement, or has not been loaded. See the console for warnings.")
+        return {"ui": {"text": [text]}, "result": (text,)}
+
+
+_NODES = {
+    "HookParallelPlace": (Place, "Place Model"),
+    "HookParallelPlaceCLIP": (PlaceClip, "Place Text Encoder"),
+    "HookParallelDonor": (Donor, "Donor"),
+    "HookParallelDonorCLIP": (DonorClip, "Donor for Text Encoder"),
+    "HookParallelChain": (ApplyChain, "Apply Device Chain"),
+    "HookParallelDevice": (Device, "Device"),
+    "HookParallelDeviceList": (DeviceList, "Device List"),
+    "HookParallelReport": (ShowReport, "Report"),
+}
+NODE_CLASS_MAPPINGS = {key: node for key, (node, _) in _NODES.items()}
+NODE_DISPLAY_NAME_MAPPINGS = {key: f"{name} (hookparallel)" for key, (_, name) in _NODES.items()}

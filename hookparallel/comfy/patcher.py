@@ -1,0 +1,263 @@
+"""A ModelPatcher clone that loads by installing a placement, and unloads by uninstalling it."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from torch import nn
+
+from .. import devices
+from ..errors import HookParallelError, quoted
+from ..events import Events
+from ..hooks.context import Options
+from ..installation import Installation, install, install_with, installation_of, uninstall
+from ..placement.forms import as_request
+from ..placement.requests import Request, SequenceParallel
+from ..placement.values import CPU, DISK
+from ..report import Report
+from . import loading
+from .arguments import ComfyRows, exchanging
+from .dynamic import leave_dynamic_vram
+
+_KEY = "hookparallel"
+_RELIED_ON = (
+    "add_wrapper_with_key", "remove_wrappers_with_key", "detach", "get_attachment", "set_attachments", "partially_load",
+    "partially_unload", "patch_weight_to_device", "unpatch_model", "model_patches_models", "use_ejected", "patch_hooks",
+    "get_additional_models_with_key", "weight_wrapper_patches", "force_cast_weights", "patches_uuid",
+)  # fmt: skip
+_OPTIONS = set(inspect.signature(install).parameters) - {"model", "placement", "weights", "prefix"}
+
+
+@dataclass(eq=False)
+class _Wish:
+    """What ``place`` was given. A clone's clones share it."""
+
+    request: Request
+    options: dict[str, Any]
+    estimate: loading.Estimate
+    last_report: Report | None = None
+
+    def events(self) -> Events:
+        return _events(self.options)
+
+
+@dataclass(eq=False)
+class _Loaded:
+    wish: _Wish
+    state: object  # of the patches that were baked in
+    owner: int = 0  # the id of the patcher that ComfyUI has loaded
+    reloading: bool = False
+
+
+_loaded: weakref.WeakKeyDictionary[nn.Module, _Loaded] = weakref.WeakKeyDictionary()
+
+
+def _events(options: dict[str, Any]) -> Events:
+    return Events(options.get("on_event"), options.get("strict", False), options.get("log"))
+
+
+def place(model_patcher: Any, placement: object, **options: Any) -> Any:
+    """A clone that ComfyUI loads under this placement. ``options`` are those of ``install``, without ``weights``."""
+    if unknown := options.keys() - _OPTIONS:
+        raise HookParallelError(f"place() has no option {quoted(min(unknown))}. It takes {', '.join(sorted(_OPTIONS))}.")
+    if missing := [name for name in _RELIED_ON if not hasattr(model_patcher, name)]:
+        raise HookParallelError(
+            f"This {type(model_patcher).__name__} lacks {', '.join(missing)}. Pass a MODEL, or a CLIP's .patcher; if it "
+            "is one, this version of ComfyUI is not supported. hookparallel is tested with 0.33."
+        )
+    if model_patcher.get_additional_models_with_key("multigpu"):
+        raise _two_ways_to_split()
+    request = as_request(placement)._bound(devices.accelerators())
+    _require_visible(request)
+    if getattr(model_patcher, "is_dynamic", bool)():
+        clone = leave_dynamic_vram(model_patcher, _events(options))
+        if clone is None:
+            return model_patcher.clone()
+    else:
+        clone = model_patcher.clone()
+    clone.set_attachments(_KEY, _Wish(request, options, loading.Estimate.of(loading.network_of(clone.model), request)))
+    clone.remove_wrappers_with_key("apply_model", _KEY)
+    exchanges = isinstance(request, SequenceParallel) or request._needs_speeds or _splits_tokens(placement)
+    clone.add_wrapper_with_key("apply_model", _KEY, functools.partial(_around_the_model, exchanges))
+    return _as_placed(clone)
+
+
+def report(model_patcher: Any) -> Report | None:
+    """What really happened under this patcher's placement; None if it has none, or was never loaded."""
+    wish = model_patcher.get_attachment(_KEY)
+    loaded = _loaded.get(model_patcher.model)
+    if loaded and loaded.wish is wish and (installation := _installation(model_patcher.model)):
+        return installation.report()
+    return wish and wish.last_report
+
+
+def _splits_tokens(placement: object) -> bool:
+    split = getattr(getattr(as_request(placement), "placement", None), "split", None)
+    return split is not None and split.kind == "tokens"
+
+
+def _require_visible(request: Request) -> None:
+    visible = [*devices.accelerators(), CPU, DISK]
+    for name in request._devices():
+        if name not in visible:
+            raise HookParallelError(
+                f"ComfyUI does not see {name}, only {', '.join(visible[:-1])}. It hides cards by default on Windows: "
+                "start it with --cuda-device all."
+            )
+
+
+def _two_ways_to_split() -> HookParallelError:
+    return HookParallelError(
+        "ComfyUI's MultiGPU CFG Split makes a full copy of the model on each card, and each would take this placement. "
+        "Remove that node, and use the batch split mode instead."
+    )
+
+
+def _installation(model: nn.Module) -> Installation | None:
+    return installation_of(loading.network_of(model))
+
+
+def _around_the_model(exchanges: bool, executor: Any, *args: Any, **kwargs: Any) -> Any:
+    if exchanges and len(args) > 5:
+        options = args[5]
+        override = exchanging(options.get("optimized_attention_override"))
+        args = (*args[:5], {**options, "optimized_attention_override": override}, *args[6:])
+    try:
+        return executor(*args, **kwargs)
+    finally:
+        # Cancel is a BaseException, for which no hook runs.
+        if installation := _installation(executor.class_obj):
+            installation.recover()
+
+
+def _as_placed(patcher: Any) -> Any:
+    if not isinstance(patcher, Placed):
+        patcher.__class__ = _placed_class(type(patcher))
+    return patcher
+
+
+@functools.cache
+def _placed_class(base: type) -> type:
+    return type(f"Placed{base.__name__}", (Placed, base), {})
+
+
+class Placed:
+    """Mixed in ahead of a patcher's own class. Unknown arguments pass through, since signatures drift."""
+
+    model: Any
+    load_device: Any
+
+    @property
+    def _stock(self) -> Any:
+        return super()
+
+    @property
+    def _patcher(self) -> Any:
+        return self
+
+    @property
+    def _wish(self) -> _Wish:
+        return self._patcher.get_attachment(_KEY)
+
+    def clone(self, *args: Any, **kwargs: Any) -> Any:
+        own_class = type(self)
+        clone = self._stock.clone(*args, **kwargs)
+        self.__class__ = own_class  # ComfyUI-GGUF's clone swaps classes, on both
+        clone.size = self._stock.model_size()
+        return _as_placed(clone)
+
+    def deepclone_multigpu(self, *args: Any, **kwargs: Any) -> Any:
+        raise _two_ways_to_split()
+
+    def model_size(self) -> int:
+        """ComfyUI counts a model on its load device alone."""
+        if self._wish is None:
+            return self._stock.model_size()
+        return self.loaded_size() or max(1, self._wish.estimate.footprint[str(self.load_device)])
+
+    def loaded_size(self) -> int:
+        loaded, installation = _loaded.get(self.model), _installation(self.model)
+        runtime = installation and installation._director.placer.runtime
+        if not (loaded and runtime and loaded.wish is self._wish):
+            return 0
+        return max(1, runtime.layout.footprint[str(self.load_device)])
+
+    def model_patches_models(self) -> Any:
+        """ComfyUI asks this first when it loads a patcher, and then detaches the loaded clone, even if it is this one."""
+        if loaded := _loaded.get(self.model):
+            loaded.reloading = True
+        return self._stock.model_patches_models()
+
+    def partially_load(self, device_to: Any, *args: Any, **kwargs: Any) -> int:
+        patcher, model = self._patcher, self.model
+        state = patcher.patches_uuid, patcher.force_cast_weights, {key: id(v) for key, v in patcher.object_patches.items()}
+        loaded = _loaded.get(model)
+        with patcher.use_ejected(skip_and_inject_on_exit_only=True):
+            repeat = loaded is not None and loaded.wish is self._wish and loaded.state == state
+            if not repeat:
+                try:
+                    self._load(device_to, state)
+                except BaseException:
+                    self._unload()
+                    raise
+            _loaded[model].owner, _loaded[model].reloading = id(self), False
+            patcher.apply_hooks(patcher.forced_hooks, force_apply=True)
+        return 0 if repeat else self.loaded_size()
+
+    def _load(self, device: Any, state: object) -> None:
+        patcher, model, wish = self._patcher, self.model, self._wish
+        events, options = wish.events(), wish.options
+        self._unload()
+        loading.free_other_cards(wish.estimate, device, events)
+        patcher.patch_model(load_weights=False)
+        loading.bake_patches(patcher, wish.estimate, events)
+        loading.prepare_layers(patcher, device)
+        flags = {name: options.get(name, False) for name in ("widen_fp8", "safe_attention", "send_home")}
+        network, rows = loading.network_of(model), ComfyRows()
+        install_with(network, wish.request, events, Options(**flags, rows=rows), pin=options.get("pin", True), extras=options.get("extras"))
+        _loaded[model] = _Loaded(wish, state)
+        model.device, model.current_weight_patches_uuid = device, patcher.patches_uuid
+        model.model_lowvram, model.model_loaded_weight_memory = False, self.loaded_size()
+        for callback in patcher.get_all_callbacks("on_load_after"):
+            callback(self, device, 0, False, True)
+
+    def _unload(self) -> None:
+        patcher = self._patcher
+        loaded = _loaded.get(self.model)
+        if installation := _installation(self.model):
+            if loaded:
+                loaded.wish.last_report = installation.report()
+            uninstall(loading.network_of(self.model), to=patcher.offload_device)
+        _loaded.pop(self.model, None)
+        self._stock.unpatch_model(patcher.offload_device, unpatch_weights=True)
+        loading.reset_layers(self.model)
+
+    def partially_unload(self, *args: Any, **kwargs: Any) -> int:
+        """Freeing nothing makes ComfyUI detach the whole model."""
+        return 0
+
+    def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True, **kwargs: Any) -> None:
+        if unpatch_weights and self.model in _loaded:
+            self._unload()
+        self._stock.unpatch_model(device_to, unpatch_weights=unpatch_weights, **kwargs)
+
+    def detach(self, unpatch_all: bool = True, **kwargs: Any) -> Any:
+        # Every clone is detached when it is collected, so only the one that is loaded may end the placement.
+        loaded = _loaded.get(self.model)
+        if loaded and loaded.owner == id(self):
+            if loaded.reloading:
+                loaded.reloading = False
+            else:
+                self._unload()
+        return self._stock.detach(unpatch_all, **kwargs)
+
+    def patch_hooks(self, hooks: Any) -> None:
+        """LoRAs on conditioning are written into the weights in place, which replicas do not see."""
+        edits = hooks is not None or bool(self._patcher.hook_backup)
+        self._stock.patch_hooks(hooks)
+        if edits and (installation := _installation(self.model)):
+            installation.refresh()

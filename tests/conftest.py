@@ -1,0 +1,67 @@
+import gc
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+def pytest_addoption(parser):
+    parser.addoption(
+        "--devices",
+        choices=["virtual", "real", "one-virtual"],
+        default="virtual",
+        help="real: this machine's cards, with cpu as the second if it has one. one-virtual: a rehearsal of that.",
+    )
+    parser.addoption("--cases", type=int, default=150, help="how many random cases the property test runs")
+
+
+def pytest_configure(config):
+    os.environ["TEST_DEVICES"] = config.getoption("--devices")
+    torch.set_num_threads(1)
+    import tests.rig  # noqa: F401 - builds the virtual GPUs once, before any worker needs them
+
+    config.addinivalue_line("markers", "virtual: needs the virtual GPUs' clock, memory limits or faults")
+    config.addinivalue_line("markers", "cards(count): needs this many GPUs")
+
+
+def pytest_runtest_setup(item):
+    from tests import rig
+
+    if not rig.CARDS:
+        pytest.skip("--devices=real needs a GPU")
+    if item.get_closest_marker("virtual") and not rig.SIMULATED:
+        pytest.skip("needs the four virtual GPUs")
+    if (marker := item.get_closest_marker("cards")) and marker.args[0] > len(rig.CARDS):
+        pytest.skip(f"needs {marker.args[0]} GPUs")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # so that a collection in a test does not walk the libraries' objects
+
+
+@pytest.fixture(autouse=True)
+def clean_machine():
+    """Every test fails on a race, and on a mode or current device that it leaves behind."""
+    from tests import rig
+
+    torch.manual_seed(0)
+    if rig.vgpu:
+        rig.vgpu.configure()
+    yield
+    assert not torch._C._len_torch_function_stack()
+    assert torch.accelerator.current_device_index() == 0
+    if rig.vgpu:
+        assert rig.vgpu.take_races() == []
+
+
+@pytest.fixture
+def events():
+    from tests.rig import Log
+
+    return Log()

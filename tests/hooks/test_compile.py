@@ -1,0 +1,92 @@
+import pytest
+import torch
+from torch import nn
+
+import hookparallel as hp
+from tests.models import EXACT_MODES, Toy, place, sample
+from tests.rig import A, B, assert_same, reference
+from tests.weights.test_formats import build
+
+
+class Counting:
+    def __init__(self):
+        self.graphs = 0
+
+    def __call__(self, graph, inputs):
+        self.graphs += 1
+        return graph.forward
+
+
+@pytest.fixture(autouse=True)
+def fresh_compiler():
+    torch.compiler.reset()
+
+
+def block_calls(installation):
+    return sum(row["block_calls"] for row in installation.report()["devices"].values())
+
+
+@pytest.mark.parametrize("compiled_first", [False, True])
+@pytest.mark.parametrize("mode", [*EXACT_MODES, "batch"])
+def test_blocks_compile_whole_and_once(mode, compiled_first, tmp_path):
+    model, x, backend = Toy(count=12), sample(), Counting()
+    expected = reference(model, x)
+    steps = [
+        lambda: place(mode, model, tmp_path),
+        lambda: [b.compile(backend=backend, fullgraph=True) for b in model.blocks],
+    ]
+    for step in reversed(steps) if compiled_first else steps:
+        step()
+    with torch.no_grad():
+        model(x)
+        graphs = backend.graphs
+        for _ in range(3):
+            assert_same(model(x), expected, exact=False)
+    assert backend.graphs == graphs
+    assert 1 <= graphs <= {"pipeline": 2, "batch": 4}.get(mode, 1)
+
+
+def test_float8_weights_stream_without_recompiling():
+    from torch._dynamo.utils import counters
+
+    model, x = build("torchao float8"), torch.randn(2, 256).to(A)
+    expected = build("torchao float8").to(A)(x)
+    hp.install(model, {"": {"compute": A, "store": "cpu"}, "blocks.0": A})
+    for block in model.blocks:
+        block.compile(backend="aot_eager", fullgraph=True)
+    counters.clear()
+    with torch.no_grad():
+        for _ in range(3):
+            assert_same(model(x), expected, exact=False)
+    assert counters["stats"]["unique_graphs"] <= 1
+
+
+@pytest.mark.parametrize("order", ["compile, install", "install, compile", "another instance first"])
+@pytest.mark.parametrize("kind", [Toy, lambda: nn.Sequential(*Toy().blocks)], ids=["own class", "Sequential"])
+@pytest.mark.parametrize(
+    "placement",
+    [{"": A}, hp.Pipeline({A: 1, B: 1}), {"": {"compute": A, "store": "cpu"}}],
+    ids=["resident", "pipeline", "ram"],
+)
+def test_a_whole_compiled_model_runs_its_hooks(order, kind, placement):
+    model, x = kind().to(A), sample()
+    expected, compiled = reference(model, x), torch.compile(model, backend="eager")
+    with torch.no_grad():
+        if order != "install, compile":
+            (compiled if order == "compile, install" else torch.compile(kind().to(A), backend="eager"))(x)
+        with hp.install(compiled, placement) as installation:
+            for _ in range(2):
+                assert_same(compiled(x), expected)
+            assert block_calls(installation) == 12
+        assert_same(compiled(x), expected)
+
+
+def test_hooks_skipped_through_another_instances_cache_are_noticed(events):
+    model, x = Toy(), sample()
+    expected = reference(model, x)
+    installation = hp.install(model, {"": A}, on_event=events)
+    with torch.no_grad():
+        torch.compile(Toy().to(A), backend="eager")(x)
+        compiled = torch.compile(model, backend="eager")
+        assert_same([compiled(x), compiled(x)], [expected] * 2)
+    assert block_calls(installation) == 12 or (events.warnings, block_calls(installation)) == (["hook_never_fired"], 6)

@@ -1,0 +1,54 @@
+"""Run under torchrun by tests/hooks/test_sequence.py: each family on two ranks, then a rank that raises."""
+
+import os
+import time
+
+import torch
+from torch import distributed
+
+import hookparallel as hp
+from tests import models
+from tests.rig import CARDS, assert_same, to, vgpu, weight_bytes
+
+FAMILIES = {
+    "flux": models.flux,
+    "flux2": models.flux2,
+    "wan": models.wan,
+    "wan 2.2": lambda: models.wan(per_token_time=True),
+    "qwen-image": models.qwen_image,
+    "z-image": models.z_image,
+}
+
+
+@torch.no_grad()
+def main():
+    distributed.init_process_group("gloo")
+    rank = distributed.get_rank()
+    device = CARDS[rank]
+    for name, family in FAMILIES.items():
+        torch.manual_seed(0)
+        model, given = family()
+        given = to(device, given)
+        expected = model.to(device)(**given)
+        budgets = {device: weight_bytes(model) * 3 // 4} if name == "flux" else None
+        request = hp.SequenceParallel([3, 2], group=distributed.group.WORLD, device=device, budgets=budgets, timeout=8)
+        hp.install(model, request, strict=True)
+        assert_same(model(**given), expected, exact=False)
+        print(f"{name} matched\n", end="", flush=True)
+    assert not vgpu.take_races()
+
+    if rank:
+        model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
+    began = time.monotonic()
+    try:
+        model(**given)
+    except ZeroDivisionError:
+        time.sleep(9)  # alive and silent, which is harder to notice than dead
+    except hp.HookParallelError:
+        assert time.monotonic() - began < 30
+        print("rank 0 was told in time", flush=True)
+    os._exit(0)  # the group is broken, and would wait for its peer
+
+
+if __name__ == "__main__":
+    main()
