@@ -19,7 +19,9 @@ def main() -> None:
     except importlib.metadata.PackageNotFoundError:
         parser.error("this Python has no torch; run the script with the Python that runs ComfyUI")
     # With torch pinned to what is there, pip fails rather than replace it.
-    if failure := subprocess.call([sys.executable, "-m", "pip", "install", str(pack.parent), f"torch=={torch_version}"]):
+    if failure := subprocess.call(
+        [sys.executable, "-m", "pip", "install", str(pack.parent), f"torch=={torch_version}"]
+    ):
         sys.exit(failure)
     ignored = shutil.ignore_patterns("install.py", "__pycache__")
     shutil.copytree(pack, custom_nodes / "hookparallel-nodes", ignore=ignored, dirs_exist_ok=True)

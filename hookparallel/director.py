@@ -149,7 +149,9 @@ class Director:
             return runtime and runtime.lead.leave(module, output)
         try:
             if runtime is None or not runtime.lead.frames:
-                return None if runtime is None else runtime.lead.end(completed=False)  # type: ignore[func-returns-value]
+                if runtime:
+                    runtime.lead.end(completed=False)
+                return None
             output, change = self._end(call, runtime, output)
             del runtime
             self._replan(change)

@@ -22,11 +22,13 @@ class Links:
     def __init__(self, events: Events) -> None:
         self.moved: Counter[tuple[object, object]] = Counter()
         self.any_staged = False
+        self._probe_bytes = _PROBE_BYTES
         self._events = events
         self._trusted: dict[frozenset[torch.device], bool] = {}
         self._counting = threading.Lock()
 
-    def verify(self, among: Iterable[torch.device]) -> None:
+    def verify(self, among: Iterable[torch.device], model_bytes: int) -> None:
+        self._probe_bytes = min(_PROBE_BYTES, model_bytes // 64)  # so that it stays within a small model's budgets
         for pair in itertools.combinations(among, 2):
             self.is_direct(*pair)
 
@@ -39,7 +41,7 @@ class Links:
     @wrapt.synchronized
     def _probe(self, source: torch.device, target: torch.device) -> bool:
         try:
-            intact = _arrives(source, target) and _arrives(target, source)
+            intact = _arrives(source, target, self._probe_bytes) and _arrives(target, source, self._probe_bytes)
             fault = None if intact else "a test copy arrived corrupted"
         except Exception as error:
             fault = f"a test copy failed ({summary(error)})"
@@ -104,10 +106,10 @@ def compact(tensor: torch.Tensor) -> torch.Tensor:
     )
 
 
-def _arrives(source: torch.device, target: torch.device) -> bool:
+def _arrives(source: torch.device, target: torch.device, nbytes: int) -> bool:
     room = min(devices.memory(source)[0], devices.memory(target)[0])
     generator = torch.Generator()
     generator.seed()  # fresh data, since memory that an earlier probe filled would pass for a working link
-    size = max(64, min(_PROBE_BYTES, room // 16))
+    size = max(64, min(nbytes, room // 16))
     sent = torch.randint(1, 256, (size,), dtype=torch.uint8, generator=generator, device=devices.CPU)
     return torch.equal(sent.to(source).to(target).cpu(), sent)

@@ -80,7 +80,7 @@ class Placer:
         outline = self.outline(inventory)
         placement = within_budgets(outline, placement)
         layout = Layout(outline, placement)
-        self.context.links.verify(torch.device(name) for name in placement.devices if name != DISK)
+        self.context.links.verify([torch.device(name) for name in placement.devices if name != DISK], outline.nbytes)
         self.context.residence.settle(inventory, layout, dict(placement.budgets).get(CPU, math.inf), loading)
         return outline, placement, layout
 

@@ -31,8 +31,7 @@ _MACHINERY = (sys.stdlib_module_names - {"types", "abc"}) | {"torch", "hookparal
 _KINDS = ((Tensor, TENSOR), (tuple, TUPLE), ((list, deque, UserList), LIST), ((dict, UserDict), DICT))
 
 
-@functools.lru_cache(maxsize=4096)
-def kind_of(cls: Any) -> Kind:
+def _classify(cls: type) -> Kind:
     if cls.__module__ == "torch" and not issubclass(cls, Tensor):
         return OPAQUE
     for bases, kind in _KINDS:
@@ -41,8 +40,13 @@ def kind_of(cls: Any) -> Kind:
     if issubclass(cls, (types.SimpleNamespace, argparse.Namespace)):
         return OBJECT
     # Code and libraries' machinery lead to the whole process, not to a call's data.
-    is_machinery = cls.__module__.partition(".")[0] in _MACHINERY or issubclass(cls, (nn.Module, type, enum.Enum, types.ModuleType))
+    is_machinery = cls.__module__.partition(".")[0] in _MACHINERY or issubclass(
+        cls, (nn.Module, type, enum.Enum, types.ModuleType)
+    )
     return OBJECT if (cls.__dictoffset__ or _slots(cls)) and not is_machinery else OPAQUE
+
+
+kind_of: Callable[[type], Kind] = functools.lru_cache(maxsize=4096)(_classify)
 
 
 def _slots(cls: type) -> list[str]:
@@ -113,7 +117,11 @@ def remade(node: Any, values: dict[Any, Any]) -> Any:
     if kind_of(type(node)) is TUPLE:
         items = [values.get(index, item) for index, item in enumerate(node)]
         return node._make(items) if hasattr(node, "_make") else type(node)(items)
-    duplicate = copy.copy(node)
+    if kind_of(type(node)) is OBJECT and type(node).__new__ is object.__new__:
+        duplicate = object.__new__(type(node))  # copy.copy trips over a __getattr__ that answers any name
+        values = {**dict(children(node)), **values}
+    else:
+        duplicate = copy.copy(node)
     for key, value in values.items():
         put(duplicate, key, value)
     return duplicate

@@ -138,7 +138,8 @@ def unet(batch=1):
     from diffusers import UNet2DConditionModel
 
     model = UNet2DConditionModel(
-        block_out_channels=(16, 32), layers_per_block=1, norm_num_groups=4, cross_attention_dim=16, attention_head_dim=4,
+        block_out_channels=(16, 32), layers_per_block=1, norm_num_groups=4,
+        cross_attention_dim=16, attention_head_dim=4,
         down_block_types=("DownBlock2D", "CrossAttnDownBlock2D"), up_block_types=("CrossAttnUpBlock2D", "UpBlock2D"),
     )  # fmt: skip
     names = ("sample", "timestep", "encoder_hidden_states")

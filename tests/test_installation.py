@@ -80,7 +80,7 @@ def test_two_full_cards_can_swap_their_halves():
         (lambda: hp.Pipeline({A: -1, B: 2}), "zero or more"),
         (lambda: hp.Pipeline({A: 0, B: 0}), "sum to zero"),
         (lambda: hp.Pipeline({A: float("nan")}), "zero or more"),
-        (lambda: hp.Offload(A, {A: "14"}), "with a unit"),
+        (lambda: hp.Offload(A, {A: "14"}), "not a valid"),
         (lambda: hp.Offload(A, {A: 100, "cpu": "*"}), "needs at least"),
         (lambda: hp.Offload(A, {A: 60_000}), "add a budget"),
         (lambda: hp.Offload(A, {A: 60_000, "cpu": 1000}), "leave no place"),
@@ -110,7 +110,7 @@ def test_plan_works_on_meta_and_is_what_install_uses():
     model = Toy()
     for mode in ("pipeline", "batch"):
         assert hp.plan(empty, placement(mode, model)) == place(mode, model).placement
-    with pytest.raises(hp.HookParallelError, match="on meta.*weights="):
+    with pytest.raises(hp.HookParallelError, match=r"on meta.*weights="):
         hp.install(empty, {"": A})
 
 

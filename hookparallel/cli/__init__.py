@@ -11,7 +11,9 @@ import typer
 from ..errors import HookParallelError
 from ..placement.printing import printable
 from . import demo as demo_command
-from . import diagnosis, doctor as doctor_command, plan as plan_command
+from . import diagnosis
+from . import doctor as doctor_command
+from . import plan as plan_command
 from .result import Result
 
 app = typer.Typer(

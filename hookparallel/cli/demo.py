@@ -19,8 +19,15 @@ def run(timeline: Path | None) -> Result:
         request, how = Pipeline(dict.fromkeys(cards[:4], 1)), f"as a pipeline over {', '.join(cards[:4])}"
     else:
         store = CPU if cards else DISK
-        request, how = Offload(lead, {lead: budget, store: "*"}), f"with {readable(budget)} on {lead}, streaming from {store}"
+        request, how = (
+            Offload(lead, {lead: budget, store: "*"}),
+            f"with {readable(budget)} on {lead}, streaming from {store}",
+        )
     problem, same_bits, report = sample.check(request, lead, from_disk=not cards, timeline=timeline)
-    verdict = f"is WRONG: {problem}" if problem else f"matches the unplaced model {'bit for bit' if same_bits else 'up to rounding'}"
+    verdict = (
+        f"is WRONG: {problem}"
+        if problem
+        else f"matches the unplaced model {'bit for bit' if same_bits else 'up to rounding'}"
+    )
     text = f"Ran a {readable(total)} transformer {how}.\n\n{report}\n\nThe output {verdict}."
     return Result(text, {"matches": not problem, "same_bits": same_bits, "report": report}, ok=not problem)

@@ -13,15 +13,27 @@ from ..placement.printing import printable
 from .result import Result
 
 MAX_LINES = 200_000
-_STORY = ("auto_chose", "planned", "installed", "replanned", "shares_changed", "recovered", "dynamic_vram_left", "uninstalled")
+_STORY = (
+    "auto_chose",
+    "planned",
+    "installed",
+    "replanned",
+    "shares_changed",
+    "recovered",
+    "dynamic_vram_left",
+    "uninstalled",
+)
 
 
 def read_log(data: bytes) -> tuple[list[Event], list[int]]:
     """The events, and the numbers of the lines that hold none, such as one that a crash cut short."""
-    events, unreadable = [], []
+    events: list[Event] = []
+    unreadable: list[int] = []
     for number, line in enumerate(io.StringIO(data.decode("utf-8-sig", errors="replace"), newline=None), 1):
         if number > MAX_LINES or len(unreadable) > 1000:
-            raise HookParallelError(f"The log has over {MAX_LINES} lines, or over 1000 that are no events. Is it the right file?")
+            raise HookParallelError(
+                f"The log has over {MAX_LINES} lines, or over 1000 that are no events. Is it the right file?"
+            )
         if not line.strip():
             continue
         try:
@@ -50,7 +62,13 @@ def run(path: Path) -> Result:
 
     story = messages([event for event in events if event["event"] in _STORY])
     problems = messages([event for event in events if event["level"] in ("warning", "error")])
-    text = ["What happened:", *_listed(story), "", "Problems:" if problems else "No problems were logged.", *_listed(problems)]
+    text = [
+        "What happened:",
+        *_listed(story),
+        "",
+        "Problems:" if problems else "No problems were logged.",
+        *_listed(problems),
+    ]
     if unreadable:
         text.append(f"\n{len(unreadable)} lines hold no event, first line {unreadable[0]}.")
     data = {"events": len(events), "happened": list(story), "problems": list(problems), "unreadable_lines": unreadable}
@@ -58,4 +76,7 @@ def run(path: Path) -> Result:
 
 
 def _listed(messages: Counter[str]) -> list[str]:
-    return [f"- {printable(message[:2000])}" + (f" ({count} times)" if count > 1 else "") for message, count in messages.items()]
+    return [
+        f"- {printable(message[:2000])}" + (f" ({count} times)" if count > 1 else "")
+        for message, count in messages.items()
+    ]

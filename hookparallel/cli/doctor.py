@@ -22,8 +22,15 @@ from .result import Result
 def run() -> Result:
     events, cards = Events(), devices.accelerators()
     links = Links(events)
-    machine = survey.measured(survey.survey(cards, {}), torch.float16 if cards else torch.float32, True, None, links, events)
-    versions = {"hookparallel": __version__, "torch": torch.__version__, "python": platform.python_version(), "system": platform.platform()}
+    machine = survey.measured(
+        survey.survey(cards, {}), torch.float16 if cards else torch.float32, True, None, links, events
+    )
+    versions = {
+        "hookparallel": __version__,
+        "torch": torch.__version__,
+        "python": platform.python_version(),
+        "system": platform.platform(),
+    }
     found: dict[str, dict[str, Any]] = {
         name: {
             "name": devices.label(torch.device(name)),
@@ -44,7 +51,9 @@ def run() -> Result:
         }
         for first, second in itertools.combinations(cards, 2)
     ]
-    tests = {mode: _self_test(request, cards[0] if cards else CPU, "disk" in mode) for mode, request in _modes(cards).items()}
+    tests = {
+        mode: _self_test(request, cards[0] if cards else CPU, "disk" in mode) for mode, request in _modes(cards).items()
+    }
     data = {"versions": versions, "devices": found, "links": pairs, "self_tests": tests, "warnings": events.problems}
     return Result(_text(data), data, ok=all(outcome == "passed" for outcome in tests.values()))
 
@@ -93,7 +102,12 @@ def _text(data: dict[str, Any]) -> str:
         for name, row in data["devices"].items()
     ]
     link_lines = [
-        (" and ".join(row["between"]), answer[row["p2p_advertised"]], answer[row["copies_intact"]], f"{readable(row['bytes_per_second'])}/s")
+        (
+            " and ".join(row["between"]),
+            answer[row["p2p_advertised"]],
+            answer[row["copies_intact"]],
+            f"{readable(row['bytes_per_second'])}/s",
+        )
         for row in data["links"]
     ]
     sections = [

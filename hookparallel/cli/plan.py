@@ -25,13 +25,21 @@ _BAR = 30
 
 
 def run(
-    path: Path, placement: str, machine: Path | None, batch: int | None, tokens: int | None, prefix: str | None, save: Path | None
+    path: Path,
+    placement: str,
+    machine: Path | None,
+    batch: int | None,
+    tokens: int | None,
+    prefix: str | None,
+    save: Path | None,
 ) -> Result:
     checkpoint = Checkpoint(path)
     start = prefix.rstrip(".") + "." if prefix else ""
     extents = {key.removeprefix(start): extent for key, extent in checkpoint.extents.items() if key.startswith(start)}
     if not extents:
-        raise HookParallelError(f"{quoted(str(path))} has no tensors{f' under {quoted(prefix)}' if prefix else ''}. Check it.")
+        raise HookParallelError(
+            f"{quoted(str(path))} has no tensors{f' under {quoted(prefix)}' if prefix else ''}. Check it."
+        )
     inputs = [shard.path for shard in checkpoint.shards] + [given for given in (path, machine) if given]
     if save and os.path.exists(save) and any(os.path.exists(given) and save.samefile(given) for given in inputs):
         raise HookParallelError(f"--save would overwrite the input {quoted(str(save))}. Name another file.")
@@ -40,7 +48,7 @@ def run(
         raise HookParallelError("--batch and --tokens are hints for --placement auto. Leave them out, or use auto.")
 
     events = Events()
-    planner = Planner(events, Links(events), Options(), True, machine and described(machine))
+    planner = Planner(events, Links(events), Options(), True, described(machine) if machine else None)
     inventory = Inventory(skeleton(extents))
     outline = inventory.outline(lambda leaf: True)
     request = planner.request(Auto(batch=batch, tokens=tokens) if is_auto else placement)
@@ -50,8 +58,14 @@ def run(
 
     assert planner.machine is not None
     footprint = Layout(outline, table).footprint
-    memory = {name: {"used": footprint[name], "total": found.memory} for name, found in planner.machine.devices.items() if name != DISK}
-    lines = [(name, _bar(**row), f"{readable(row['used'])} of {readable(row['total'])}") for name, row in memory.items()]
+    memory = {
+        name: {"used": footprint[name], "total": found.memory}
+        for name, found in planner.machine.devices.items()
+        if name != DISK
+    }
+    lines = [
+        (name, _bar(**row), f"{readable(row['used'])} of {readable(row['total'])}") for name, row in memory.items()
+    ]
     lines += [(DISK, "", readable(footprint[DISK]))] if footprint[DISK] else []
     found = table.prediction
     data = {

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -22,6 +22,17 @@ class ComfyRows(Rows):
     """A call has a row for each cond and latent, grouped by cond. The options describe those rows, and have none."""
 
     cuts_lists = False  # ``control`` and the reference latents are lists of batched tensors
+
+    def __init__(self, declared: Sequence[str] | None, injected: bool) -> None:
+        super().__init__(declared)
+        self._injected = injected
+
+    def brings_code(self, arguments: Arguments) -> bool:
+        options = arguments.get(OPTIONS) or {}
+        return self._injected or any(any(options.get(name, {}).values()) for name in ("patches", "patches_replace"))
+
+    def is_uniform(self, path: trees.Path) -> bool:
+        return path[0] in ("timestep", "timesteps")  # LTX-2 takes their maximum over the batch
 
     def _per_row(self, arguments: Arguments) -> Iterator[tuple[trees.Path, Any]]:
         return ((path, node) for path, node in super()._per_row(arguments) if path[0] != OPTIONS)

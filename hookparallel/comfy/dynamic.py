@@ -19,7 +19,7 @@ def leave_dynamic_vram(patcher: Any, events: Events) -> Any | None:
         return None
     untouched = not patcher.backup and not any(hasattr(module, "_v") for module in patcher.model.modules())
     try:
-        override = (_over_the_same_memory(patcher.model), ({}, {}, {}, set())) if untouched else None
+        override: Any = (_over_the_same_memory(patcher.model), ({}, {}, {}, set())) if untouched else None
         plain = patcher.clone(disable_dynamic=True, model_override=override)
     except Exception as error:
         events.emit("dynamic_vram_kept", reason=f"loading it again failed ({summary(error)})")

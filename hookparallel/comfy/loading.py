@@ -15,7 +15,6 @@ from ..events import Events
 from ..links import Links
 from ..placement.layout import Layout
 from ..placement.machine import Machine
-from ..placement.outline import parent
 from ..placement.requests import Request
 from ..placement.table import Placement, resolve
 from ..placement.values import CPU, DISK
@@ -29,6 +28,13 @@ def network_of(model: nn.Module) -> nn.Module:
     """The module that is placed: a model's denoiser, or a text encoder as a whole."""
     network = model._modules.get(_PREFIX)
     return model if network is None else network
+
+
+def network_patches(patcher: Any) -> dict[str, int]:
+    """The identities of the object patches and weight wrappers that reach the placed module."""
+    whole = network_of(patcher.model) is patcher.model
+    found = {key: id(new) for key, new in patcher.object_patches.items() if whole or key.startswith(_PREFIX)}
+    return found | {f"{key}()": hash((*map(id, new),)) for key, new in patcher.weight_wrapper_patches.items()}
 
 
 @dataclasses.dataclass
@@ -69,16 +75,24 @@ def free_other_cards(estimate: Estimate, load_device: torch.device, events: Even
 def bake_patches(patcher: Any, estimate: Estimate, events: Events) -> None:
     """Each LoRA is merged on the load device, one weight at a time, which then goes on to where it will rest."""
     links, model = Links(events), patcher.model
+    if patcher.patches:
+        cards = {patcher.load_device, *(torch.device(name) for name in estimate.footprint if name != DISK)}
+        links.verify(cards, estimate.footprint.total())
     for key in patcher.patches:
         patcher.patch_weight_to_device(key, device_to=patcher.load_device)
-        module = model.get_submodule(parent(key))
-        name = key.rpartition(".")[2]
-        path = parent(key) if network_of(model) is model else parent(key).removeprefix(_PREFIX).lstrip(".")
+        owner, _, name = key.rpartition(".")
+        path = owner if network_of(model) is model else owner.removeprefix(_PREFIX).lstrip(".")
         store = estimate.stores.get(path, CPU)
-        target = devices.CPU if store == DISK else torch.device(store)
-        weight = module._parameters.get(name)
-        if weight is not None and weight.device != target:
-            module._parameters[name] = formats.moved(weight, lambda tensor, to=target: links.move(tensor, to))  # type: ignore[misc]
+        parameters = model.get_submodule(owner)._parameters
+        if parameters.get(name) is not None:
+            try:
+                parameters[name] = _on(parameters[name], devices.CPU if store == DISK else torch.device(store), links)
+            except torch.OutOfMemoryError:
+                parameters[name] = _on(parameters[name], devices.CPU, links)  # the real plan will say what fits
+
+
+def _on(weight: Any, device: torch.device, links: Links) -> Any:
+    return weight if weight.device == device else formats.moved(weight, lambda tensor: links.move(tensor, device))
 
 
 def prepare_layers(patcher: Any, device: torch.device) -> None:
@@ -100,6 +114,13 @@ def prepare_layers(patcher: Any, device: torch.device) -> None:
             if name != _PREFIX:
                 child.to(device)
         model._apply(lambda tensor: tensor.to(device), recurse=False)
+
+
+def mode_of_the_weights(patcher: Any) -> torch.inference_mode:
+    """ComfyUI wraps each weight anew when it unloads. In the other mode, that copies a quantized one or fails."""
+    weights = [*patcher.model.parameters(), *(backup.weight for backup in patcher.backup.values())]
+    quantized = [weight.is_inference() for weight in weights if not formats.is_plain(weight)]
+    return torch.inference_mode(all(quantized) if quantized else torch.is_inference_mode_enabled())
 
 
 def reset_layers(model: nn.Module) -> None:

@@ -30,7 +30,9 @@ def _input(kind: object, tooltip: str, **options: object) -> tuple[object, dict[
 
 
 def _percentage(default: float, least: float = 0.0) -> tuple[object, dict[str, object]]:
-    return _input("FLOAT", "This device's share. Shares are divided by their sum.", default=default, min=least, max=100.0)
+    return _input(
+        "FLOAT", "This device's share. Shares are divided by their sum.", default=default, min=least, max=100.0
+    )
 
 
 def _link(device: str, percentage: float) -> dict[str, object]:
@@ -109,7 +111,9 @@ class PlaceClip(Place):
 
 
 class Donor(_ForModel):
-    DESCRIPTION = "Rests part of the model on a donor card or in RAM, with DisTorch2's inputs, and streams it in ahead of use."
+    DESCRIPTION = (
+        "Rests part of the model on a donor card or in RAM, with DisTorch2's inputs, and streams it in ahead of use."
+    )
 
     @classmethod
     def INPUT_TYPES(cls) -> _Inputs:
@@ -118,7 +122,9 @@ class Donor(_ForModel):
             "required": {
                 **cls._subject(),
                 "compute_device": _input(_devices(), "The device that computes."),
-                "virtual_vram_gb": _input("FLOAT", "GiB of weights to move to the donor.", default=4.0, min=0.0, max=128.0, step=0.1),
+                "virtual_vram_gb": _input(
+                    "FLOAT", "GiB of weights to move to the donor.", default=4.0, min=0.0, max=128.0, step=0.1
+                ),
                 "donor_device": _input(_devices(), "Where those weights rest.", default=CPU),
             },
             "optional": {
@@ -138,7 +144,7 @@ class Donor(_ForModel):
     ) -> tuple[Any]:
         _purge(eject_models, False)
         expert = expert_mode_allocations.partition("#")[0]
-        return self._placed(given, f"{expert}#{compute_device};{virtual_vram_gb:f};{donor_device}")
+        return self._placed(given, f"{expert}#{compute_device};{virtual_vram_gb:.12f};{donor_device}")
 
 
 class DonorClip(Donor):
@@ -154,8 +160,12 @@ class ApplyChain(_ForModel):
         return {
             "required": {**cls._subject(), "device_chain": _input("DEVICE_CHAIN", _CHAIN_HELP)},
             "optional": {
-                "workload_split": _input("BOOLEAN", "Split batches. Off, the chain is always a pipeline.", default=True),
-                "auto_vram_balance": _input("BOOLEAN", "Let shares follow measured speed and free memory.", default=True),
+                "workload_split": _input(
+                    "BOOLEAN", "Split batches. Off, the chain is always a pipeline.", default=True
+                ),
+                "auto_vram_balance": _input(
+                    "BOOLEAN", "Let shares follow measured speed and free memory.", default=True
+                ),
                 "purge_cache": _input("BOOLEAN", "Empty torch's cache first.", default=True),
                 "purge_models": _input("BOOLEAN", "Unload all other models first.", default=False),
             },
@@ -171,7 +181,9 @@ class ApplyChain(_ForModel):
         **given: Any,
     ) -> tuple[Any]:
         _purge(purge_models, purge_cache)
-        request = Chain(device_chain, adapt=auto_vram_balance) if workload_split else Pipeline(chain_shares(device_chain))
+        request = (
+            Chain(device_chain, adapt=auto_vram_balance) if workload_split else Pipeline(chain_shares(device_chain))
+        )
         return self._placed(given, request)
 
 
@@ -205,7 +217,9 @@ class DeviceList(_Node):
         return inputs
 
     def run(self, **given: Any) -> tuple[list[Any]]:
-        return ([_link(given[f"device_{slot}"], given[f"pct_{slot}"]) for slot in range(1, 5) if given.get(f"pct_{slot}")],)
+        return (
+            [_link(given[f"device_{slot}"], given[f"pct_{slot}"]) for slot in range(1, 5) if given.get(f"pct_{slot}")],
+        )
 
 
 class ShowReport(_Node):
@@ -223,7 +237,9 @@ class ShowReport(_Node):
         }
 
     def run(self, model: Any, after: Any) -> dict[str, Any]:
-        text = str(report(model) or "This model has no placement, or has not been loaded. See the console for warnings.")
+        text = str(
+            report(model) or "This model has no placement, or has not been loaded. See the console for warnings."
+        )
         return {"ui": {"text": [text]}, "result": (text,)}
 
 

@@ -51,6 +51,7 @@ class _Loaded:
     state: object  # of the patches that were baked in
     owner: int = 0  # the id of the patcher that ComfyUI has loaded
     reloading: bool = False
+    edited: bool = False  # in place, by a LoRA on the conditioning, which replicas do not see
 
 
 _loaded: weakref.WeakKeyDictionary[nn.Module, _Loaded] = weakref.WeakKeyDictionary()
@@ -63,11 +64,13 @@ def _events(options: dict[str, Any]) -> Events:
 def place(model_patcher: Any, placement: object, **options: Any) -> Any:
     """A clone that ComfyUI loads under this placement. ``options`` are those of ``install``, without ``weights``."""
     if unknown := options.keys() - _OPTIONS:
-        raise HookParallelError(f"place() has no option {quoted(min(unknown))}. It takes {', '.join(sorted(_OPTIONS))}.")
+        raise HookParallelError(
+            f"place() has no option {quoted(min(unknown))}. It takes {', '.join(sorted(_OPTIONS))}."
+        )
     if missing := [name for name in _RELIED_ON if not hasattr(model_patcher, name)]:
         raise HookParallelError(
-            f"This {type(model_patcher).__name__} lacks {', '.join(missing)}. Pass a MODEL, or a CLIP's .patcher; if it "
-            "is one, this version of ComfyUI is not supported. hookparallel is tested with 0.33."
+            f"This {type(model_patcher).__name__} lacks {', '.join(missing)}. Pass a MODEL, or a CLIP's .patcher; if "
+            "it is one, this version of ComfyUI is not supported. hookparallel is tested with 0.33."
         )
     if model_patcher.get_additional_models_with_key("multigpu"):
         raise _two_ways_to_split()
@@ -126,6 +129,7 @@ def _around_the_model(exchanges: bool, executor: Any, *args: Any, **kwargs: Any)
         options = args[5]
         override = exchanging(options.get("optimized_attention_override"))
         args = (*args[:5], {**options, "optimized_attention_override": override}, *args[6:])
+    _refresh_if_edited(executor.class_obj)
     try:
         return executor(*args, **kwargs)
     finally:
@@ -134,14 +138,20 @@ def _around_the_model(exchanges: bool, executor: Any, *args: Any, **kwargs: Any)
             installation.recover()
 
 
+def _refresh_if_edited(model: nn.Module) -> None:
+    if (loaded := _loaded.get(model)) and loaded.edited and (installation := _installation(model)):
+        installation.refresh()
+        loaded.edited = False
+
+
 def _as_placed(patcher: Any) -> Any:
     if not isinstance(patcher, Placed):
-        patcher.__class__ = _placed_class(type(patcher))
+        patcher.__class__ = _placed_class(patcher.__class__)
     return patcher
 
 
 @functools.cache
-def _placed_class(base: type) -> type:
+def _placed_class(base: Any) -> type:
     return type(f"Placed{base.__name__}", (Placed, base), {})
 
 
@@ -187,18 +197,26 @@ class Placed:
         return max(1, runtime.layout.footprint[str(self.load_device)])
 
     def model_patches_models(self) -> Any:
-        """ComfyUI asks this first when it loads a patcher, and then detaches the loaded clone, even if it is this one."""
+        """ComfyUI asks this first in a load, and then detaches the loaded clone, even if it is this one."""
         if loaded := _loaded.get(self.model):
             loaded.reloading = True
         return self._stock.model_patches_models()
 
     def partially_load(self, device_to: Any, *args: Any, **kwargs: Any) -> int:
         patcher, model = self._patcher, self.model
-        state = patcher.patches_uuid, patcher.force_cast_weights, {key: id(v) for key, v in patcher.object_patches.items()}
+        state = (
+            patcher.patches_uuid,
+            patcher.force_cast_weights,
+            bool(patcher.injections),
+            loading.network_patches(patcher),
+        )
         loaded = _loaded.get(model)
         with patcher.use_ejected(skip_and_inject_on_exit_only=True):
             repeat = loaded is not None and loaded.wish is self._wish and loaded.state == state
-            if not repeat:
+            if repeat:
+                self._stock.unpatch_model(unpatch_weights=False)  # the branches may differ in other objects
+                patcher.patch_model(load_weights=False)
+            else:
                 try:
                     self._load(device_to, state)
                 except BaseException:
@@ -217,8 +235,16 @@ class Placed:
         loading.bake_patches(patcher, wish.estimate, events)
         loading.prepare_layers(patcher, device)
         flags = {name: options.get(name, False) for name in ("widen_fp8", "safe_attention", "send_home")}
-        network, rows = loading.network_of(model), ComfyRows()
-        install_with(network, wish.request, events, Options(**flags, rows=rows), pin=options.get("pin", True), extras=options.get("extras"))
+        network = loading.network_of(model)
+        rows = ComfyRows(getattr(wish.request, "per_row", None), injected=bool(patcher.injections))
+        install_with(
+            network,
+            wish.request,
+            events,
+            Options(**flags, rows=rows),
+            pin=options.get("pin", True),
+            extras=options.get("extras"),
+        )
         _loaded[model] = _Loaded(wish, state)
         model.device, model.current_weight_patches_uuid = device, patcher.patches_uuid
         model.model_lowvram, model.model_loaded_weight_memory = False, self.loaded_size()
@@ -233,7 +259,7 @@ class Placed:
                 loaded.wish.last_report = installation.report()
             uninstall(loading.network_of(self.model), to=patcher.offload_device)
         _loaded.pop(self.model, None)
-        self._stock.unpatch_model(patcher.offload_device, unpatch_weights=True)
+        self.unpatch_model(patcher.offload_device)
         loading.reset_layers(self.model)
 
     def partially_unload(self, *args: Any, **kwargs: Any) -> int:
@@ -243,7 +269,8 @@ class Placed:
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True, **kwargs: Any) -> None:
         if unpatch_weights and self.model in _loaded:
             self._unload()
-        self._stock.unpatch_model(device_to, unpatch_weights=unpatch_weights, **kwargs)
+        with loading.mode_of_the_weights(self):
+            self._stock.unpatch_model(device_to, unpatch_weights=unpatch_weights, **kwargs)
 
     def detach(self, unpatch_all: bool = True, **kwargs: Any) -> Any:
         # Every clone is detached when it is collected, so only the one that is loaded may end the placement.
@@ -256,8 +283,13 @@ class Placed:
         return self._stock.detach(unpatch_all, **kwargs)
 
     def patch_hooks(self, hooks: Any) -> None:
-        """LoRAs on conditioning are written into the weights in place, which replicas do not see."""
-        edits = hooks is not None or bool(self._patcher.hook_backup)
         self._stock.patch_hooks(hooks)
-        if edits and (installation := _installation(self.model)):
-            installation.refresh()
+        self._note_edits()
+
+    def unpatch_hooks(self, *args: Any, **kwargs: Any) -> None:
+        self._note_edits()
+        self._stock.unpatch_hooks(*args, **kwargs)
+
+    def _note_edits(self) -> None:
+        if self._patcher.hook_backup and (loaded := _loaded.get(self.model)):
+            loaded.edited = True

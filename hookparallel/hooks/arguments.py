@@ -27,7 +27,8 @@ def _parameters(forward: Any) -> tuple[tuple[str, ...], tuple[str, ...], bool]:
 
 
 def _forward(module: nn.Module) -> Any:
-    return type(module._modules.get("_orig_mod", module)).forward  # torch.compile's wrapper takes *args
+    inner = module._modules.get("_orig_mod")  # torch.compile's wrapper takes *args
+    return type(module if inner is None else inner).forward
 
 
 def accepts(module: nn.Module, name: str) -> bool:

@@ -49,7 +49,7 @@ class BatchSplit(Splitter):
         batch, shapes = self.rows.batch(arguments), signature(arguments)
         self._adapt()
         counts = deal(batch, self._speeds, most=self._caps.get(shapes, ())) if batch else [0]
-        obstacle = self.rows.obstacle(arguments)
+        obstacle = self._obstacle(arguments)
         if batch < 2:
             obstacle = (
                 f"it has {batch} row, so {self.device} computes alone. Use Auto or SequenceParallel for one sample"

@@ -49,7 +49,8 @@ class BatchCheck:
         batch = sum(counts)
         replica = max(zip(self._replicas, counts[1:]), key=lambda pair: pair[1])[0]
         candidates = list(self._rows.candidates(arguments, batch))
-        conclusive = _make_rows_differ([trees.get_at(arguments, path) for path in candidates[0]])
+        varying = [path for path in candidates[0] if not self._rows.is_uniform(path)]
+        conclusive = _make_rows_differ([trees.get_at(arguments, path) for path in varying])
         try:
             whole = self._trial(replica, arguments)
         except torch.OutOfMemoryError:

@@ -77,6 +77,7 @@ class Lane:
         self.computing = {torch.device(use.compute) for use in layout.uses[index]} | {self.root.device}
         self.borrows = bool(streamed or self.copied)
         self._aligns = self.borrows or len(self.computing) > 1
+        self._aligns_in_blocks = False
         self._mover = Mover(context.links)
         borrowed = {id(weight.value) for loan in streamed for weight in loan.weights}
         self._aligner = Aligner(self._in_call, self._mover, context.links, context.events, self.computing, borrowed)
@@ -95,9 +96,11 @@ class Lane:
         arguments = by_name(module, args, kwargs)
         inputs = trees.tensors(arguments)
         self._home = home_of(inputs) or site.device
+        rows, spread = self.context.options.rows, len(self.computing | {self._home}) > 1
+        self._aligns_in_blocks = spread and rows is not None and rows.brings_code(arguments)
         self._mover.cpu_computes = self._home == CPU or CPU in self.computing
         if not self._mover.cpu_computes:
-            # Callers send inputs to the device of the first parameter, so if that rests in RAM, being there means nothing.
+            # Callers send inputs to the first parameter's device, so if that is RAM, being there means nothing.
             on_purpose = [v for name, v in arguments.items() if not self._starts_in_ram or _LENGTHS_NAME.search(name)]
             self._mover.staying = {
                 id(t): t for t in trees.tensors(on_purpose) if t.is_cpu and not t.is_floating_point()
@@ -144,7 +147,7 @@ class Lane:
             frame.start = devices.now(site.device, timed=True)
         site.calls += 1
         self.entries += 1
-        frame.aligns = visit.needs_aligning or (site.encloses and self._aligns)
+        frame.aligns = visit.needs_aligning or self._aligns_in_blocks or (site.encloses and self._aligns)
         self._aligner.focus = site.device
         self._aligner.switch(frame.aligns)
         return args, kwargs

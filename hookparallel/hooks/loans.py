@@ -1,4 +1,4 @@
-"""Lending a stage its weights: stand-ins go into the modules' slots for the call, and the resting weights return after."""
+"""Lending a stage its weights: stand-ins fill the modules' slots for the call, and the resting weights return after."""
 
 from __future__ import annotations
 

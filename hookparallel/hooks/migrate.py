@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import weakref
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -46,10 +47,12 @@ class Visit:
     needs_aligning: bool = False
 
 
-@functools.lru_cache(maxsize=1024)
-def is_cache(cls: Any) -> bool:
+def _is_cache(cls: type) -> bool:
     """An object that each block keeps its own entries in. Moving it whole would move every block's, every time."""
     return kind_of(cls) is OBJECT and any(base.__name__.lower().endswith("cache") for base in cls.__mro__)
+
+
+is_cache: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_cache)
 
 
 class Mover:

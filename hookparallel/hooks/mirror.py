@@ -27,6 +27,7 @@ _HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "
 class Mirror:
     def __init__(self, model: nn.Module) -> None:
         self._root = model
+        self.tethered: set[nn.Module] = set()  # their forward was replaced by code that no twin can be given
         self.of: dict[nn.Module, nn.Module] = {module: object.__new__(type(module)) for module in model.modules()}
         for module, twin in self.of.items():
             fields = vars(twin)
@@ -45,6 +46,11 @@ class Mirror:
                 self._follow_hooks(module, name)
             elif name in vars(module) and (name not in MODULE_FIELDS or name in ("training", "_compiled_call_impl")):
                 vars(twin)[name] = trees.rebuild(vars(module)[name], lambda _, node: self._reflect(node), fresh=True)
+                if name == "forward" and twin.forward is module.forward:
+                    self.tethered.add(module)
+        if "forward" not in vars(module):
+            self.tethered.discard(module)
+            vars(twin).pop("forward", None)
 
     def _reflect(self, node: Any) -> Any:
         if isinstance(node, nn.Module):
@@ -84,7 +90,7 @@ class Mirror:
 
 @contextlib.contextmanager
 def preserving(model: nn.Module, links: Links) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Undo what a trial call does to a model's attributes, caches and buffers. Yields each state tensor and its backup."""
+    """Undo what a trial does to a model's attributes, caches and buffers. Yields each state tensor and its backup."""
     inventory = Inventory(model)
     slots = [slot for slots in inventory.slots.values() for slot in slots if not slot.streams]
     state = [formats.bare(carrier) for slot in slots for carrier in formats.carriers(slot.weight.value)]

@@ -34,6 +34,14 @@ class Rows:
         """Why this call must not be split."""
         return None
 
+    def brings_code(self, arguments: Arguments) -> bool:
+        """Whether blocks will run foreign code, whose own tensors may be on any device."""
+        return False
+
+    def is_uniform(self, path: trees.Path) -> bool:
+        """Whether this argument's rows are equal in every call, so that a model may rely on that."""
+        return False
+
     def describe(self, shard: Arguments, rows: slice, batch: int, swaps: trees.Swaps | None) -> None:
         """Rewrite, in a shard, the arguments that describe the batch."""
 
@@ -46,7 +54,7 @@ class Rows:
     def batch(self, arguments: Arguments) -> int:
         """The length that most arguments have, and among equals that of the first."""
         votes: Counter[int] = Counter()
-        voted = set()
+        voted: set[str] = set()
         for path, node in self._per_row(arguments):
             is_tensor = isinstance(node, Tensor) and node.dim() > 0
             if path[0] not in voted and (is_tensor or (len(path) == 1 and isinstance(node, list) and node)):
@@ -71,10 +79,15 @@ class Rows:
                     cuts.append(path)
                 elif self.declared and node.shape[0] != 1:
                     raise HookParallelError(
-                        f"{trees.dotted(path)} is declared per row, but has {node.shape[0]} rows in a batch of {batch}. "
-                        "Correct per_row."
+                        f"{trees.dotted(path)} is declared per row, but has {node.shape[0]} rows in a batch of "
+                        f"{batch}. Correct per_row."
                     )
-            elif self.cuts_lists and isinstance(node, (list, tuple)) and len(node) == batch and not hasattr(node, "_fields"):
+            elif (
+                self.cuts_lists
+                and isinstance(node, (list, tuple))
+                and len(node) == batch
+                and not hasattr(node, "_fields")
+            ):
                 batched = any(tensor.shape[:1] == (batch,) for tensor in trees.tensors(node))
                 if not batched:
                     cuts.append(path)

@@ -38,8 +38,7 @@ class TokenSplit(Splitter):
         self._flying = False
 
     def scatter(self, arguments: Arguments, positional: int) -> Arguments:
-        rows = self.context.options.rows
-        obstacle = rows.obstacle(arguments) if rows else None
+        obstacle = self._obstacle(arguments)
         key = "tokens", signature(arguments, shapes=False)
         if not obstacle and key not in self.context.verdicts:
             with as_a_trial():

@@ -112,8 +112,8 @@ class Sharder:
     def _shard(self, run: TokenBlocks, path: str, block: nn.Module, args: Any, kwargs: Any) -> Any:
         if not self.active:
             return None
-        if self._run not in (None, run):
-            raise _never_gathered(self._run)  # type: ignore[arg-type]
+        if self._run and self._run != run:
+            raise _never_gathered(self._run)
         arguments = by_name(block, args, kwargs)
         names = [name for name in run.tokens if isinstance(arguments.get(name), Tensor)]
         refused = [name for name in run.refused if arguments.get(name) is not None]

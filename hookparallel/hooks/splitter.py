@@ -25,7 +25,7 @@ _MAX_VERDICTS = 256
 
 
 class Splitter:
-    """``scatter`` runs in the root's last pre-hook and ``gather`` in its first post-hook. The model computes one share."""
+    """``scatter`` is the root's last pre-hook and ``gather`` its first post-hook. The model computes one share."""
 
     def __init__(
         self, split: Split, lead: Lane, replicas: list[Replica], dtypes: set[torch.dtype], context: Context
@@ -54,6 +54,16 @@ class Splitter:
 
     def close(self) -> None:
         self.abandon()
+
+    def _obstacle(self, arguments: Arguments) -> str | None:
+        """Why this call must not be split, as far as that is known without a trial."""
+        for module in (module for replica in self.replicas for module in replica.mirror.tethered):
+            return (
+                f"a tool has replaced the forward of a {type(module).__name__}, and its code would use the model's own "
+                "weights on every card. Remove it, or use a pipeline or offload"
+            )
+        rows = self.context.options.rows
+        return rows.obstacle(arguments) if rows else None
 
     def _remember(self, key: object, verdict: object) -> None:
         verdicts = self.context.verdicts

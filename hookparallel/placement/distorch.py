@@ -38,7 +38,8 @@ class Allocation(Request):
         self._notes: list[Note] = []
         expert, _, tail = text.strip().lower().partition("#")
         self._entries = [self._entry(piece.strip()) for piece in expert.split(";") if piece.strip()]
-        self._compute, self._moved, self._donors = first_card or CPU, 0.0, []
+        self._compute, self._moved = first_card or CPU, 0.0
+        self._donors: list[str] = []
         self._read_tail(tail.strip())
         self._check_entries()
 

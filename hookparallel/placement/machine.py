@@ -101,5 +101,5 @@ def _device(name: str, figures: Any) -> Device:
         speed(figures.get("flops", 2e11 if name == CPU else Device.flops), "flops"),
         speed(figures.get("link", UNMEASURED_DISK.link if name == DISK else Device.link), "link"),
         {device_name(peer): speed(value, "peer link") for peer, value in peers.items()},
-        capability and (capability[0], capability[1]),
+        (capability[0], capability[1]) if capability else None,
     )

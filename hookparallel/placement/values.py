@@ -36,7 +36,7 @@ def size(value: object, what: str = "size") -> int:
         power = " kmgt".index(match[2] or " ")
         return min(MAX_BYTES, round(float(match[1]) * (1024 if match[3] else 1000) ** power))
     raise HookParallelError(
-        f"{quoted(value)} is not a valid {what}. Give a number of bytes, or a size with a unit, like '14GiB' or '2.5GB'."
+        f"{quoted(value)} is not a valid {what}. Give a number of bytes, or a size like '14GiB' or '2.5GB'."
     )
 
 

@@ -44,11 +44,11 @@ class _Watched:
         _set_data(self, value)
 
 
-class MappedParameter(_Watched, nn.Parameter):  # type: ignore[misc]
+class MappedParameter(_Watched, nn.Parameter):
     pass
 
 
-class MappedTensor(_Watched, Tensor):  # type: ignore[misc]
+class MappedTensor(_Watched, Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
 
@@ -134,7 +134,7 @@ def _rebuild(value: Any, memory: Iterator[Tensor], versioned: bool) -> Any:
         if isinstance(value, Tensor):
             for name, held in vars(value).items():
                 if not isinstance(held, Tensor):
-                    vars(rebuilt).setdefault(name, held)
+                    rebuilt.__dict__.setdefault(name, held)
             if rebuilt.requires_grad != value.requires_grad:
                 with unhooked():
                     rebuilt.requires_grad_(value.requires_grad)
@@ -144,7 +144,7 @@ def _rebuild(value: Any, memory: Iterator[Tensor], versioned: bool) -> Any:
 def _rebuild_packed(value: Tensor, memory: Iterator[Tensor], versioned: bool) -> Tensor:
     cls = _UNWATCHED.get(type(value), type(value))
     with unhooked():
-        rebuilt = Tensor._make_subclass(cls, alias(next(memory)), value.requires_grad)  # type: ignore[arg-type]
+        rebuilt: Tensor = Tensor._make_subclass(cls, alias(next(memory)), value.requires_grad)
 
     def replace(held: Tensor) -> Tensor:
         if held is value or is_wrapper(held):
@@ -171,8 +171,8 @@ def become(value: Tensor, rebuilt: Tensor, *, watched: bool = False) -> Tensor:
     """
     if watched and type(rebuilt) in _WATCHED:
         attributes = vars(rebuilt)
-        rebuilt = Tensor._make_subclass(_WATCHED[type(rebuilt)], rebuilt, rebuilt.requires_grad)  # type: ignore[arg-type]
-        vars(rebuilt).update(attributes)
+        rebuilt = Tensor._make_subclass(_WATCHED[type(rebuilt)], rebuilt, rebuilt.requires_grad)
+        rebuilt.__dict__.update(attributes)
     crosses = value.is_meta != rebuilt.is_meta or value.is_inference() != rebuilt.is_inference()
     if crosses or type(value) is not type(rebuilt):
         try:

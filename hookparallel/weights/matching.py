@@ -114,8 +114,7 @@ class _Layer(nn.Module):
 def skeleton(extents: dict[str, Extent]) -> nn.Module:
     """A meta model with a checkpoint's module tree, for planning from the header alone."""
     tree: dict[str, object] = {}
-    for key, extent in sorted(extents.items(), key=lambda item: [part.zfill(9) for part in item[0].split(".")]
-    ):
+    for key, extent in sorted(extents.items(), key=lambda item: [part.zfill(9) for part in item[0].split(".")]):
         *route, name = key.split(".")
         node: object = tree
         for step in route:

@@ -91,7 +91,7 @@ class Residence:
         self.pieces, self.mapped, self._shards = {}, {}, set()
 
     def settle(self, inventory: Inventory, layout: Layout, ram: float, loading: Mapping[Leaf, Extent]) -> None:
-        """Bring every tensor to its home in the layout, moving only what differs. ``ram`` bounds what pinning wastes."""
+        """Bring every tensor to its home, moving only what differs. ``ram`` bounds what pinning wastes."""
         jobs = [_Job(layout.homes[leaves[0].key], leaves, packed=True) for leaves in groups_of(inventory, layout)]
         grouped = {leaf for job in jobs for leaf in job.leaves}
         singles: dict[tuple[str, Weight], list[Leaf]] = defaultdict(list)

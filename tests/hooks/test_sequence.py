@@ -11,8 +11,8 @@ from torch.nn import functional
 import hookparallel as hp
 from tests import models
 from tests.models import Toy
-from tests.rig import A, B, C, assert_same, reference, to, vgpu, weight_bytes
 from tests.ranks import FAMILIES
+from tests.rig import A, B, C, assert_same, reference, to, vgpu, weight_bytes
 
 PLAN = hp.TokenPlan((hp.TokenBlocks("blocks", "attention", ("x",), tables={"table": 0}, projections=("q", "v")),))
 

@@ -237,19 +237,21 @@ def test_each_format_gives_the_same_bits(name, mode, tmp_path):
 
 @pytest.mark.parametrize("name", ["siblings", "kitchen fp8", "torchao int8"])
 @pytest.mark.parametrize(
-    "inside", itertools.product([False, True], repeat=4), ids=lambda flags: "".join("ni"[f] for f in flags)
+    "inside", [*itertools.product([False, True], repeat=4)], ids=lambda flags: "".join("ni"[f] for f in flags)
 )
 def test_each_step_inside_or_outside_inference_mode(name, inside):
     installed, called, undone = map(torch.inference_mode, inside[1:])
     x = torch.randn(2, WIDTH).to(A)
+    with torch.no_grad():
+        expected = build(name).to(A)(x)
     with torch.inference_mode(inside[0]):
-        model, plain = build(name), build(name).to(A)
+        model = build(name)
     before = [(id(parameter), parameter.is_inference()) for parameter in model.parameters()]
     with installed:
         hp.install(model, {"": A, "blocks.1": B, "blocks.2-3": {"store": "cpu"}})
     # torchao itself cannot transpose, inside inference mode, a weight that was made outside it.
     with torch.no_grad() if name == "torchao int8" and not inside[0] else called, torch.no_grad():
-        assert_same(model(x), plain(x))
+        assert_same(model(x), expected)
     with undone:
         hp.uninstall(model)
     assert [(id(parameter), parameter.is_inference()) for parameter in model.parameters()] == before

@@ -1,0 +1,49 @@
+"""GGUF models, through ComfyUI-GGUF where the checkout has it in custom_nodes."""
+
+import importlib
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+from tests.comfy_host import families
+from tests.comfy_host.boot import FOLDER, importable
+from tests.comfy_host.families import sample, with_lora
+from tests.comfy_host.test_sampling import MODES, assert_really_placed, placed
+from tests.rig import LIKE, A, assert_same
+
+PACK = Path(FOLDER or "", "custom_nodes", "ComfyUI-GGUF")
+pytestmark = pytest.mark.skipif(not PACK.is_dir(), reason="COMFYUI_DIR has no custom_nodes/ComfyUI-GGUF")
+
+
+@torch.inference_mode()
+def gguf_flux(comfy, path):
+    import gguf
+
+    writer = gguf.GGUFWriter(path, "flux")
+    for key, weight in families.build("flux", **families.LOADABLE).model.diffusion_model.state_dict().items():
+        kind = gguf.GGMLQuantizationType["Q4_0" if "blocks" in key and weight.dim() == 2 else "F32"]
+        writer.add_tensor(key, gguf.quantize(weight.numpy(), kind), raw_dtype=kind)
+    for step in (writer.write_header_to_file, writer.write_kv_data_to_file, writer.write_tensors_to_file, writer.close):
+        step()
+    with importable():
+        sys.path.append(str(PACK.parent))
+        pack = importlib.import_module(f"{PACK.name}.nodes")
+    options = {"custom_operations": pack.GGMLOps(), "dtype": torch.float32}
+    patcher = comfy.sd.load_diffusion_model_state_dict(pack.gguf_sd_loader(str(path)), model_options=options)
+    patcher.load_device = torch.device(A)
+    return pack.GGUFModelPatcher.clone(patcher)
+
+
+def test_a_gguf_model_with_a_lora(comfy, tmp_path):
+    stock = gguf_flux(comfy, tmp_path / "flux.gguf")
+    plain, expected = sample(stock), sample(with_lora(stock))
+    assert (plain - expected).abs().max() > 1e-2
+    for mode in MODES:
+        without = placed(stock, mode)
+        for patcher, wanted in [(with_lora(without), expected), (without, plain)]:
+            assert_same(sample(patcher), wanted, exact=LIKE and mode != "batch", tolerance=1e-3)
+            assert_really_placed(patcher, mode)
+            assert stock.model.diffusion_model.single_blocks[0].linear1.weight.tensor_type.name == "Q4_0"
+    assert_same(sample(stock), plain, exact=True)

@@ -1,0 +1,203 @@
+"""Sampling in a real ComfyUI. Its layers hide a misplaced weight, so the tests also look at where things are."""
+
+import pytest
+import torch
+
+import hookparallel as hp
+from hookparallel.comfy import place, report
+from tests import models
+from tests.comfy_host import families
+from tests.comfy_host.boot import needs_comfyui
+from tests.comfy_host.families import build, sample, with_lora
+from tests.rig import LIKE, A, B, C, assert_same, places
+
+pytestmark = [needs_comfyui, pytest.mark.usefixtures("comfy")]
+MODES = ["pipeline", "donor", "ram", "batch"]
+
+
+def placed(patcher, mode, **options):
+    budget = patcher.model_size() * 2 // 3
+    request = {"donor": hp.Offload(A, {A: budget, B: "*"}), "ram": hp.Offload(A, {A: budget, "cpu": "*"})}
+    return place(patcher, request.get(mode) or models.placement(mode, torch.nn.Module()), **options)
+
+
+def assert_really_placed(patcher, mode):
+    found = report(patcher)
+    computing = {name for name, row in found["devices"].items() if row["block_calls"]}
+    resting = {"ram": {A, "cpu"}, "batch": {A}}.get(mode, {A, B})
+    assert places(patcher.model.diffusion_model) == resting
+    assert computing == ({A, B} if mode in ("pipeline", "batch") else {A})
+    assert not [event for event in found["warnings"] if event["event"] != "hook_never_fired"]
+
+
+@pytest.mark.parametrize("name", families.FAMILIES)
+def test_each_family_samples_with_a_lora_in_each_mode(name):
+    stock = build(name)
+    plain, expected = sample(stock, name), sample(with_lora(stock), name)
+    assert not torch.equal(plain[0], expected[0])
+    for mode in MODES:
+        patcher = placed(with_lora(stock), mode)
+        assert_same(sample(patcher, name), expected, exact=LIKE and mode != "batch", tolerance=1e-3)
+        assert_really_placed(patcher, mode)
+    assert_same(sample(stock, name), plain, exact=True)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_load_device_that_is_not_in_the_placement(mode):
+    patcher = placed(build("wan", "cpu"), mode)
+    assert_same(sample(patcher, "wan"), sample(build("wan"), "wan"), exact=False, tolerance=1e-3)
+    assert_really_placed(patcher, mode)
+
+
+@pytest.mark.parametrize("name", ["flux", "sdxl"])
+def test_controlnet(name, caplog):
+    stock, control = build(name), families.controlnet(name)
+    expected = sample(stock, name, control=control)
+    assert (expected - sample(stock, name)).abs().max() > 1e-2
+    for mode in MODES:
+        patcher = placed(stock, mode)
+        assert_same(sample(patcher, name, control=control), expected, exact=LIKE and mode != "batch", tolerance=1e-3)
+        assert_really_placed(patcher, mode)
+    assert "control could not be applied" not in caplog.text
+
+
+@pytest.mark.virtual
+def test_an_int8_convrot_file_stays_quantized(comfy, tmp_path):
+    stock = families.loaded(families.flux_file(tmp_path / "int8.safetensors", convrot=True))
+    stock.load_device = families.CPU  # requantizing a LoRA needs a random generator, which virtual GPUs lack
+    for mode in MODES:
+        if mode == "batch":  # int8 activations magnify rounding, so the reference runs one cond at a time too
+            stock.model.memory_required = lambda *args, **kwargs: 1e30
+        expected = sample(with_lora(place(stock, A)))
+        vars(stock.model).pop("memory_required", None)
+        patcher = with_lora(placed(stock, mode))
+        assert_same(sample(patcher), expected, exact=mode != "batch")
+        assert_really_placed(patcher, mode)
+        weights = [block.linear1.weight for block in patcher.model.diffusion_model.single_blocks]
+        assert all(w._params.convrot and w._qdata.device == w._params.scale.device == w.device for w in weights)
+
+
+@pytest.mark.cards(3)
+@pytest.mark.parametrize(("batch", "cfg"), [(1, 2.0), (3, 1.0), (3, 2.0), (2, 2.0)])
+def test_each_share_is_told_its_own_conds_and_sigmas(batch, cfg):
+    seen = []
+
+    def patch(block):
+        options, image = block["transformer_options"], block["img"]
+        conds = torch.tensor(options["cond_or_uncond"]).repeat_interleave(len(options["sigmas"]))
+        assert len(options["uuids"]) == len(options["cond_or_uncond"])
+        seen.append(str(image.device))
+        return {**block, "img": image * (1 + conds.to(image)).view(len(image), 1, 1)}
+
+    stock = build("qwen")
+    stock.set_model_double_block_patch(patch)
+    expected = sample(stock, "qwen", batch, cfg)
+    patcher = place(stock, hp.Replicate({A: 1, B: 1, C: 1}), strict=True)
+    assert_same(sample(patcher, "qwen", batch, cfg), expected, exact=False, tolerance=1e-3)
+    assert sum(row["share"] for row in report(patcher)["devices"].values()) == batch * (1 if cfg == 1 else 2)
+    assert {A, B} <= set(seen)
+
+
+def test_reference_latents_are_split_with_their_rows():
+    stock, references = build("flux"), [torch.randn(1, 16, 4, 4), torch.randn(1, 16, 2, 6)]
+    expected = sample(stock, reference_latents=references)
+    patcher = placed(stock, "batch", strict=True)
+    assert_same(sample(patcher, reference_latents=references), expected, exact=False, tolerance=1e-3)
+    assert_really_placed(patcher, "batch")
+
+
+@pytest.mark.parametrize("cards", [2, pytest.param(3, marks=pytest.mark.cards(3))])
+@pytest.mark.parametrize("name", ["flux", "flux2", "wan", "qwen", "zimage"])
+def test_token_split(name, cards):
+    stock = with_lora(build(name))
+    extra = {"control": families.controlnet(name)} if name == "flux" else {}
+    expected = sample(stock, name, cfg=1.0, **extra)
+    shares = dict(zip([A, B, C][:cards], (2, 1, 1)))
+    patcher = place(stock, hp.SequenceParallel(shares), strict=True)
+    assert_same(sample(patcher, name, cfg=1.0, **extra), expected, exact=False)
+    assert all(report(patcher)["devices"][card]["share"] for card in shares)
+
+
+def test_a_token_split_keeps_another_nodes_attention_kernel():
+    calls = []
+
+    def sharper(function, query, *args, **kwargs):
+        calls.append(str(query.device))
+        return function(query * 2, *args, **kwargs)
+
+    stock = build("flux")
+    stock.model_options["transformer_options"]["optimized_attention_override"] = sharper
+    expected = sample(stock)
+    assert_same(sample(place(stock, hp.SequenceParallel({A: 1, B: 1}), strict=True)), expected, exact=False)
+    assert {A, B} == set(calls)
+
+
+def test_a_token_split_refuses_a_family_without_a_plan():
+    with pytest.raises(hp.HookParallelError, match=r"no token plan for comfy\.UNetModel"):
+        place(build("sdxl"), hp.SequenceParallel({A: 1, B: 1}))
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_step_cache_that_skips_blocks(mode):
+    def cached(block, extra):
+        late = block["transformer_options"]["sigmas"][0] < 0.99
+        return {"img": block["img"]} if late else extra["original_block"](block)
+
+    stock = build("wan")
+    unskipped = sample(stock, "wan")
+    for index in (1, 2):
+        stock.set_model_patch_replace(cached, "dit", "double_block", index)
+    expected = sample(stock, "wan")
+    patcher = placed(stock, mode)
+    assert not torch.equal(expected, unskipped)
+    assert_same(sample(patcher, "wan"), expected)
+    assert ("batch_not_split" in [event["event"] for event in report(patcher)["warnings"]]) == (mode == "batch")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_lora_on_the_conditioning(comfy, mode):
+    stock = build("flux")
+    plain = sample(stock)
+    with torch.inference_mode():
+        hooks = comfy.hooks.create_hook_lora(families.lora_weights(stock), 1.0, 0)
+    expected = sample(stock, hooks=hooks)
+    patcher = placed(stock, mode)
+    assert (expected - plain).abs().max() > 1e-2
+    for wanted, extra in [(expected, {"hooks": hooks}), (plain, {}), (expected, {"hooks": hooks})]:
+        assert_same(sample(patcher, **extra), wanted, exact=LIKE and mode != "batch", tolerance=1e-3)
+    assert_really_placed(patcher, mode)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_bypass_lora(comfy, mode, monkeypatch):
+    monkeypatch.setattr(comfy.model_management, "get_torch_device", lambda: torch.device(A))
+    stock = build("flux")
+    plain = sample(stock)
+    with torch.inference_mode():
+        bypassed = comfy.sd.load_bypass_lora_for_models(stock, None, families.lora_weights(stock), 1.0, 0)[0]
+    expected = sample(bypassed)
+    assert (expected - plain).abs().max() > 1e-2
+    patcher = placed(bypassed, mode)
+    assert_same(sample(patcher), expected)
+    assert ("replaced the forward" in str(report(patcher))) == (mode == "batch")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_patch_inside_the_blocks_with_tensors_of_its_own(mode):
+    style = torch.randn(1, 1, 32).to(A)
+    stock = build("sdxl")
+    stock.set_model_attn2_patch(lambda query, key, value, options: (query, key + style, value + style))
+    assert_same(sample(placed(stock, mode), "sdxl"), sample(stock, "sdxl"))
+
+
+@pytest.mark.parametrize("mode", MODES[:3])
+def test_a_text_encoder(mode):
+    clip = families.text_encoder()
+    tokens = clip.tokenize("a lighthouse at dusk")
+    with torch.inference_mode():
+        expected = clip.encode_from_tokens(tokens, return_pooled=True)
+        clip = clip.clone()
+        clip.patcher = placed(clip.patcher, mode)
+        assert_same(clip.encode_from_tokens(tokens, return_pooled=True), expected)
+    assert places(clip.cond_stage_model) == {A, "cpu" if mode == "ram" else B}
+    assert not report(clip.patcher)["warnings"]

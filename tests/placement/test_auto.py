@@ -1,0 +1,115 @@
+import pytest
+import torch
+
+import hookparallel as hp
+from hookparallel import survey
+from tests import models
+from tests.models import Block, Toy, sample
+from tests.placement.machines import MACHINE, planned, resting
+from tests.rig import A, B, C, D, allocated, assert_same, places, reference, to, vgpu, weight_bytes
+
+
+def machine(**changes):
+    return {name: {**figures, **changes.get(name.replace(":", ""), {})} for name, figures in MACHINE.items()}
+
+
+@pytest.mark.parametrize(
+    ("described", "hints", "choice"),
+    [
+        (machine(), {}, "cuda:1 alone"),
+        (machine(cuda1={"memory": "16GiB"}), {"tokens": 16}, "a pipeline over"),
+        (machine(cuda1={"flops": 1e12}), {}, "cuda:0 alone, streaming from cpu"),
+        (machine(cuda1={"flops": 1e10}, cpu={"memory": "2GiB"}), {}, "cuda:0 alone, streaming from cuda:1"),
+        (machine(cuda0={"flops": 1e15, "peers": {"cuda:1": "50GB"}}), {}, "cuda:0 alone, streaming from cuda:1"),
+        (machine(), {"batch": 2}, "a batch split over cuda:0 and cuda:1, streaming from cpu"),
+        (machine(), {"example": (torch.empty(2, 4096, 64, device="meta"),)}, "a batch split"),
+        ({"cuda:0": {"memory": "8GiB"}, "cpu": {"memory": "4GiB"}}, {}, "cuda:0 alone, streaming from disk"),
+        ({"cpu": {"memory": "64GiB"}}, {}, "cpu alone"),
+    ],
+)
+def test_the_choice_follows_the_machine(described, hints, choice):
+    assert planned(hp.Auto(**hints), machine=described).prediction.choice.startswith(choice)
+
+
+def test_a_plan_explains_itself(events):
+    text = str(planned("auto", machine=machine(cuda1={"flops": 1e12}), on_event=events))
+    assert "s a step predicted, limited by computing on cuda:0" in text
+    assert "Not a batch split: the batch is 1." in text and "Not cuda:1 alone" in text
+    assert events.named("auto_chose") and len(events.named("auto_rejected")) == text.count("  Not ")
+
+
+def test_more_tokens_get_more_room():
+    small, large = (resting(planned(hp.Auto({"cuda:0": "*", "cpu": "*"}, tokens=n))) for n in (1000, 40_000))
+    assert large["cuda:0"] < 0.7 * small["cuda:0"]
+
+
+def test_a_machine_that_is_too_small_says_so():
+    with pytest.raises(hp.HookParallelError, match=r"No placement holds 21\.47 GB.*'disk'"):
+        planned(hp.Auto({"cuda:0": "4GB", "cpu": "4GB"}))
+
+
+def test_auto_runs_on_this_machine_and_settles(events):
+    model, inputs = models.flux(batch=2)
+    inputs = to(A, inputs)
+    expected = reference(model, **inputs)
+    hp.install(model, "auto", on_event=events)
+    with torch.no_grad():
+        for step in range(5):
+            if step == 2:
+                events.clear()
+            assert_same(model(**inputs), expected, exact=False)
+    assert not events.named("replanned") and not events.named("auto_chose")
+
+
+@pytest.mark.virtual
+def test_only_the_named_devices_are_touched():
+    before = allocated(collect=True)
+    with vgpu.measure() as reading:
+        hp.install(Toy(), hp.Auto({B: "*", C: "*", "cpu": "*"}))
+    assert (reading.peak[0], reading.peak[3]) == (before[0], before[3])
+    assert not [link for link in reading.bytes if A in link or D in link]
+
+
+@pytest.mark.virtual
+def test_a_probe_that_fails_is_a_warning(events, monkeypatch):
+    def broken(*args):
+        raise RuntimeError("driver fault")
+
+    for probe in ("_flops", "_upload", "_between"):
+        monkeypatch.setattr(survey, probe, broken)
+    model, x = Toy(), sample(1)
+    expected = reference(model, x)
+    hp.install(model, hp.Auto({A: "*", B: "*"}), on_event=events)
+    assert_same(model(x), expected)
+    assert set(events.warnings) == {"probe_failed"}
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("hunger", [0.25, 0.45, 0.6])
+def test_after_running_out_of_memory_the_next_call_succeeds(hunger, events):
+    class Hungry(Block):
+        def forward(self, x):
+            return super().forward(x) + x.new_zeros(int(hunger * memory) // 4)[0]
+
+    model, x = Toy(Hungry, count=24), sample(1)
+    memory = weight_bytes(model) * 0.8
+    expected = reference(model, x)
+    vgpu.configure(vgpu.Card(allocated(collect=True)[0] + memory))
+    hp.install(model, hp.Auto({A: "*", "cpu": "*"}), on_event=events)
+    with torch.no_grad():
+        with pytest.raises(torch.OutOfMemoryError):
+            model(x)
+        for _ in range(3):
+            assert_same(model(x), expected)
+    assert events.warnings == ["room_made"] and places(model) == {A, "cpu"}
+
+
+@pytest.mark.virtual
+def test_a_model_that_mixes_rows_ends_up_unsplit(events):
+    model, x = Toy(body=lambda self, x: self.blocks[0](x - x.mean(0)), count=1), sample(4)
+    expected = reference(model, x)
+    installation = hp.install(model, hp.Auto({A: "*", B: "*"}, batch=4), on_event=events)
+    with torch.no_grad():
+        for _ in range(2):
+            assert_same(model(x), expected)
+    assert installation.placement.mode == "resident" and "batch_not_split" in events.warnings

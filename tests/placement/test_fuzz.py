@@ -1,0 +1,126 @@
+"""Whatever a parser is given, the result is a valid placement or a HookParallelError."""
+
+import contextlib
+import copy
+import json
+
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import hookparallel as hp
+from hookparallel import trees
+from hookparallel.cli.diagnosis import read_log
+from hookparallel.placement import values
+from hookparallel.placement.layout import Layout
+from hookparallel.weights.inventory import Inventory
+from tests.placement.machines import MACHINE, model, planned, resting
+from tests.placement.test_forms import FIXTURE
+
+MODEL = model(4, 2)
+OUTLINE = Inventory(MODEL).outline(lambda leaf: True)
+DEVICES = ["cuda:0", "cuda:1", "cpu", "disk"]
+devices = st.sampled_from([*DEVICES, "CUDA", "cuda:9", "meta", "", "mps"])
+amounts = st.sampled_from(["*", "0", "1", "0.5", ".1", "64mb", "0.1gb", "25%", "100%", "1e9", "-1", "٣", "9" * 99, ""])
+scalars = st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=8) | devices | amounts
+anything = st.recursive(
+    scalars, lambda x: st.lists(x, max_size=3) | st.dictionaries(devices, x, max_size=3), max_leaves=6
+)
+segments = st.sampled_from(["blocks", "layers", "weight", "*", "0", "1", "0-2", "3-1", "b*", "[", "", " "])
+paths = st.lists(segments, max_size=5).map(".".join)
+many = settings(max_examples=300)
+
+
+def check(make, **options):
+    try:
+        placement = planned(make(), MODEL, **options)
+    except hp.HookParallelError as error:
+        assert str(error).isprintable()
+        return None
+    assert hp.Placement.from_json(placement.to_json()) == placement
+    assert planned(placement, MODEL, **options) == placement and str(placement)
+    return placement
+
+
+@many
+@given(
+    st.lists(st.tuples(devices, amounts).map(",".join), max_size=3).map(";".join),
+    st.just("") | st.tuples(devices, amounts, devices).map(lambda tail: "#" + ";".join(tail)),
+    st.just("") | st.text(max_size=2),
+)
+def test_allocation_strings(expert, tail, noise):
+    if placement := check(lambda: expert + noise + tail):
+        assert resting(placement).total() == OUTLINE.nbytes
+
+
+@many
+@given(
+    st.dictionaries(
+        paths, devices | st.dictionaries(st.sampled_from(["compute", "store"]), devices) | anything, max_size=3
+    )
+)
+def test_rules_and_device_maps(rules):
+    check(lambda: {"": "cuda:0", **rules})
+    check(lambda: hp.from_device_map(rules))
+
+
+@many
+@given(scalars)
+def test_sizes(value):
+    with contextlib.suppress(hp.HookParallelError):
+        assert 0 <= values.size(value) <= values.MAX_BYTES
+
+
+@many
+@given(anything, st.lists(st.fixed_dictionaries({"device": devices, "percentage": scalars}), max_size=3))
+def test_requests_and_chains(value, chain):
+    for form in (hp.Pipeline, hp.Replicate, hp.SequenceParallel, hp.Auto, lambda v: hp.Offload("cuda:0", v), copy.copy):
+        check(lambda form=form: form(value))
+    check(lambda: chain)
+
+
+@many
+@given(
+    st.dictionaries(st.sampled_from(DEVICES), st.integers(0, OUTLINE.nbytes * 5 // 4), min_size=1), st.integers(1, 3)
+)
+def test_a_plan_keeps_its_budgets(budgets, batch):
+    shares = {"cuda:0": 1, "cuda:1": 2}
+    for make in (
+        lambda: hp.Offload("cuda:0", budgets),
+        lambda: hp.Pipeline(shares, budgets=budgets),
+        lambda: hp.Replicate(shares, budgets=budgets),
+        lambda: hp.Auto(budgets, batch=batch),
+    ):
+        if placement := check(make):
+            footprint = Layout(OUTLINE, placement).footprint
+            assert all(footprint[name] <= budget for name, budget in budgets.items())
+
+
+def mutated(data, document):
+    document = copy.deepcopy(document)
+    trees.put_at(
+        document, data.draw(st.sampled_from([path for path, _ in trees.walk(document) if path])), data.draw(anything)
+    )
+    return document
+
+
+@many
+@given(st.data())
+def test_files_and_machines(data):
+    check(lambda: hp.Placement.from_json(json.dumps(mutated(data, json.loads(FIXTURE.read_text())))))
+    card = {
+        "memory": "1GB",
+        "free": "1GB",
+        "flops": 1e12,
+        "link": "1GB",
+        "peers": {"cuda:1": 1e9},
+        "capability": [8, 6],
+    }
+    check(lambda: "auto", machine=mutated(data, {**MACHINE, "cuda:0": card}))
+
+
+@many
+@given(st.lists(st.binary(max_size=9) | st.fixed_dictionaries(dict.fromkeys(["event", "level", "version"], anything))))
+def test_event_logs(lines):
+    with contextlib.suppress(hp.HookParallelError):
+        events, _ = read_log(b"\n".join(x if isinstance(x, bytes) else json.dumps(x).encode() for x in lines))
+        assert all(isinstance(event["event"], str) for event in events)
