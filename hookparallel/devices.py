@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import time
 from collections.abc import Iterator
 
@@ -97,7 +98,9 @@ def select(index: int) -> int:
     return previous
 
 
-def new_stream(device: torch.device) -> torch.Stream | None:
+@functools.cache
+def side_stream(device: torch.device, purpose: str) -> torch.Stream | None:
+    """One for the life of the process: CUDA keeps a cuBLAS workspace and cached memory for each stream ever used."""
     return torch.Stream(device) if has_streams(device) else None
 
 

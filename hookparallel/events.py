@@ -67,7 +67,10 @@ CATALOGUE = {
         "{device} has only {free} of {total} bytes left {when}. Lower its budget, or it may run out of memory "
         "or spill into shared memory.",
     ),
-    "room_made": Kind("warning", "A call ran out of memory, so {nbytes} bytes are now kept free on each card."),
+    "room_made": Kind(
+        "warning",
+        "A call ran out of memory with {nbytes} bytes beside the weights, so weights now make room. Call it again.",
+    ),
     "hook_never_fired": Kind(
         "warning",
         "{count} blocks did not run through their hooks, first {block}. They are unused, or called by .forward(), "

@@ -232,7 +232,7 @@ def plan(
             inventory.outline(lambda leaf: leaf.tensor.is_meta),
             planning.held_bytes(inventory),
         )
-    return planner.plan(planner.request(placement), inventory, outline, held, None)
+    return planner.plan(planner.request(placement), inventory, outline, held, None, only_shown=True)
 
 
 def _director_of(model: nn.Module, action: str) -> Director | None:

@@ -116,6 +116,7 @@ class Planner:
         outline: Outline,
         held: Mapping[str, int],
         checkpoint: Checkpoint | None,
+        only_shown: bool = False,
     ) -> Placement:
         self.machine = machine = self._described or survey.survey(request._devices(), held, self.machine)
         if request._needs_speeds and not (self._described or self._has_speeds):
@@ -129,7 +130,7 @@ class Planner:
         notes = [
             *placement.notes,
             *layout.notes,
-            *checks.check_memory(layout, machine),
+            *checks.check_memory(layout, machine, only_shown and request._shown_if_overfull),
             *checks.check_features(outline, layout, machine, [need for need, asked in remedied.items() if asked]),
         ]
         for note in notes:

@@ -91,7 +91,7 @@ class AutoTuner(Tuner):
             reason = f"the call has a batch of {batch} and about {tokens} tokens"
         else:
             return None
-        self._due = old.flops is None or batch * tokens > 1.1 * self._fitted
+        self._due = old.flops is None or old.squeezed or batch * tokens > 1.1 * self._fitted
         self._fitted = max(self._fitted if batch == old.batch else 0, batch * tokens)
         scale = tokens / old.tokens
         flops = old.flops and {path: flops * scale for path, flops in old.flops.items()}
@@ -122,15 +122,13 @@ class AutoTuner(Tuner):
         workload = self.request._workload
         if isinstance(error, torch.OutOfMemoryError):
             # The call's tensors live as long as its error does, so the weights move when the next call begins.
-            left = min(
-                machine[str(device)].free - runtime.layout.footprint[str(device)] for device in runtime.lead.computing
-            )
-            most = min(machine[str(device)].free for device in runtime.lead.computing)
-            room = int(max(2 * max(left, workload.room), left + (most - left) / 2))
-            room = min(room, int(left + 0.8 * (most - left)))
-            self.request = self.request._with(dataclasses.replace(workload, room=room))
+            spare = [machine[name].free - runtime.layout.footprint[name] for name in map(str, runtime.lead.computing)]
+            left = min(spare)
+            # The next call is measured with the cards nearly empty. What was too little is never tried again.
+            room = workload.room if workload.squeezed else max(workload.room, int(1.25 * left))
+            self.request = self.request._with(dataclasses.replace(workload, room=room, squeezed=True))
             self._out_of_memory = True
-            self.context.events.emit("room_made", nbytes=room)
+            self.context.events.emit("room_made", nbytes=left)
             return None
         failed = frozenset(self.context.unsplittable)
         if error or not (self._due or failed != workload.unsplittable):
@@ -139,7 +137,9 @@ class AutoTuner(Tuner):
         if self._due:
             self._due, reason = False, "a call was measured"
             activations = self._activations * workload.batch // self._samples
-            workload = dataclasses.replace(workload, flops=self._flops(runtime, machine), activations=activations)
+            workload = dataclasses.replace(
+                workload, flops=self._flops(runtime, machine), activations=activations, squeezed=False
+            )
         self._spans = []
         return self.request._with(dataclasses.replace(workload, unsplittable=failed)), reason
 

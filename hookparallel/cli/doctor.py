@@ -85,7 +85,7 @@ def _self_test(request: object, lead: str, from_disk: bool) -> str:
         problem, _, report = sample.check(request, lead, from_disk)
     except Exception as error:
         return f"FAILED: {summary(error)}"
-    idle = [name for name, row in report["devices"].items() if not (row["weight_bytes"] or row["block_calls"])]
+    idle = [name for name, row in report["devices"].items() if not any(row.values())]
     return f"FAILED: {problem or f'{idle[0]} was idle'}" if problem or idle else "passed"
 
 

@@ -52,7 +52,7 @@ def run(
     inventory = Inventory(skeleton(extents))
     outline = inventory.outline(lambda leaf: True)
     request = planner.request(Auto(batch=batch, tokens=tokens) if is_auto else placement)
-    table = planner.plan(request, inventory, outline, {}, None)
+    table = planner.plan(request, inventory, outline, {}, None, only_shown=True)
     if save:
         table.save(save)
 

@@ -35,7 +35,10 @@ class Switchboard:
         self.lanes, self.timeout, self.context = lanes, timeout, context
         self._pairs = list(itertools.permutations(range(len(lanes)), 2))
         # A copy between cards is a barrier between their current streams, so each direction has a pair of its own.
-        self.streams = {(a, b): (devices.new_stream(lanes[a]), devices.new_stream(lanes[b])) for a, b in self._pairs}
+        self.streams = {
+            (a, b): [devices.side_stream(lanes[end], f"{lanes[a]} to {lanes[b]}") for end in (a, b)]
+            for a, b in self._pairs
+        }
         self.on_stop: Callable[[int], BaseException] = lambda lane: Stopped()
         self.in_flight: dict[int, object] = {}
         self.reset()

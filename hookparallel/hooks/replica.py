@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
+import traceback
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -42,10 +43,11 @@ class Replica:
         self._hooks = Hooks(context)
         for site in self.lane.sites.values():
             self._hooks.around(site.module, site.path, self._enter, self._leave)
-        self._stream = devices.new_stream(self.device)
+        self._stream = devices.side_stream(self.device, "replica")
+        self._caller_stream = devices.current_stream(self.device)
         self._worker = ThreadPoolExecutor(1, f"hookparallel worker on {self.device}")
         self._job: Future[Any] | None = None
-        self._stopping = False
+        self._stopping = self._cramped = False
         self._state = [
             key
             for loan in self.lane.copied
@@ -75,15 +77,17 @@ class Replica:
     @contextlib.contextmanager
     def making_room(self) -> Iterator[None]:
         """Hold one block's weights at a time, to run a batch larger than this card was planned for."""
+        devices.synchronize(self.device)  # the worker's stream may still be reading the copies that are freed here
         self._bind_copies(False)
         for loan in self.lane.copied:
             loan.lasting = False
             loan.forget()
+        self._cramped = True
         try:
             yield
         finally:
+            self._cramped = False  # the next call brings the copies back
             devices.synchronize(self.device)
-            self._bind_copies(True)
 
     def follow(self, changes: Changes) -> None:
         """Take over what the user changed in the model's attributes and hooks."""
@@ -110,9 +114,10 @@ class Replica:
 
         The caller's thread makes them before it starts computing, or they would queue behind its work.
         """
-        self._bind_copies(True)
+        self._bind_copies(not self._cramped)
         self.lane.copies.freshen()
-        devices.now(self.device).precede(self._stream)  # the weights were copied on the caller's stream
+        self._caller_stream = devices.current_stream(self.device)
+        Moment(self._caller_stream).precede(self._stream)  # the weights were copied there
         made: dict[int, tuple[Tensor, Tensor, int]] = {}
         move = self._context.links.move
 
@@ -158,8 +163,10 @@ class Replica:
         if self._job is None:
             return None, None
         error = self._job.exception()
+        if error:
+            traceback.clear_frames(error.__traceback__)  # they hold its activations, in a cycle with the job
         output, self._job = None if error else self._job.result(), None
-        Moment(self._stream).precede(devices.current_stream(self.device))
+        Moment(self._stream).precede(self._caller_stream)
         self.lane.copies.accept([key for key in self._state if key in self.lane.copies.memory])
         return output, error
 

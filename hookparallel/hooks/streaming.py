@@ -84,10 +84,10 @@ class Streamer:
         self.waits: list[tuple[Moment, Moment]] = []  # of the last call: when a block was due, and its weights landed
         self._context, self._spare_ram = context, spare_ram
         self._size = max(feed.nbytes for feed in feeds)
-        self._stream = devices.new_stream(device)
+        self._stream = devices.side_stream(device, "weights in")
         pieces = [source.piece for feed in feeds for source in feed.sources]
         donors = {piece.flat.device for piece in pieces if piece} - {CPU}
-        self._donor_streams = {donor: devices.new_stream(donor) for donor in donors}
+        self._donor_streams = {donor: devices.side_stream(donor, f"weights to {device}") for donor in donors}
         self._staged = {donor for donor in donors if not context.links.is_direct(donor, device)}
         self._needs_staging = device != CPU and (bool(self._staged) or None in pieces)
         self._reads_pinned = any(piece and piece.pinned for piece in pieces)

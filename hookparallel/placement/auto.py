@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
 import math
@@ -21,6 +22,7 @@ from .values import ALL, CPU, DISK, readable
 _ACTIVATIONS_PER_TOKEN = 24  # hidden states alive at once in a transformer block, until they have been measured
 _SAFETY = 1.2
 _FRAGMENTATION = 0.02  # of a card's memory
+_SQUEEZES = (0.95, 0.9, 0.8, 0.65, 0.5, 0.3)  # the parts of a card to try keeping free
 
 
 class Auto(Request):
@@ -87,6 +89,13 @@ class Auto(Request):
 
     def _place(self, outline: Outline, machine: Machine) -> Placement:
         budgets = self._usable(outline, machine)
+        for part in _SQUEEZES if self._workload.squeezed else ():
+            caps = {name: int((1 - part) * machine[name].free) for name in machine.cards}
+            with contextlib.suppress(DoesNotFit):
+                return self._choose(outline, machine, {k: min(v, caps.get(k, v)) for k, v in budgets.items()})
+        return self._choose(outline, machine, budgets)
+
+    def _choose(self, outline: Outline, machine: Machine, budgets: Mapping[str, int]) -> Placement:
         costs = Costs(outline, machine, budgets, self._workload)
         plan = token_plans.find(outline.classes)
         # Between near equals, the one with fewer cards and copies loses less when an estimate is off.

@@ -23,15 +23,18 @@ _FEATURES = {  # the compute capability that brought it, its name, the remedy
 FP8_SINCE, FLASH_SINCE = _FEATURES["fp8"][0], _FEATURES["attention"][0]
 
 
-def check_memory(layout: Layout, machine: Machine) -> Iterator[Note]:
+def check_memory(layout: Layout, machine: Machine, lenient: bool) -> Iterator[Note]:
     for name, nbytes in layout.footprint.items():
         device = machine[name]
         if nbytes > device.free:
-            raise DoesNotFit(
-                f"The plan puts {readable(nbytes)} on {name}, which has {readable(device.free)} free of "
-                f"{readable(device.memory)}. Give it a smaller share or budget, and the rest to another device."
+            problem = (
+                f"plan puts {readable(nbytes)} on {name}, which has {readable(device.free)} free of "
+                f"{readable(device.memory)}. Give it a smaller share or budget, and the rest to another device"
             )
-        if name not in (CPU, DISK) and device.free - nbytes < LOW_HEADROOM * device.memory:
+            if not lenient:
+                raise DoesNotFit(f"The {problem}.")
+            yield Note("allocation_suspect", {"spot": name, "reason": f"it cannot be installed, since the {problem}"})
+        elif name not in (CPU, DISK) and device.free - nbytes < LOW_HEADROOM * device.memory:
             fields = {"device": name, "free": device.free - nbytes, "total": device.memory, "when": "for activations"}
             yield Note("low_headroom", fields)
 

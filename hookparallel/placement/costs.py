@@ -25,6 +25,7 @@ class Workload:
     flops: Mapping[str, float] | None = None  # of one sample, by block, with "" for the rest; None until measured
     activations: int | None = None  # bytes, for the whole batch
     room: int = 0  # at least this is kept free on each card
+    squeezed: bool = False  # after running out of memory, all that can be is kept free, until a call is measured
     unsplittable: frozenset[str] = frozenset()  # "batch", "tokens"
 
 

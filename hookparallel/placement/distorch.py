@@ -31,6 +31,8 @@ class _Entry:
 
 
 class Allocation(Request):
+    _shown_if_overfull = True  # DisTorch2 never looks at free memory, so its users' strings often are
+
     def __init__(self, text: str, first_card: str | None = None) -> None:
         if len(text) > MAX_LENGTH:
             raise HookParallelError(f"An allocation string has at most {MAX_LENGTH} characters. {_FORM}")
@@ -155,7 +157,7 @@ class Allocation(Request):
             tries = (Slicer(groups, 0).free(0, moved) for groups in (load.blocks, everything))
             slices = next((found for found in tries if found is not None), everything)
             for name, quota in stores.items():
-                last = name == next(reversed(stores))
+                last = name == next(reversed(stores)) and (self._mode != "fraction" or name == self._star)
                 taken, slices = take(slices, outline.nbytes if last else quota, lambda u: u.streamed_bytes, whole=True)
                 homes.update({unit.path: name for unit in taken})
         asked = [*(self._donors if self._moved else ()), *(entry.device for entry in self._entries if entry.amount)]

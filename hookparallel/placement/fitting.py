@@ -178,7 +178,13 @@ def _house(chosen: _Chosen, stores: Mapping[str, int], buffers: int, budgets: Ma
     if DISK in homes.values() and CPU in stores:
         # Reads for a GPU land in RAM first, in buffers that count against its budget.
         largest = [max((sum(u.packed_bytes for u in units) for units in found), default=0) for _, found in chosen]
-        homes, left = _deal(slices, {**stores, CPU: max(0, stores[CPU] - buffers * sum(largest))})
+        staging = buffers * sum(largest)
+        if 0 < stores[CPU] < staging:
+            raise DoesNotFit(
+                f"Reading from disk takes {readable(staging)} of RAM for buffers, but the budget of cpu is "
+                f"{readable(stores[CPU])}. Raise it."
+            )
+        homes, left = _deal(slices, {**stores, CPU: max(0, stores[CPU] - staging)})
     if left:
         listed = ", ".join(f"{device} {readable(budget)}" for device, budget in budgets.items())
         raise DoesNotFit(

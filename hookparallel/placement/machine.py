@@ -52,7 +52,8 @@ class Machine:
 
     def bandwidth(self, source: str, target: str) -> float:
         if source in self.cards and target in self.cards:
-            return self[source].peers.get(target) or min(self[source].link, self[target].link) / 2
+            stated = self[source].peers.get(target) or self[target].peers.get(source)
+            return stated or min(self[source].link, self[target].link) / 2
         return min(self[name].link for name in (source, target) if name != CPU)
 
     def bytes_of(self, budgets: Mapping[str, int | str]) -> dict[str, int]:

@@ -24,6 +24,7 @@ class Request:
     """Something that becomes a placement, given a model and a machine."""
 
     _needs_speeds = False
+    _shown_if_overfull = False  # a mere plan that overfills a device is returned with a warning
 
     def _bound(self, cards: list[str]) -> Request:
         """The request with its defaults filled in from the names of the machine's cards."""

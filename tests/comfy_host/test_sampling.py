@@ -27,7 +27,7 @@ def assert_really_placed(patcher, mode):
     resting = {"ram": {A, "cpu"}, "batch": {A}}.get(mode, {A, B})
     assert places(patcher.model.diffusion_model) == resting
     assert computing == ({A, B} if mode in ("pipeline", "batch") else {A})
-    assert not [event for event in found["warnings"] if event["event"] != "hook_never_fired"]
+    assert not found["warnings"]
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)

@@ -20,7 +20,11 @@ def machine(**changes):
         (machine(cuda1={"memory": "16GiB"}), {"tokens": 16}, "a pipeline over"),
         (machine(cuda1={"flops": 1e12}), {}, "cuda:0 alone, streaming from cpu"),
         (machine(cuda1={"flops": 1e10}, cpu={"memory": "2GiB"}), {}, "cuda:0 alone, streaming from cuda:1"),
-        (machine(cuda0={"flops": 1e15, "peers": {"cuda:1": "50GB"}}), {}, "cuda:0 alone, streaming from cuda:1"),
+        (
+            machine(cuda0={"flops": 1e15}, cuda1={"peers": {"cuda:0": "50GB"}}),
+            {},
+            "cuda:0 alone, streaming from cuda:1",
+        ),
         (machine(), {"batch": 2}, "a batch split over cuda:0 and cuda:1, streaming from cpu"),
         (machine(), {"example": (torch.empty(2, 4096, 64, device="meta"),)}, "a batch split"),
         ({"cuda:0": {"memory": "8GiB"}, "cpu": {"memory": "4GiB"}}, {}, "cuda:0 alone, streaming from disk"),
@@ -85,7 +89,7 @@ def test_a_probe_that_fails_is_a_warning(events, monkeypatch):
 
 
 @pytest.mark.virtual
-@pytest.mark.parametrize("hunger", [0.25, 0.45, 0.6])
+@pytest.mark.parametrize("hunger", [0.25, 0.5, 0.8])
 def test_after_running_out_of_memory_the_next_call_succeeds(hunger, events):
     class Hungry(Block):
         def forward(self, x):
@@ -102,6 +106,7 @@ def test_after_running_out_of_memory_the_next_call_succeeds(hunger, events):
         for _ in range(3):
             assert_same(model(x), expected)
     assert events.warnings == ["room_made"] and places(model) == {A, "cpu"}
+    assert hp.installation_of(model).report()["devices"][A]["weight_bytes"] >= (0.8 - 1.2 * hunger) * memory
 
 
 @pytest.mark.virtual

@@ -12,9 +12,6 @@ def gib(text, **options):
     return [resting(placement)[name] / GIB for name in ("cuda:0", "cuda:1", "cpu")]
 
 
-ROOMY = {"cuda:0": {"memory": "16GiB", "free": "24GiB"}, "cuda:1": {"memory": "24GiB"}, "cpu": {"memory": "32GiB"}}
-
-
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
@@ -88,8 +85,6 @@ def test_what_is_evidently_meant(text, expected):
         ("#cuda:0;-2;cpu", "at '-2'"),
         *((text, "after '#'") for text in ("", " ", "#", "#cuda:0")),
         ("cuda:7,4gb;cpu,*", "no cuda:7"),
-        ("cuda:0,0.1;cuda:1,0.1", "on cuda:0, which has"),
-        ("#cuda:0;4.0;cuda:0", "on cuda:0, which has"),
         ("cpu,*;" * 1000, "at most 4096"),
     ],
     ids=lambda text: text[:30],
@@ -109,12 +104,14 @@ def test_what_distorch_gets_silently_wrong_is_an_error_at_the_spot(text, spot):
     ],
 )
 def test_what_is_doubtful_is_a_warning(text, warning, events):
-    gib(text, machine=ROOMY, on_event=events)
+    gib(text, on_event=events)
     assert warning in events.warnings
     with pytest.raises(hp.HookParallelError, match="strict"):
-        gib(text, machine=ROOMY, strict=True)
+        gib(text, strict=True)
 
 
-def test_a_card_left_without_working_room_is_a_warning(events):
+def test_an_overfilled_card_is_said(events):
+    gib("#cuda:0;4.5;cpu", on_event=events)
     gib("#cuda:0;4.0;cpu", on_event=events)
-    assert events.warnings == ["low_headroom"]
+    assert events.warnings == ["low_headroom", "allocation_suspect"]
+    assert "cannot be installed" in events.named("allocation_suspect")[0]["message"]
