@@ -1,5 +1,6 @@
 """What the benchmarks share: a Flux-shaped model, the peers' set-up, and tables."""
 
+import itertools
 import logging
 
 import torch
@@ -97,5 +98,5 @@ def with_diffusers(model, card, resident=0.0):
 
 
 def print_table(header, rows):
-    for row in [header, ["---"] * len(header), *rows]:
+    for row in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, row)) + " |", flush=True)

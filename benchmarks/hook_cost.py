@@ -12,23 +12,36 @@ from tests import vgpu  # noqa: F401 - registers the devices
 
 A, B = "vgpu:0", "vgpu:1"
 BLOCKS, ROUNDS = 57, 300
+LAYERS = 3, 8, 18  # with weights, in an MLP block, a single Flux block and a double one
 
 
-class Block(nn.Module):
-    """Twenty tensors of weights, and no work, so that only the hooks are timed."""
+class Layer(nn.Module):
+    """Weights, and no work, so that only the hooks are timed."""
 
     def __init__(self):
         super().__init__()
-        self.layers = nn.ModuleList(nn.Linear(16, 16) for _ in range(10))
+        self.weight, self.bias = nn.Parameter(torch.ones(16, 16)), nn.Parameter(torch.ones(16))
+
+    def forward(self, x):
+        return x
+
+
+class Block(nn.Module):
+    def __init__(self, layers):
+        super().__init__()
+        for index in range(layers):
+            self.add_module(f"layer{index}", Layer())
 
     def forward(self, x, text=None, time=None, rotary=None, options=None):
+        for layer in self._modules.values():
+            x = layer(x)
         return x if text is None else (x, text)
 
 
 class Model(nn.Module):
-    def __init__(self):
+    def __init__(self, layers):
         super().__init__()
-        self.blocks = nn.ModuleList(Block() for _ in range(BLOCKS))
+        self.blocks = nn.ModuleList(Block(layers) for _ in range(BLOCKS))
 
     def forward(self, x, text=None, **side):
         for block in self.blocks:
@@ -36,8 +49,8 @@ class Model(nn.Module):
         return x
 
 
-def set_ups():
-    half = common.weight_bytes(Model()) // 2
+def set_ups(layers):
+    half = common.weight_bytes(Model(layers)) // 2
     return {
         "no hooks": lambda model: model.to(A),
         "hookparallel, two-card pipeline": lambda model: hp.install(model, hp.Pipeline({A: 1, B: 1})),
@@ -60,17 +73,25 @@ def microseconds(models, inputs):
     return {name: (seconds - best["no hooks"]) / BLOCKS * 1e6 for name, seconds in best.items()}
 
 
-def main():
-    models = {name: Model() for name in set_ups()}
-    for name, set_up in set_ups().items():
+def costs_of(layers, inputs):
+    models = {name: Model(layers) for name in set_ups(layers)}
+    for name, set_up in set_ups(layers).items():
         set_up(models[name])
+    return microseconds(models, inputs)
+
+
+def main():
     x, text, clock, cos, sin = (torch.ones(1, 4, 16).to(A) for _ in range(5))
     like_flux = {"x": x, "text": text, "time": clock, "rotary": (cos, sin), "options": {"scale": 1.0}}
-    costs = [microseconds(models, inputs) for inputs in ({"x": x}, like_flux)]
-    rows = [(name, *(f"{cost[name]:.0f}" for cost in costs)) for name in list(models)[1:]]
-    common.print_table(("Microseconds a block", "One tensor", "Flux's arguments"), rows)
-    ours, theirs = list(models)[1:3]
-    return int(any(cost[ours] >= cost[theirs] for cost in costs))
+    costs = {
+        f"{layers} layers, {name}": costs_of(layers, inputs)
+        for layers in LAYERS
+        for name, inputs in (("one tensor", {"x": x}), ("Flux's arguments", like_flux))
+    }
+    names = list(set_ups(1))[1:]
+    rows = [(block, *(f"{cost[name]:.0f}" for name in names)) for block, cost in costs.items()]
+    common.print_table(("Microseconds a block", *names), rows)
+    return int(any(cost[names[0]] >= cost[names[1]] for cost in costs.values()))
 
 
 if __name__ == "__main__":

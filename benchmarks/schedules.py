@@ -66,7 +66,10 @@ def run(scenario, set_up):
         expected = common.flux().to(A)(**inputs).sample.cpu()
     gc.collect()
     vgpu.configure(
-        *(vgpu.Card(size * gb, alone.flops[A] / scenario.batch / time, LINK_GB_S * gb) for size, time in scenario.cards),
+        *(
+            vgpu.Card(size * gb, alone.flops[A] / scenario.batch / time, LINK_GB_S * gb)
+            for size, time in scenario.cards
+        ),
         pinned=1e12 if scenario.pinned else 0,
         broken_links=() if scenario.p2p else ((0, 1), (1, 0)),
     )
