@@ -10,7 +10,7 @@ import functools
 import sys
 import types
 from collections import UserDict, UserList, deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
@@ -112,11 +112,14 @@ def unswap(swaps: Swaps) -> None:
                 put(node, key, original)
 
 
+def tuple_like(node: Any, items: list[Any]) -> Any:
+    return node._make(items) if hasattr(node, "_make") else type(node)(items)
+
+
 def remade(node: Any, values: dict[Any, Any]) -> Any:
     """A shallow copy with some children replaced."""
     if kind_of(type(node)) is TUPLE:
-        items = [values.get(index, item) for index, item in enumerate(node)]
-        return node._make(items) if hasattr(node, "_make") else type(node)(items)
+        return tuple_like(node, [values.get(index, item) for index, item in enumerate(node)])
     if kind_of(type(node)) is OBJECT and type(node).__new__ is object.__new__:
         duplicate = object.__new__(type(node))  # copy.copy trips over a __getattr__ that answers any name
         values = {**dict(children(node)), **values}
@@ -147,9 +150,21 @@ def walk(node: Any, path: Path = (), seen: set[int] | None = None) -> Iterator[t
 
 
 def tensors(node: Any) -> list[Tensor]:
-    if isinstance(node, Tensor):
-        return [node]
-    return [found for _, found in walk(node) if isinstance(found, Tensor)]
+    """Those that ``walk`` finds. Hooks call this for every block, so it builds no paths."""
+    return [node] if isinstance(node, Tensor) else _collect([node], [], set(), 0)
+
+
+def _collect(nodes: Iterable[Any], found: list[Tensor], seen: set[int], depth: int) -> list[Tensor]:
+    for node in nodes:
+        kind = kind_of(type(node))
+        if kind is TENSOR:
+            found.append(node)
+        elif kind is not OPAQUE and id(node) not in seen:
+            check_depth(depth)
+            if kind is not TUPLE:
+                seen.add(id(node))
+            _collect(node if kind is TUPLE else [child for _, child in children(node)], found, seen, depth + 1)
+    return found
 
 
 def rebuild(node: Any, replace: Callable[[Path, Any], Any], *, fresh: bool = False) -> Any:

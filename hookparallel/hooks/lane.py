@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import re
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -38,10 +38,10 @@ class _Frame:
     module: nn.Module
     site: Site
     visit: Visit
+    bound: list[Loan]
     arguments: Any = None
     aligns: bool = False
     previous_device: int | None = None
-    bound: list[Loan] = field(default_factory=list)
     attention: SafeAttention | None = None
     start: Moment | None = None
 
@@ -121,13 +121,14 @@ class Lane:
                 return None
             site = self.root  # a module above the blocks, such as an encoder, that is called by itself
         self._aligner.switch(False)
-        visit = Visit(site.device, site.layer)
-        self.frames.append(frame := _Frame(module, site, visit))
-        lend = self._mover.lend
-        args = tuple([lend(value, visit) for value in args])
-        kwargs = {name: lend(value, visit) for name, value in kwargs.items()}
-        if site.selects:
-            frame.previous_device = devices.select(site.device.index)
+        visit = Visit(site.device, site.layer, [], [], set())
+        self.frames.append(frame := _Frame(module, site, visit, []))
+        if args and (lent := self._mover.lend(args, visit)):
+            args = tuple(lent)
+        if kwargs and (lent := self._mover.lend(kwargs.values(), visit)):
+            kwargs = dict(zip(kwargs, lent))
+        if site.card is not None and (previous := devices.select(site.card)) != site.card:
+            frame.previous_device = previous
         if site.quantized:
             site.check_units()
         if site.copied and not self.copies_bound:
@@ -149,7 +150,8 @@ class Lane:
         self.entries += 1
         frame.aligns = visit.needs_aligning or self._aligns_in_blocks or (site.encloses and self._aligns)
         self._aligner.focus = site.device
-        self._aligner.switch(frame.aligns)
+        if frame.aligns:
+            self._aligner.switch(True)
         return args, kwargs
 
     def leave(self, module: nn.Module, output: Any) -> Any:
@@ -159,7 +161,8 @@ class Lane:
                 return output
             while frames[-1].module is not module:  # the model caught an interrupt from one of its blocks
                 self._close(frames.pop())
-        self._aligner.switch(False)
+        if self._aligner.entered:
+            self._aligner.switch(False)
         frame = frames.pop()
         site = frame.site
         try:
@@ -197,7 +200,7 @@ class Lane:
             if frame.bound:
                 self._close(frame, interrupted)
             elif frame.previous_device is not None:
-                devices.select(frame.previous_device)
+                torch.accelerator.set_device_index(frame.previous_device)
 
     def _send_home(self, output: Any) -> Any:
         if self._aligns or self._home != self.root.device:

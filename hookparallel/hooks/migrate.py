@@ -7,10 +7,11 @@ the block returns, and an edit of the original drops or refreshes its copies.
 from __future__ import annotations
 
 import functools
-import weakref
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 from typing import Any
+from weakref import ref
 
 import torch
 from torch import Tensor, UntypedStorage
@@ -23,13 +24,21 @@ from ..weights import formats
 
 @dataclass(slots=True, eq=False)
 class Copy:
-    """Holds no reference to the original, which can then be freed as early as without hooks."""
+    """Holds no strong reference to the original, which can then be freed as early as without hooks."""
 
     tensor: Tensor
     version: int
     original_version: int | None  # None if it is not known, as for an inference tensor
     geometry: tuple[Any, ...]
+    storage: UntypedStorage  # of the copy
+    device: torch.device
+    source: Callable[[], Tensor | None]  # a weak reference, which finds the copy faster than its geometry does
     escaped: bool = False  # a block returned it, so it stands for the original in the parent's code
+
+    def matches(self, original: Tensor) -> bool:
+        return self.original_version is None or (
+            not original.is_inference() and original._version == self.original_version
+        )
 
     def original(self, storage: UntypedStorage) -> Tensor:
         return torch.empty(0, dtype=self.tensor.dtype, device=storage.device).set_(storage, *self.geometry)
@@ -40,10 +49,10 @@ class Visit:
     """What one block was lent."""
 
     device: torch.device
-    layer: int | None = None  # the block's index in a KV cache
-    swaps: trees.Swaps = field(default_factory=list)
-    originals: list[Tensor] = field(default_factory=list)  # which it may edit unseen
-    seen: set[int] = field(default_factory=set)
+    layer: int | None  # the block's index in a KV cache
+    swaps: trees.Swaps
+    originals: list[Tensor]  # which it may edit unseen
+    seen: set[int]
     needs_aligning: bool = False
 
 
@@ -53,12 +62,15 @@ def _is_cache(cls: type) -> bool:
 
 
 is_cache: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_cache)
+_NONE: dict[object, Copy] = {}
+_second = operator.itemgetter(1)
 
 
 class Mover:
     def __init__(self, links: Links) -> None:
         self._links = links
-        self._copies: weakref.WeakKeyDictionary[UntypedStorage, dict[object, Copy]] = weakref.WeakKeyDictionary()
+        # By the original's storage. A WeakKeyDictionary's lookups were a tenth of a block's cost.
+        self._copies: dict[ref[UntypedStorage], dict[object, Copy]] = {}
         self.has_copies = False
         self.cpu_computes = False
         self.staying: dict[int, Tensor] = {}  # lengths and the like, which the caller keeps on the CPU on purpose
@@ -73,29 +85,39 @@ class Mover:
             return id(tensor) in self.staying or not (tensor.dim() or self.cpu_computes)
         return tensor.is_meta
 
-    def lend(self, node: Any, visit: Visit, depth: int = 0) -> Any:
+    def lend(self, nodes: Iterable[Any], visit: Visit, depth: int = 0) -> list[Any] | None:
+        """What the block gets for each node, or None if that is the nodes themselves."""
+        lent, changed, device = [], False, visit.device
+        for node in nodes:
+            new, kind = node, kind_of(type(node))
+            if kind is TENSOR:
+                if node.device != device and not self.stays(node):
+                    new = self.fetch(node, device)
+                elif self.has_copies:
+                    visit.originals.append(node)
+            elif kind is not OPAQUE:
+                trees.check_depth(depth)
+                if kind is not TUPLE:
+                    self._lend_inside(node, visit, depth + 1)
+                elif items := self.lend(node, visit, depth + 1):
+                    new = trees.tuple_like(node, items)
+            changed |= new is not node
+            lent.append(new)
+        return lent if changed else None
+
+    def _lend_inside(self, container: Any, visit: Visit, depth: int) -> None:
         """Containers keep their identity, so that what a block writes into them is kept."""
-        kind = kind_of(type(node))
-        if kind is TENSOR:
-            if node.device != visit.device and not self.stays(node):
-                return self.fetch(node, visit.device)
-            if self.has_copies:
-                visit.originals.append(node)
-            return node
-        if kind is OPAQUE or id(node) in visit.seen:
-            return node
-        trees.check_depth(depth)
-        if kind is TUPLE:
-            lent = {i: new for i, old in enumerate(node) if (new := self.lend(old, visit, depth + 1)) is not old}
-            return trees.remade(node, lent) if lent else node
-        visit.seen.add(id(node))
-        if is_cache(type(node)):
-            self._serve_cache(node, visit)
-            return node
-        for key, old in trees.children(node):
-            if (new := self.lend(old, visit, depth + 1)) is not old:
-                trees.put_at(node, (key,), new, visit.swaps)
-        return node
+        if id(container) in visit.seen:
+            return
+        visit.seen.add(id(container))
+        if is_cache(type(container)):
+            self._serve_cache(container, visit)
+            return
+        fields = trees.children(container)
+        if lent := self.lend(map(_second, fields), visit, depth):
+            for (key, old), new in zip(fields, lent):
+                if new is not old:
+                    trees.put_at(container, (key,), new, visit.swaps)
 
     def _serve_cache(self, cache: Any, visit: Visit) -> None:
         for key, child in trees.children(cache):
@@ -103,7 +125,7 @@ class Mover:
                 if visit.layer < len(child):
                     self.move_inside(child[visit.layer], visit.device, {})
             elif is_cache(type(child)):
-                self.lend(child, visit)
+                self.lend([child], visit)
             elif any(tensor.device != visit.device for tensor in trees.tensors(child)):
                 visit.needs_aligning = True
 
@@ -132,67 +154,78 @@ class Mover:
     def fetch(self, tensor: Tensor, device: torch.device, remember: bool = True) -> Tensor:
         if type(tensor) is not Tensor:
             return formats.moved(tensor, lambda inner: self.fetch(inner, device, remember))
+        known = self._copies.get(ref(tensor.untyped_storage()), _NONE) if tensor.layout is torch.strided else _NONE
+        for copy in known.values():
+            if copy.source() is tensor and copy.device == device and copy.matches(tensor):
+                return copy.tensor
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             return (tensor if self._links.is_direct(tensor.device, device) else tensor.cpu()).to(device)
-        storage, geometry = tensor.untyped_storage(), (tensor.storage_offset(), tensor.shape, tensor.stride())
+        geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
         key = device, geometry, tensor.dtype, tensor.is_conj(), tensor.grad_fn or tensor.requires_grad
-        version = None if tensor.is_inference() else tensor._version
-        known = self._copies.get(storage, {}).get(key)
-        if known and known.original_version in (None, version):
-            return known.tensor
-        copy = self._links.move(tensor, device)
+        if key in known and known[key].matches(tensor):
+            return known[key].tensor
+        moved = self._links.move(tensor, device)
         if remember:
-            self._copies.setdefault(storage, {})[key] = Copy(copy, copy._version, version, geometry)
+            version = None if tensor.is_inference() else tensor._version
+            copy = Copy(moved, moved._version, version, geometry, moved.untyped_storage(), device, ref(tensor))
+            self._copies.setdefault(ref(tensor.untyped_storage(), self._forget), {})[key] = copy
             self.has_copies = True
-        return copy
+        return moved
+
+    def _forget(self, original: ref[UntypedStorage]) -> None:
+        self._copies.pop(original, None)
 
     def reconcile(self, exposed: list[Tensor], output: Any = None, surely: bool = False) -> None:
         """After a block or an in-place operation: carry edits of copies home, and edits of originals out.
 
         The ``exposed`` tensors may have been edited, or with ``surely`` were.
         """
-        returned = _storages(trees.tensors(output))
-        copies = [copy for known in self._copies.values() for copy in known.values()]
-        for copy in copies:
-            copy.escaped = copy.escaped or copy.tensor.untyped_storage() in returned
-        for copy in copies:
+        returned, edited = _storages((output,) if type(output) is Tensor else trees.tensors(output)), []
+        for known in [*self._copies.values()]:
+            for copy in known.values():
+                if copy.storage in returned:
+                    copy.escaped = True
+                if copy.tensor._version != copy.version:
+                    edited.append(copy)
+        for copy in edited:
             if copy.tensor._version != copy.version:
-                self._spread(copy.tensor.untyped_storage(), homeward=True)
+                self._spread(copy.storage, homeward=True)
         for tensor in exposed:
-            version = None if surely or tensor.is_inference() else tensor._version
-            for storage in _storages([tensor]):
-                if any(
-                    version is None or version != c.original_version for c in self._copies.get(storage, {}).values()
-                ):
-                    self._spread(storage, homeward=False)
+            for storage in _storages((tensor,)):
+                if known := self._copies.get(ref(storage), _NONE):
+                    version = None if surely or tensor.is_inference() else tensor._version
+                    if any(version is None or version != copy.original_version for copy in known.values()):
+                        self._spread(storage, homeward=False)
 
     def _spread(self, storage: UntypedStorage, homeward: bool, source: Copy | None = None) -> None:
         """Some memory has changed. Update its copies and, if it is itself one, its original."""
-        known = self._copies.get(storage, {})
+        known = self._copies.get(ref(storage), _NONE)
         for key, copy in list(known.items()):
-            if (
-                copy is source or copy.tensor._version != copy.version
-            ):  # the latter has an edit of its own to bring home
+            copy.source = lambda: None  # the edit may have been one of shape
+            has_own_edit = copy.tensor._version != copy.version  # which it has yet to bring home
+            if copy is source or has_own_edit:
                 continue
-            if copy.escaped or copy.tensor.untyped_storage() in self._copies:
+            if copy.escaped or ref(copy.storage) in self._copies:
                 self._links.overwrite(copy.original(storage), copy.tensor)
                 copy.version, copy.original_version = copy.tensor._version, None
-                self._spread(copy.tensor.untyped_storage(), homeward=False)
+                self._spread(copy.storage, homeward=False)
             else:
                 del known[key]
-        for original, copies in list(self._copies.items()) if homeward else ():
+        for reference, copies in list(self._copies.items()) if homeward else ():
             for copy in list(copies.values()):
-                if copy.tensor.untyped_storage() is storage:
+                if copy.storage is storage and (original := reference()) is not None:
                     self._links.overwrite(copy.tensor, copy.original(original))
                     copy.version = copy.tensor._version
                     self._spread(original, homeward=True, source=copy)
 
 
-def _storages(tensors: list[Tensor]) -> list[UntypedStorage]:
-    plain = [
-        inner for tensor in tensors for inner in ([tensor] if type(tensor) is Tensor else formats.carriers(tensor))
-    ]
-    return [tensor.untyped_storage() for tensor in plain if tensor.layout is torch.strided]
+def _storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
+    found = []
+    for tensor in tensors:
+        for inner in (tensor,) if type(tensor) is Tensor else formats.carriers(tensor):
+            if inner.layout is torch.strided:
+                found.append(inner.untyped_storage())
+    return found
 
 
 def home_of(tensors: list[Tensor]) -> torch.device | None:

@@ -6,9 +6,10 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.overrides import TorchFunctionMode, _pop_mode, _push_mode
+from torch.overrides import TorchFunctionMode
 
 _depth = torch._C._len_torch_function_stack
+_push_mode, _pop_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
 
 
 class HookMode(TorchFunctionMode):
@@ -19,9 +20,14 @@ class HookMode(TorchFunctionMode):
         self.entered = False
 
     def switch(self, on: bool) -> None:
-        if on != self.entered:
-            self.entered = on
-            _push_mode(self) if on else _remove(lambda mode: mode is self, first_only=True)
+        if on == self.entered:
+            return
+        self.entered = on
+        if on:
+            _push_mode(self)
+        elif _depth() and (top := _pop_mode()) is not self:
+            _push_mode(top)
+            _remove(lambda mode: mode is self, first_only=True)
 
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         raise NotImplementedError

@@ -16,7 +16,7 @@ from ..placement.table import Placement
 from ..placement.values import CPU, DISK
 from ..weights import formats
 from ..weights.inventory import MODULE_FIELDS, Inventory
-from ..weights.watch import Changes, Watch
+from ..weights.watch import Watch
 from .batch import BatchSplit
 from .context import Context
 from .lane import Lane
@@ -83,7 +83,7 @@ class Runtime:
         return {modules[path]: path for path in reversed(modules) if path in paths}
 
     def start_watching(self) -> None:
-        self._watch = Watch(self.inventory, hooks=bool(self.replicas))
+        self._watch = Watch(self.inventory, replicated=bool(self.replicas))
 
     def catch_up(self) -> bool:
         """Take in what the user changed since the last call. False if the weights must be placed again."""
@@ -100,7 +100,7 @@ class Runtime:
             self._bring_attribute(module, name, torch.device(self.placement.where(paths[module])[0]))
         for replica in self.replicas:
             replica.follow(changes)
-        self._watch.take()
+        self._watch.accept()
         return True
 
     def _bring_attribute(self, module: nn.Module, name: str, device: torch.device) -> None:
@@ -113,9 +113,7 @@ class Runtime:
     def settle_up(self) -> None:
         """What a call did to the model's own state is no change by the user."""
         assert self._watch is not None
-        changes: Changes | None = self._watch.take()
-        if changes and changes.weights and self._watch.memory_moved:
-            self.context.outdated = True
+        self._watch.accept()
 
     def extra_bytes(self) -> tuple[Counter[str], Counter[str]]:
         """By device: streaming buffers, and second copies of weights."""

@@ -30,7 +30,7 @@ class Site:
     path: str
     module: nn.Module
     device: torch.device
-    selects: bool  # its device can be made current
+    card: int | None  # the index that makes its device current
     is_block: bool
     encloses: bool
     layer: int | None
@@ -111,7 +111,8 @@ def _site(path: str, module: nn.Module, stage: Stage) -> Site:
     device = torch.device(stage.device)
     indexes = (vars(inner).get("layer_idx") for inner in ([] if stage.encloses else module.modules()))
     layer = next((index for index in indexes if isinstance(index, int)), None)
-    return Site(path, module, device, devices.has_streams(device), stage.is_block, stage.encloses, layer)
+    card = device.index if devices.has_streams(device) else None
+    return Site(path, module, device, card, stage.is_block, stage.encloses, layer)
 
 
 def _distinct(slots: list[tuple[Slot, nn.Module]]) -> list[tuple[Slot, nn.Module]]:

@@ -7,7 +7,7 @@ import operator
 from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
@@ -25,15 +25,32 @@ class Changes:
     fields: dict[nn.Module, set[str]] = field(default_factory=lambda: defaultdict(set))  # other attributes, and hooks
 
 
+class _Table(NamedTuple):
+    """A module's ``__dict__`` (without a name), one of its tables, or a container in one of its attributes."""
+
+    module: nn.Module | None
+    name: str | None
+    live: Any
+    before: Any
+
+    def changed_keys(self) -> set[Any]:
+        now = self.live if isinstance(self.live, dict) else dict(enumerate(self.live))
+        return {key for key, value in dict.items(now) if self.before.get(key, self) is not value} | (
+            self.before.keys() - dict.keys(now)
+        )
+
+
 class Watch:
     """Compares the identity of everything that the modules hold, and the address of every tensor, in a few C loops.
 
     Edits in place need no notice here: the memory that was edited is the memory that is used or streamed.
     """
 
-    def __init__(self, inventory: Inventory, hooks: bool) -> None:
+    def __init__(self, inventory: Inventory, replicated: bool) -> None:
         self._modules = list(dict.fromkeys(inventory.modules.values()))
-        self._tables = (*_STRUCTURE, *(HOOK_TABLES if hooks else ()))
+        self._names = (*_STRUCTURE, *(HOOK_TABLES if replicated else ()))
+        # torch's own fields are most of a module's, and would be most of the cost.
+        self._ignored = MODULE_FIELDS - {"training", "_compiled_call_impl"} if replicated else MODULE_FIELDS
         weights = [
             weight
             for weight in inventory.weights
@@ -47,41 +64,56 @@ class Watch:
         self._remember()
 
     def _remember(self) -> None:
-        self._owners: list[tuple[nn.Module | None, str | None]] = [(None, None)] * len(self._composites)
-        self._views: list[Collection[Any]] = [held.values() for held in self._composites]
+        found: list[tuple[nn.Module | None, str | None, Any]] = [(None, None, held) for held in self._composites]
         for module in self._modules:
             fields = vars(module)
-            watched = [(None, fields.values()), *((name, fields[name].values()) for name in self._tables)]
-            watched += [(name, view) for name in fields.keys() - MODULE_FIELDS for view in _containers(fields[name], 1)]
-            self._owners += [(module, name) for name, _ in watched]
-            self._views += [view for _, view in watched]
-        self._lengths = list(map(len, self._views))
-        self._items = list(itertools.chain.from_iterable(self._views))
+            found += [(module, None, fields), *((module, name, fields[name]) for name in self._names)]
+            found += [
+                (module, name, live) for name in fields.keys() - MODULE_FIELDS for live in _containers(fields[name])
+            ]
+        self._tables = [
+            _Table(module, name, live, dict(dict.items(live) if isinstance(live, dict) else enumerate(live)))
+            for module, name, live in found
+        ]
+        self._live = [live for *_, live in found]
+        self._lengths = list(map(len, self._live))
+        self._lists = [live for live in self._live if not isinstance(live, dict)]
+        entries = [
+            (live, key)
+            for module, name, live in found
+            if isinstance(live, dict)
+            for key, value in dict.items(live)
+            if name or module is None or key not in self._ignored or (key in _STRUCTURE and value)
+        ]
+        self._dicts, self._keys = [live for live, _ in entries], [key for _, key in entries]
+        self._items = list(self._read())
+
+    def _read(self) -> Iterator[Any]:
+        return itertools.chain(map(dict.get, self._dicts, self._keys), *self._lists)
+
+    def _is_unchanged(self) -> bool:
+        return list(map(len, self._live)) == self._lengths and all(map(operator.is_, self._read(), self._items))
+
+    def accept(self) -> None:
+        """Take what the modules now hold as the known state. Memory that has moved is still reported."""
+        if not self._is_unchanged():
+            self._remember()
 
     def take(self) -> Changes | None:
         """What has changed, which is then the known state."""
         moved = addresses(self._carriers) != self._addresses
-        same = list(map(len, self._views)) == self._lengths
-        if same and all(map(operator.is_, itertools.chain.from_iterable(self._views), self._items)):
+        if self._is_unchanged():
             return Changes(weights=True) if moved else None
-        changes, start = Changes(moved), 0
-        for (module, name), view, length in zip(self._owners, self._views, self._lengths):
-            before, start = self._items[start : start + length], start + length
-            if len(view) == length and all(map(operator.is_, view, before)):
+        changes = Changes(moved)
+        for table in self._tables:
+            if not (table.live or table.before) or not (keys := table.changed_keys()):
                 continue
-            if module is None or name in _STRUCTURE:
+            if table.module is None or table.name in _STRUCTURE or (not table.name and not keys.isdisjoint(_STRUCTURE)):
                 changes.weights = True
-            elif name:
-                changes.fields[module].add(name)
             else:
-                now = itertools.zip_longest(vars(module).items(), before)
-                changes.fields[module].update(item[0] for item, old in now if item and item[1] is not old)
+                changes.fields[table.module].update([table.name] if table.name else keys)
         self._remember()
         return changes
-
-    @property
-    def memory_moved(self) -> bool:
-        return addresses(self._carriers) != self._addresses
 
 
 def addresses(tensors: list[Tensor]) -> list[int]:
@@ -89,16 +121,14 @@ def addresses(tensors: list[Tensor]) -> list[int]:
         return list(map(Tensor.data_ptr, tensors))
 
 
-def _containers(node: Any, depth: int) -> Iterator[Collection[Any]]:
+def _containers(node: Any, depth: int = 1) -> Iterator[Collection[Any]]:
     kind = trees.kind_of(type(node))
     if kind is trees.OPAQUE or kind is trees.TENSOR or depth >= ATTRIBUTE_DEPTH:
         return
     children = trees.children(node)
-    if isinstance(node, dict):
-        yield dict.values(node)
-    elif kind is trees.LIST:
+    if isinstance(node, dict) or kind is trees.LIST:
         yield node
     elif children and kind is not trees.TUPLE:
-        yield trees.vars_of(node).values()
+        yield trees.vars_of(node)
     for _, child in children:
         yield from _containers(child, depth + 1)

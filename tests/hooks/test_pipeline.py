@@ -333,7 +333,7 @@ def test_a_link_that_delivers_zeros_is_avoided(mode, broken, events):
 
 @pytest.mark.virtual
 def test_a_probe_that_raises_means_staging(monkeypatch, events):
-    def refuse(source, target):
+    def refuse(*_):
         raise OSError("no such library")
 
     monkeypatch.setattr("hookparallel.links._arrives", refuse)

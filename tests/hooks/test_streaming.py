@@ -226,6 +226,7 @@ def test_a_device_without_streams_gets_the_plain_path(monkeypatch, events):
     model, x = Toy(), sample()
     expected = reference(model, x)
     monkeypatch.setattr(devices, "has_streams", lambda device: False)
+    monkeypatch.setattr(devices, "side_stream", devices.side_stream.__wrapped__)  # past its cache
     place("ram", model, on_event=events)
     assert_same(model(x).detach(), expected)
     assert "no streams" in events.named("no_overlap")[0]["reason"]

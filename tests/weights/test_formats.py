@@ -240,19 +240,19 @@ def test_each_format_gives_the_same_bits(name, mode, tmp_path):
     "inside", [*itertools.product([False, True], repeat=4)], ids=lambda flags: "".join("ni"[f] for f in flags)
 )
 def test_each_step_inside_or_outside_inference_mode(name, inside):
-    installed, called, undone = map(torch.inference_mode, inside[1:])
     x = torch.randn(2, WIDTH).to(A)
-    with torch.no_grad():
+    # torchao itself cannot transpose, inside inference mode, a weight that was made outside it.
+    called = functools.partial(torch.inference_mode, inside[2] and (name != "torchao int8" or inside[0]))
+    with called(), torch.no_grad():  # comfy-kitchen rounds differently in each mode
         expected = build(name).to(A)(x)
     with torch.inference_mode(inside[0]):
         model = build(name)
     before = [(id(parameter), parameter.is_inference()) for parameter in model.parameters()]
-    with installed:
+    with torch.inference_mode(inside[1]):
         hp.install(model, {"": A, "blocks.1": B, "blocks.2-3": {"store": "cpu"}})
-    # torchao itself cannot transpose, inside inference mode, a weight that was made outside it.
-    with torch.no_grad() if name == "torchao int8" and not inside[0] else called, torch.no_grad():
+    with called(), torch.no_grad():
         assert_same(model(x), expected)
-    with undone:
+    with torch.inference_mode(inside[3]):
         hp.uninstall(model)
     assert [(id(parameter), parameter.is_inference()) for parameter in model.parameters()] == before
 
