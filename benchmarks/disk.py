@@ -1,6 +1,8 @@
 """A generated checkpoint, run on the CPU from disk under a RAM budget, beside accelerate's disk offload."""
 
 import argparse
+import contextlib
+import io
 import multiprocessing
 import os
 import statistics
@@ -21,7 +23,8 @@ import hookparallel as hp
 from benchmarks import common
 
 SIZES = {"full": (64, 2048, 512_000_000), "tenth": (26, 1024, 51_200_000)}  # blocks, width, budget
-TOKENS, STEPS, LOADS = 32, 5, 5
+TOKENS, STEPS, LOADS = 32, 5, 9
+START_METHOD = "spawn" if os.name == "nt" else "forkserver"
 
 
 class Block(nn.Module):
@@ -88,7 +91,8 @@ def ours(model, size, path):
 
 def theirs(model, size, path):
     memory, folder = {"cpu": SIZES[size][2]}, path.parent / "offload"
-    accelerate.load_checkpoint_and_dispatch(model, str(path), "auto", memory, ["Block"], folder)
+    with contextlib.redirect_stderr(io.StringIO()):  # its progress bar
+        accelerate.load_checkpoint_and_dispatch(model, str(path), "auto", memory, ["Block"], folder)
 
 
 def seconds(work, *args):
@@ -97,15 +101,27 @@ def seconds(work, *args):
     return time.perf_counter() - began
 
 
-def run(load, size, path, expected):
+def footprint(load, size, path, expected):
     model, x = build(size), inputs(size)
-    Block(SIZES[size][1])(x)  # so that the matrix library's own buffers are not counted
     growth, loading = Growth(), seconds(load, model, size, path)
-    with torch.inference_mode():
+    for _ in range(2):
         assert torch.equal(model(x), torch.tensor(expected))
-        cached = statistics.median(seconds(model, x) for _ in range(STEPS))
-        cold = statistics.median(evict(path.parent) or seconds(model, x) for _ in range(STEPS))
-    return growth.peak, loading, cached, cold
+    return growth.peak, loading
+
+
+@torch.inference_mode()
+def steps(size, path):
+    """For each tool, the median step with the file cached, and evicted. They take turns, to share the machine's noise."""
+    models, x = {load: build(size) for load in (ours, theirs)}, inputs(size)
+    times = {load: ([], []) for load in models}
+    for load, model in models.items():
+        load(model, size, path)
+    for _ in range(STEPS):
+        for load, model in models.items():
+            evict(path.parent)
+            times[load][1].append(seconds(model, x))
+            times[load][0].append(seconds(model, x))
+    return [list(map(statistics.median, found)) for found in times.values()]
 
 
 def load_once(plain, size, path, cold):
@@ -126,7 +142,7 @@ def load_once(plain, size, path, cold):
 
 
 def alone(work, *args):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+    with ProcessPoolExecutor(1, multiprocessing.get_context(START_METHOD)) as pool:
         return pool.submit(work, *args).result()
 
 
@@ -134,6 +150,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", help=", ".join(SIZES))
     parser.add_argument("--folder", help="on the drive to measure, with 9 GB free")
+    multiprocessing.set_forkserver_preload(["accelerate", "hookparallel"])
     options, rows, loads, met = parser.parse_args(), [], [], []
     for size in options.sizes or SIZES:
         with tempfile.TemporaryDirectory(dir=options.folder) as folder:
@@ -146,7 +163,8 @@ def main():
                 cells = (f"{figure:.2f}" for figure in (loading, reading, loading / reading))
                 loads.append((title, "evicted" if cold else "cached", *cells))
                 met += [size != "full" or loading <= 1.2 * reading]
-            found = {load: alone(run, load, size, path, expected) for load in (ours, theirs)}
+            times = zip((ours, theirs), alone(steps, size, path))
+            found = {load: (*alone(footprint, load, size, path, expected), *step) for load, step in times}
         for name, (peak, *times) in zip(("hookparallel", "accelerate"), found.values()):
             rows.append((title, name, f"{peak / 1e6:.0f}", *(f"{figure:.2f}" for figure in times)))
         faster = all(own < other for own, other in zip(found[ours][2:], found[theirs][2:]))

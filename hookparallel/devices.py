@@ -6,6 +6,7 @@ import contextlib
 import functools
 import time
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import torch
@@ -96,6 +97,11 @@ def select(index: int) -> int:
     if previous != index:
         torch.accelerator.set_device_index(index)
     return previous
+
+
+def worker(device: torch.device, name: str) -> ThreadPoolExecutor:
+    """A thread for one device. It would start on card 0, and each return there would open a CUDA context on it."""
+    return ThreadPoolExecutor(1, f"hookparallel {name}", lambda: has_streams(device) and select(device.index))
 
 
 @functools.cache

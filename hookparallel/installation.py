@@ -114,6 +114,7 @@ def install(
     )
 
 
+@planning.collector_paused()
 def install_with(
     model: nn.Module,
     placement: object,
@@ -209,6 +210,7 @@ def uninstall(model: nn.Module, to: str | torch.device | None = None) -> None:
     director.context.events.emit("uninstalled", calls=director.calls)
 
 
+@planning.collector_paused()
 def plan(
     model: nn.Module,
     placement: object,

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import dataclasses
+import gc
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -30,6 +32,18 @@ from .placement.table import Placement
 from .placement.values import DISK
 from .weights.checkpoint import Checkpoint, Extent
 from .weights.inventory import Inventory, Leaf
+
+
+@contextlib.contextmanager
+def collector_paused() -> Iterator[None]:
+    """Planning makes many small objects, and the collections that they set off would be half of its time."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def require_module(model: object) -> nn.Module:

@@ -74,6 +74,7 @@ class Lane:
             self.streamers.append(Streamer(device, [loan.feed for loan in here], buffers, context, spare_ram))
             for loan in here:
                 loan.streamer = self.streamers[-1]
+        self._unprepared = [loan for loan in streamed if loan.device == CPU]
         self.computing = {torch.device(use.compute) for use in layout.uses[index]} | {self.root.device}
         self.borrows = bool(streamed or self.copied)
         self._aligns = self.borrows or len(self.computing) > 1
@@ -111,6 +112,8 @@ class Lane:
             if trees.kind_of(type(value)) not in (trees.OPAQUE, trees.TENSOR) and not _CACHE_NAME.search(name)
         ]
         self._given = {id(tensor): tensor for tensor in trees.tensors(self._containers)}
+        while self._unprepared:
+            self._unprepared.pop().prepare(turn=len(self._unprepared))
         for streamer in self.streamers:
             streamer.begin(prefetch=site.encloses)
 
@@ -236,7 +239,7 @@ class Lane:
             streamer.close()
         for site in self.sites.values():
             site.copied, site.streamed, site.quantized = [], None, []
-        self.sites, self.copied, self.streamers = {}, [], []
+        self.sites, self.copied, self.streamers, self._unprepared = {}, [], [], []
         self.copies.drop(list(self.copies.memory))
 
 

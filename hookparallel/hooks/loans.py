@@ -167,7 +167,15 @@ class Streamed(Loan):
         self._inspected = False
 
     def _stand_ins(self) -> StandIns:
-        self._buffer = buffer = self.streamer.acquire(self.feed)
+        self._buffer = self.streamer.acquire(self.feed)
+        return self._over(self._buffer)
+
+    def prepare(self, turn: int) -> None:
+        """Made between a CPU's activations, these small lasting objects would keep the heap from reusing them."""
+        if all(formats.is_plain(weight.value) for weight in self.weights):
+            self._over(self.streamer.ring[turn % len(self.streamer.ring)])
+
+    def _over(self, buffer: Buffer) -> StandIns:
         if buffer in self._by_buffer:
             return self._by_buffer[buffer]
         memory = {leaf: packing.view(buffer.flat, offset, leaf.tensor) for leaf, offset in self.feed.offsets.items()}

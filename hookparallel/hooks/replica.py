@@ -6,7 +6,7 @@ import contextlib
 import itertools
 import traceback
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import Any
 
 import torch
@@ -45,7 +45,7 @@ class Replica:
             self._hooks.around(site.module, site.path, self._enter, self._leave)
         self._stream = devices.side_stream(self.device, "replica")
         self._caller_stream = devices.current_stream(self.device)
-        self._worker = ThreadPoolExecutor(1, f"hookparallel worker on {self.device}")
+        self._worker = devices.worker(self.device, f"worker on {self.device}")
         self._job: Future[Any] | None = None
         self._stopping = self._cramped = False
         self._state = [
@@ -144,8 +144,6 @@ class Replica:
     def _run(self, args: Any, kwargs: Any, modes: _Scope, within: _Scope) -> Any:
         root, completed = self.modules[""], False
         with within(), modes(), self.on_stream():
-            if self._stream is not None:
-                devices.select(self.device.index)
             started = Moment(self._stream, timed=True)
             try:
                 self.lane.begin(root, args, kwargs)

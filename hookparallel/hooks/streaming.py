@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 
 import torch
@@ -93,7 +93,7 @@ class Streamer:
         self._reads_pinned = any(piece and piece.pinned for piece in pieces)
         self.ring = [self._new_buffer() for _ in range(min(buffers, len(feeds)))]
         self._blocking = {feed for feed in feeds if any(map(self._blocks_the_host, feed.sources))}
-        self._copier = ThreadPoolExecutor(1, f"hookparallel copies to {device}") if self._blocking else None
+        self._copier = devices.worker(device, f"copies to {device}") if self._blocking else None
         self._order, self._position = list(feeds), 0
         self._taken: list[Feed] = []
         if self._stream is None and device != CPU:

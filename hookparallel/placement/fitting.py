@@ -39,8 +39,8 @@ def loads_of(lane: int, compute: Compute, stages: Mapping[str, Stage], only_disk
     for stage in stages.values():
         for unit in stage.units:
             device = compute[unit.path]
-            load = loads.setdefault(device, Load(lane, device, 0, [], []))
-            for key, nbytes, *_ in unit.parts:
+            load = loads.get(device) or loads.setdefault(device, Load(lane, device, 0, [], []))
+            for key, nbytes, _, _ in unit.parts:
                 if (key, device) not in counted:
                     counted.add((key, device))
                     load.nbytes += nbytes

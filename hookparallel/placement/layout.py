@@ -39,7 +39,7 @@ def blocks_of(outline: Outline, rows: Iterable[Row]) -> list[str]:
 
 def stages_of(outline: Outline, compute: Mapping[str, str], blocks: Iterable[str]) -> dict[str, Stage]:
     is_block = set(blocks)
-    changes = [path for path in outline.children if compute[path] != compute[parent(path)]]
+    changes = [child for path, below in outline.children.items() for child in below if compute[child] != compute[path]]
     wanted = is_block | {path for change in changes for path in outline.called(change)}
     above = {ancestor for path in wanted if path for ancestor in lineage(parent(path))}
     for ancestor in above:

@@ -28,14 +28,16 @@ class Unit:
     tensor_names: tuple[str, ...] = ()
     tied: bool = False
     needs: frozenset[str] = frozenset()  # "fp8", "fp4", "bf16"
-    streamed_bytes: int = field(init=False)
-    packed_bytes: int = field(init=False)  # in a flat buffer
-    on_disk: bool = field(init=False)
+    streamed_bytes: int = field(init=False, default=0)
+    packed_bytes: int = field(init=False, default=0)  # in a flat buffer
+    on_disk: bool = field(init=False, default=False)
 
     def __post_init__(self) -> None:
-        self.on_disk = any(part.on_disk and part.streams for part in self.parts)
-        self.streamed_bytes = sum(part.nbytes for part in self.parts if part.streams)
-        self.packed_bytes = sum(aligned(part.nbytes) for part in self.parts if part.streams)
+        for _, nbytes, streams, on_disk in self.parts:
+            if streams:
+                self.streamed_bytes += nbytes
+                self.packed_bytes += aligned(nbytes)
+                self.on_disk |= on_disk
 
 
 @dataclass(eq=False)
@@ -56,8 +58,11 @@ class Outline:
         counted: set[int] = set()
         sizes = {}
         for path, unit in self.units.items():
-            sizes[path] = sum(part.nbytes for part in unit.parts if part.key not in counted)
-            counted.update(part.key for part in unit.parts)
+            sizes[path] = 0
+            for key, nbytes, _, _ in unit.parts:
+                if key not in counted:
+                    counted.add(key)
+                    sizes[path] += nbytes
         return sizes
 
     @cached_property

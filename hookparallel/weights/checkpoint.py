@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
+import io
 import math
 import mmap
 import os
-import threading
+import queue
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +21,8 @@ from ..devices import CPU
 from ..errors import HookParallelError, quoted
 from ..placement import files
 
+_SMALLEST_SHARE = 4 << 20  # of a read, for a thread of its own
+_MOST_READERS, _MOST_HANDLES = 4, 64
 _DTYPES = {
     "BOOL": torch.bool,
     "BF16": torch.bfloat16,
@@ -41,12 +46,17 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
 class Shard:
     """One open file."""
 
-    def __init__(self, path: Path) -> None:
-        self.path = path.absolute()
-        self._file = path.open("rb", buffering=0)
-        self.close = weakref.finalize(self, self._file.close)
+    def __init__(self, path: Path, readers: int) -> None:
+        self.path, self._readers = path.absolute(), readers
+        handles = contextlib.ExitStack()
+        self.close = weakref.finalize(self, handles.close)
+        self._file = handles.enter_context(path.open("rb", buffering=0))
         self._opened = os.fstat(self._file.fileno())
-        self._lock = threading.Lock()
+        self._idle: queue.SimpleQueue[io.FileIO] = queue.SimpleQueue()  # a handle each, since Windows has no pread
+        self._idle.put(self._file)
+        for _ in range(1, readers):
+            self._idle.put(handles.enter_context(path.open("rb", buffering=0)))
+        self.check()  # all the handles are of one file
 
     def extents(self) -> dict[str, Extent]:
         """The format allows no gaps, so offsets follow from the order and sizes that safetensors has validated."""
@@ -87,15 +97,27 @@ class Shard:
     def read_into(self, offset: int, target: torch.Tensor) -> None:
         """Fill a contiguous CPU tensor. Unlike touching a mapping, a read survives a file that has shrunk."""
         buffer = memoryview((ctypes.c_char * target.nbytes).from_address(target.data_ptr())).cast("B")
+        step = max(-(-len(buffer) // self._readers), _SMALLEST_SHARE)
+        # One thread cannot copy as fast as the file cache or an NVMe drive delivers.
+        with ThreadPoolExecutor(self._readers, "hookparallel reads") as pool:
+            rest = [
+                pool.submit(self._read, offset + at, buffer[at : at + step]) for at in range(step, len(buffer), step)
+            ]
+            complete = [self._read(offset, buffer[:step]), *(part.result() for part in rest)]
+        if not all(complete) or not self.is_intact():
+            raise self._changed()
+
+    def _read(self, offset: int, buffer: memoryview) -> bool:
+        file = self._idle.get()
         try:
-            with self._lock:
-                self._file.seek(offset)
-                while buffer and (count := self._file.readinto(buffer)):
-                    buffer = buffer[count:]
+            file.seek(offset)
+            while buffer and (count := file.readinto(buffer)):
+                buffer = buffer[count:]
         except OSError as error:
             raise HookParallelError(f"Cannot read {quoted(str(self.path))}: {error}. Check the drive.") from error
-        if buffer or not self.is_intact():
-            raise self._changed()
+        finally:
+            self._idle.put(file)
+        return not buffer
 
     def map(self) -> mmap.mmap:
         """A private mapping: edits never reach the file."""
@@ -133,9 +155,11 @@ class Checkpoint:
         self.path = Path(source).expanduser()
         self.extents: dict[str, Extent] = {}
         self.shards: list[Shard] = []
-        for path in _shard_paths(self.path):
+        paths = _shard_paths(self.path)
+        readers = max(1, min(_MOST_READERS, os.cpu_count() or 1, _MOST_HANDLES // len(paths)))
+        for path in paths:
             try:
-                self.shards.append(shard := Shard(path))
+                self.shards.append(shard := Shard(path, readers))
                 found = shard.extents()
             except (OSError, ValueError, safetensors.SafetensorError) as error:
                 raise HookParallelError(

@@ -96,11 +96,15 @@ def named_carriers(value: Any) -> list[tuple[str, Tensor]]:
 
 
 def carriers(value: Any) -> list[Tensor]:
+    if type(value) in _WATCHED and not value.__dict__:
+        return [value]
     return [tensor for _, tensor in named_carriers(value)]
 
 
 def bare(carrier: Tensor) -> Tensor:
     """A plain tensor over the same memory, with the same version counter."""
+    if type(carrier) in _WATCHED and carrier.is_inference() == torch.is_inference_mode_enabled():
+        return carrier.detach()
     with unhooked(), torch.inference_mode(carrier.is_inference()):
         return Tensor.detach(carrier)
 

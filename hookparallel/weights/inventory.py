@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import statistics
 from collections.abc import Callable, Iterator
@@ -20,9 +21,10 @@ MAX_MODULES = 1_000_000
 MAX_NESTING = 100
 MODULE_FIELDS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 ATTRIBUTE_DEPTH = 5
+_SCALARS = frozenset({int, float, bool, str, type(None)})
 # A LoRA layer or a parametrization combines its children's tensors, so they are all one unit.
 _LAYER_WRAPPERS = frozenset({"base_layer", "parametrizations"})
-_SCALE_NAME = re.compile(r"scale|quant|zero|absmax", re.IGNORECASE)
+_names_a_scale = functools.lru_cache(maxsize=1024)(re.compile(r"scale|quant|zero|absmax", re.IGNORECASE).search)
 
 
 @dataclass(eq=False, slots=True)
@@ -69,7 +71,7 @@ class Slot:
 
     @property
     def name(self) -> str:
-        return trees.dotted(self.route if self.kind == "attribute" else self.route[1:])
+        return trees.dotted(self.route) if self.kind == "attribute" else self.route[1]
 
     @property
     def full_name(self) -> str:
@@ -85,18 +87,18 @@ class Slot:
 
 def attributes(module: nn.Module) -> Iterator[tuple[trees.Path, Any]]:
     """The tensors that a module keeps outside its parameters and buffers, inside containers and objects too."""
-
-    def below(node: Any, route: trees.Path) -> Iterator[tuple[trees.Path, Any]]:
-        if formats.is_weight(node):
-            yield route, node
-        elif len(route) < ATTRIBUTE_DEPTH:
-            for key, child in trees.children(node):
-                yield from below(child, (*route, key))
-
     fields = vars(module)
     for name in sorted(fields.keys() - MODULE_FIELDS):
-        if type(fields[name]) not in (int, float, bool, str, type(None)):
-            yield from below(fields[name], (name,))
+        if type(fields[name]) not in _SCALARS:
+            yield from _weights_below(fields[name], (name,))
+
+
+def _weights_below(node: Any, route: trees.Path) -> Iterator[tuple[trees.Path, Any]]:
+    if formats.is_weight(node):
+        yield route, node
+    elif len(route) < ATTRIBUTE_DEPTH:
+        for key, child in trees.children(node):
+            yield from _weights_below(child, (*route, key))
 
 
 class Inventory:
@@ -107,7 +109,7 @@ class Inventory:
         self.quantized: set[str] = set()
         self._children: dict[str, list[str]] = {}
         self._weights: dict[int, Weight] = {}
-        self._by_memory: dict[object, Leaf] = {}
+        self._by_memory: dict[object, dict[str | None, Leaf]] = {}
         self._visit("", model, (), None)
         del self._by_memory
 
@@ -123,7 +125,7 @@ class Inventory:
     def weights(self) -> list[Weight]:
         return list(self._weights.values())
 
-    def _visit(self, path: str, module: nn.Module, above: tuple[nn.Module, ...], unit: str | None) -> None:
+    def _visit(self, path: str, module: nn.Module, above: tuple[int, ...], unit: str | None) -> None:
         if len(self.modules) >= MAX_MODULES or len(above) > MAX_NESTING:
             raise HookParallelError(
                 f"The model has over {MAX_MODULES} modules, or nests them over {MAX_NESTING} deep. Place a part of it."
@@ -144,9 +146,9 @@ class Inventory:
                 slot.weight.slots.append(slot)
             self.slots.setdefault(home, []).extend(slots)
             self._classify(home, slots)
-        above = (*above, module)
+        above = (*above, id(module))
         for name, child in module._modules.items():
-            if child is not None and not any(child is ancestor for ancestor in above):
+            if child is not None and id(child) not in above:
                 self._children[path].append(below := f"{path}.{name}" if path else name)
                 self._visit(below, child, above, unit)
 
@@ -166,18 +168,21 @@ class Inventory:
             # A lookup table that the scales of all layers share must not tie those layers to each other.
             scope = None if carrier is value and kind != "attribute" else path
             memory = (tensor.device, tensor.data_ptr() or id(carrier), tensor.shape, tensor.stride(), tensor.dtype)
-            leaf = self._by_memory.get((path, memory)) or self._by_memory.get((scope, memory))
+            by_scope = self._by_memory.setdefault(memory, {})
+            leaf = by_scope.get(path) or by_scope.get(scope)
             if leaf is None:
                 self.leaves.append(leaf := Leaf(len(self.leaves), tensor))
-            self._by_memory[path, memory] = self._by_memory[scope, memory] = leaf
+            by_scope[path] = by_scope[scope] = leaf
             leaf.weights.append(weight)
             weight.leaves.append(leaf)
         return weight
 
     def _classify(self, path: str, slots: list[Slot]) -> None:
         """Buffers and attributes are state, which stays where it is used, unless they are a layer's weights."""
-        if any(_is_payload(slot, slots) for slot in slots):
-            self.quantized.add(path)
+        scales = [slot for slot in slots if _names_a_scale(slot.name)]
+        for slot in slots:
+            if _is_payload(slot, scales):
+                self.quantized.add(path)
         for slot in slots:
             if slot.kind != "parameter":
                 in_tuple = isinstance(slot.holder(), tuple)
@@ -191,7 +196,7 @@ class Inventory:
         for path, module in self.modules.items():
             if (first := first_paths.setdefault(id(module), path)) != path:
                 aliases[path] = first
-        matrices = [w.value for w in self._weights.values() if isinstance(w.value, Tensor) and len(w.value.shape) > 1]
+        shapes = [weight.value.shape for weight in self._weights.values() if isinstance(weight.value, Tensor)]
         floats = [leaf.tensor.element_size() for leaf in self.leaves if leaf.tensor.is_floating_point()]
         outline = Outline(
             self._children,
@@ -203,7 +208,7 @@ class Inventory:
                 a for p, m in self.modules.items() if "attention" in type(m).__name__.lower() for a in lineage(p)
             ),
             tuple(f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(self.modules[""]).__mro__),
-            statistics.median_low([min(matrix.shape[:2]) for matrix in matrices] or [1]),
+            statistics.median_low([min(shape[0], shape[1]) for shape in shapes if len(shape) > 1] or [1]),
             max(2, statistics.median_low(floats or [2])),
         )
         outline.blocks = structure.find_blocks(outline, self.modules)
@@ -214,40 +219,41 @@ class Inventory:
         tied = False
         for slot in slots:
             for leaf in slot.weight.leaves:
-                users = [other for weight in leaf.weights for other in weight.slots]
-                streams = all(other.streams for other in users if other.path == path)
+                streams = slot.streams
+                if len(leaf.weights) > 1 or len(slot.weight.slots) > 1:
+                    users = [other for weight in leaf.weights for other in weight.slots]
+                    streams = all(other.streams for other in users if other.path == path)
+                    tied |= streams and any(other.path != path and other.module is not slot.module for other in users)
                 parts[leaf.key] = Part(leaf.key, leaf.tensor.nbytes, streams, on_disk(leaf))
-                tied |= streams and any(other.path != path and other.module is not slot.module for other in users)
-        return Unit(path, tuple(parts.values()), tuple(s.name for s in slots if s.owner == path), tied, _needs(slots))
+        return Unit(path, tuple(parts.values()), tuple([s.name for s in slots if s.owner == path]), tied, _needs(slots))
 
 
-def _is_payload(slot: Slot, slots: list[Slot]) -> bool:
-    value, tensor = slot.weight.value, slot.weight.leaves[0].tensor if slot.weight.leaves else None
-    if not formats.is_plain(value) or len(slot.weight.leaves) > 1 or tensor is None:
+def _is_payload(slot: Slot, scales: list[Slot]) -> bool:
+    if len(slot.weight.leaves) != 1 or not formats.is_plain(slot.weight.value):
         return True
+    if not scales or scales == [slot]:
+        return False
+    tensor = slot.weight.leaves[0].tensor
     packed = tensor.dim() > 1 and (
         tensor.element_size() == 1 or not (tensor.is_floating_point() or tensor.is_complex())
     )
-    named = slot.name == "weight" or (packed and slot.kind != "attribute")
-    return named and any(_SCALE_NAME.search(other.name) for other in slots if other is not slot)
+    return slot.name == "weight" or (packed and slot.kind != "attribute")
 
 
 def is_fp8(tensor: Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.element_size() == 1
+    return tensor.element_size() == 1 and tensor.is_floating_point()
 
 
 def is_plain_fp8(slots: list[Slot]) -> bool:
     """Whether a layer has fp8 weights and no scales."""
-    return all(formats.is_plain(slot.weight.value) and not _SCALE_NAME.search(slot.name) for slot in slots) and any(
+    return all(formats.is_plain(slot.weight.value) and not _names_a_scale(slot.name) for slot in slots) and any(
         is_fp8(slot.weight.value) for slot in slots
     )
 
 
 def _needs(slots: list[Slot]) -> frozenset[str]:
     tensors = [leaf.tensor for slot in slots for leaf in slot.weight.leaves]
-    needs = set()
-    if any(getattr(slot.weight.value, "dtype", None) is torch.bfloat16 for slot in slots):
-        needs.add("bf16")
+    needs = {"bf16" for slot in slots if getattr(slot.weight.value, "dtype", None) is torch.bfloat16}
     if any(map(is_fp8, tensors)):
         payload = max(tensors, key=lambda tensor: tensor.nbytes)
         if payload.dtype in (torch.uint8, torch.float4_e2m1fn_x2):  # pairs of fp4, with fp8 block scales

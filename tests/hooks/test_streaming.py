@@ -245,3 +245,15 @@ def test_state_dict_has_true_values_that_can_be_saved(mode, tmp_path):
     assert file.tell() < 2 * weight_bytes(model)
     assert save(model, tmp_path / "again.safetensors").exists()
     assert held() is not None
+
+
+@pytest.mark.cards(3)
+def test_no_thread_visits_a_card_that_was_not_named(monkeypatch):
+    visited, select = set(), torch.accelerator.set_device_index
+    with torch.accelerator.device_index(1), torch.no_grad():
+        monkeypatch.setattr(torch.accelerator, "set_device_index", lambda index: visited.add(index) or select(index))
+        model, x = Toy(), sample(device=B)
+        budgets = dict.fromkeys([B, C], weight_bytes(model) * 2 // 3)
+        with hp.install(model, hp.Replicate({B: 1, C: 1}, budgets=budgets), pin=False):
+            model(x)
+    assert visited == {1, 2}

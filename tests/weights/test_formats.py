@@ -243,8 +243,9 @@ def test_each_step_inside_or_outside_inference_mode(name, inside):
     x = torch.randn(2, WIDTH).to(A)
     # torchao itself cannot transpose, inside inference mode, a weight that was made outside it.
     called = functools.partial(torch.inference_mode, inside[2] and (name != "torchao int8" or inside[0]))
-    with called(), torch.no_grad():  # comfy-kitchen rounds differently in each mode
-        expected = build(name).to(A)(x)
+    unplaced = build(name).to(A)
+    with torch.inference_mode(inside[2] and name == "kitchen fp8"), torch.no_grad():  # it rounds differently there
+        expected = unplaced(x)
     with torch.inference_mode(inside[0]):
         model = build(name)
     before = [(id(parameter), parameter.is_inference()) for parameter in model.parameters()]
