@@ -30,28 +30,28 @@ def machine(seed, gb, flops):
 
 
 def hand_picked(cards, batch, activations, model_bytes):
-    """What an expert would try, knowing the speeds and how much the activations take."""
+    """What an expert would try, knowing the speeds and the activations' size; each with the most flops it can reach."""
     budgets = {name: int(card.memory - 1.2 * activations) for name, card in cards.items()}
     fastest = sorted(cards, key=lambda name: -cards[name].flops)
     for lead in fastest:
         for donors in [[], *([name] for name in fastest if name != lead)]:
-            yield hp.Offload(lead, {**{name: budgets[name] for name in [lead, *donors]}, "cpu": "*"})
-    for team in (team for size in range(2, len(cards) + 1) for team in itertools.combinations(fastest, size)):
+            yield hp.Offload(lead, {**{name: budgets[name] for name in [lead, *donors]}, "cpu": "*"}), cards[lead].flops
+    for team in (team for size in range(len(cards), 1, -1) for team in itertools.combinations(fastest, size)):
         own, speeds = {name: budgets[name] for name in team}, {name: cards[name].flops for name in team}
         ahead = itertools.accumulate(own.values(), initial=0)
         fastest_first = {name: min(own[name], max(0, model_bytes - taken)) for name, taken in zip(team, ahead)}
-        yield hp.Pipeline(fastest_first, budgets=own)
-        yield hp.Pipeline(speeds, budgets=own)
-        yield hp.SequenceParallel(speeds, budgets=own)
         if batch >= len(team):
-            yield hp.Replicate(speeds, budgets=own, per_row=PER_ROW)
+            yield hp.Replicate(speeds, budgets=own, per_row=PER_ROW), sum(speeds.values())
+        yield hp.SequenceParallel(speeds, budgets=own), sum(speeds.values())
+        for shares in (fastest_first, speeds):
+            yield hp.Pipeline(shares, budgets=own), speeds[team[0]]
 
 
 @torch.inference_mode()
-def step(pristine, request, batch, expected):
-    """The third call's time, and the placement that served it."""
+def step(pristine, request, batch, expected, calls):
+    """The last call's time, and the placement that served it."""
     with hp.install(model := copy.deepcopy(pristine), request) as installation:
-        for _ in range(3):
+        for _ in range(calls):
             inputs = common.flux_inputs(installation.placement.where("")[0], batch)
             with vgpu.measure() as reading:
                 output = model(**inputs).sample.cpu()
@@ -72,11 +72,13 @@ def row(seed, pristine):
     cards, batch = machine(seed, model_bytes / MODEL_GB, alone(1)[1].flops["vgpu:0"])
     expected, reading = alone(batch)
     vgpu.configure(*cards.values())
-    seconds, placement = step(pristine, hp.Auto(dict.fromkeys([*cards, "cpu"], "*")), batch, expected)
+    seconds, placement = step(pristine, hp.Auto(dict.fromkeys([*cards, "cpu"], "*")), batch, expected, calls=3)
     best = math.inf, ""
-    for request in hand_picked(cards, batch, reading.peak[0] - model_bytes, model_bytes):
+    for request, flops in hand_picked(cards, batch, reading.peak[0] - model_bytes, model_bytes):
+        if reading.flops["vgpu:0"] / flops >= best[0]:
+            continue
         try:
-            best = min(best, (step(pristine, request, batch, expected)[0], type(request).__name__))
+            best = min(best, (step(pristine, request, batch, expected, calls=2)[0], type(request).__name__))
         except (hp.HookParallelError, torch.OutOfMemoryError):
             gc.collect()
     ratios = seconds / best[0], placement.prediction.seconds / seconds
@@ -89,7 +91,7 @@ def main():
     parser.add_argument("seeds", nargs="*", type=int, default=range(32))
     logging.getLogger("hookparallel").setLevel(logging.ERROR)  # many hand-picked strategies earn a warning
     torch.set_num_threads(1)
-    pristine, ratios = common.flux(), []
+    pristine, ratios = common.flux(double=10, single=20), []
 
     def rows():
         for seed in parser.parse_args().seeds:

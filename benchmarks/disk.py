@@ -23,7 +23,8 @@ import hookparallel as hp
 from benchmarks import common
 
 SIZES = {"full": (64, 2048, 512_000_000), "tenth": (26, 1024, 51_200_000)}  # blocks, width, budget
-TOKENS, STEPS, LOADS = 32, 5, 9
+TOKENS, STEPS, LOADS = 32, 7, 7
+READS = None, "pread", "mmap"
 START_METHOD = "spawn" if os.name == "nt" else "forkserver"
 
 
@@ -111,7 +112,7 @@ def footprint(load, size, path, expected):
 
 @torch.inference_mode()
 def steps(size, path):
-    """For each tool, the median step with the file cached, and evicted. They take turns, to share the machine's noise."""
+    """For each tool, the median step with the file cached, and evicted. They take turns, to share any noise."""
     models, x = {load: build(size) for load in (ours, theirs)}, inputs(size)
     times = {load: ([], []) for load in models}
     for load, model in models.items():
@@ -124,21 +125,23 @@ def steps(size, path):
     return [list(map(statistics.median, found)) for found in times.values()]
 
 
-def load_once(plain, size, path, cold):
-    """A plain read copies each resident tensor out of the file, since a bare get_tensor only maps it."""
+def load_once(backend, size, path, cold):
+    """``install``, or with a backend safetensors on the resident tensors. Its mapping has read nothing until copied."""
     model = build(size)
     table = hp.plan(build(size), request(size))
     resident = [key for key in model.state_dict() if table.where(key.rpartition(".")[0])[1] == "cpu"]
 
     def read():
-        with safetensors.safe_open(path, "pt") as file:
-            return [file.get_tensor(key).clone() for key in resident]
+        with safetensors.safe_open(path, "pt", backend=backend) as file:
+            return [file.get_tensor(key).clone() if backend == "mmap" else file.get_tensor(key) for key in resident]
 
     if cold:
         evict(path.parent)
     else:
-        read()
-    return seconds(read) if plain else seconds(ours, model, size, path)
+        with path.open("rb") as file:
+            while file.read(1 << 20):
+                pass
+    return seconds(read) if backend else seconds(ours, model, size, path)
 
 
 def alone(work, *args):
@@ -158,11 +161,11 @@ def main():
             expected = alone(generate, size, path)
             title = f"{path.stat().st_size / 1e9:.2f} GB under {budget / 1e6:.0f} MB"
             for cold in (False, True):
-                times = [[alone(load_once, plain, size, path, cold) for plain in (0, 1)] for _ in range(LOADS)]
-                loading, reading = map(statistics.median, zip(*times))
-                cells = (f"{figure:.2f}" for figure in (loading, reading, loading / reading))
-                loads.append((title, "evicted" if cold else "cached", *cells))
-                met += [size != "full" or loading <= 1.2 * reading]
+                times = [[alone(load_once, how, size, path, cold) for how in READS] for _ in range(LOADS)]
+                loading, *reading = map(statistics.median, zip(*times))
+                cells = (f"{figure:.2f} ({loading / figure:.2f}x)" for figure in reading)
+                loads.append((title, "evicted" if cold else "cached", f"{loading:.2f}", *cells))
+                met += [size != "full" or loading <= 1.2 * min(reading)]
             times = zip((ours, theirs), alone(steps, size, path))
             found = {load: (*alone(footprint, load, size, path, expected), *step) for load, step in times}
         for name, (peak, *times) in zip(("hookparallel", "accelerate"), found.values()):
@@ -172,7 +175,7 @@ def main():
     common.print_table(
         ("Checkpoint", "", "Memory growth (MB)", "Load (s)", "Cached step (s)", "Evicted step (s)"), rows
     )
-    common.print_table(("Checkpoint", "File", "install (s)", "Plain read (s)", "Ratio"), loads)
+    common.print_table(("Checkpoint", "File", "install (s)", "Plain read (s)", "Map and copy (s)"), loads)
     return int(not all(met))
 
 

@@ -27,7 +27,7 @@ class Bench:
 
     def _skeleton(self):
         with torch.device("meta"):
-            return common.flux(self.sizes, *self.blocks).to(self.dtype)
+            return torch.nn.Module.to(common.flux(self.sizes, *self.blocks), self.dtype)  # diffusers' own warns
 
     def build(self):
         """Drawing twelve billion numbers would take a minute, so each weight is a stretch of one pool."""

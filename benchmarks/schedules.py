@@ -101,8 +101,9 @@ def row(name):
     scenario = SCENARIOS[name]
     ratio, in_ram = run(scenario, lambda model, budget: hp.install(model, scenario.request(budget)))
     roomy = scenario.cards[0][0] > MODEL_GB
+    spare = (scenario.batch - 1) * 0.5 * common.weight_bytes(common.flux()) / MODEL_GB  # it streams whole blocks
     accelerate = [
-        lambda model, budget, to=to: common.with_accelerate(model, A, math.inf if roomy else budget, to)
+        lambda model, budget, to=to: common.with_accelerate(model, A, math.inf if roomy else budget - spare, to)
         for to in ["cpu", B][: len(scenario.cards)]
     ]
     diffusers = [lambda model, _, part=part: common.with_diffusers(model, A, part) for part in (0, 13.5 / MODEL_GB)]

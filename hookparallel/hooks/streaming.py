@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 
@@ -13,6 +14,7 @@ from ..devices import CPU, Moment
 from ..placement.outline import title
 from ..placement.values import DISK
 from ..weights import packing
+from ..weights.checkpoint import Shard
 from ..weights.inventory import Leaf
 from ..weights.packing import Piece
 from .context import Context
@@ -253,10 +255,13 @@ class Streamer:
             links.copy(buffer.staging[stretch], target, non_blocking=overlap)
 
     def _read(self, source: Source, host: Tensor) -> None:
+        reads: dict[Shard, list[tuple[int, Tensor]]] = defaultdict(list)
         for offset, leaf in source.leaves:
             mapped = self._context.residence.mapping_of(leaf.tensor)
             if mapped and mapped.is_clean:
-                mapped.extent.shard.read_into(mapped.extent.offset, host[offset : offset + leaf.tensor.nbytes])
+                reads[mapped.extent.shard].append((mapped.extent.offset, host[offset : offset + leaf.tensor.nbytes]))
                 self._context.links.count(DISK, CPU, leaf.tensor.nbytes)
             elif leaf.tensor.nbytes:
                 self._context.links.overwrite(leaf.tensor, packing.view(host, offset, leaf.tensor))
+        for shard, targets in reads.items():
+            shard.read_all(targets)

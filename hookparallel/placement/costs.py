@@ -14,6 +14,7 @@ from .shares import deal
 from .values import CPU
 
 DEFAULT_TOKENS = 4096  # a one-megapixel image
+_EXCHANGE_LATENCY = 5e-5  # seconds; assumed, not measured
 _CUTS = 64  # places at which a pipeline may be cut
 _SEARCHED_CARDS = 5  # among this many of the fastest, every combination is tried
 
@@ -46,6 +47,10 @@ class Costs:
         sizes = {path: outline.subtree_bytes.get(path, 0) for path in outline.blocks}
         self._bytes = {"": outline.nbytes - sum(sizes.values()), **sizes}
         guess = {path: 2 * workload.tokens * nbytes / outline.itemsize for path, nbytes in self._bytes.items()}
+        attending = outline.attention.intersection(outline.blocks)
+        one_attention = 4 * workload.tokens**2 * outline.width
+        guess.update({path: guess[path] + one_attention for path in attending})
+        self._attention_part = len(attending) * one_attention / max(sum(guess.values()), 1)
         self._flops = {path: workload.flops.get(path, 0.0) for path in guess} if workload.flops else guess
         self._sample_flops = sum(self._flops.values())
         self._activation = workload.batch * workload.tokens * outline.width * outline.itemsize
@@ -121,7 +126,13 @@ class Costs:
         link = min(self.machine.bandwidth(a, b) for a, b in itertools.permutations(team[:_SEARCHED_CARDS], 2))
         # Queries, keys, values and results each cross once; the overlap hides about half of that.
         crossing = max(4 * (speed / total) * (1 - speed / total) for speed in speeds.values()) * self._activation
-        busy = self.workload.batch * self._sample_flops / total + len(self.outline.blocks) * crossing / link / 2
+        exchanging = len(self.outline.blocks) * (crossing / link / 2 + 4 * _EXCHANGE_LATENCY)
+        attending = 1 / total
+        if heads := self.outline.heads:  # they are dealt whole
+            dealt = deal(heads, list(speeds.values()), least=())
+            attending = max(count / heads / speed for count, speed in zip(dealt, speeds.values()))
+        per_flop = (1 - self._attention_part) / total + self._attention_part * attending
+        busy = self.workload.batch * self._sample_flops * per_flop + exchanging
         return self._lanes("tokens", {name: speed / total for name, speed in speeds.items()}, [busy] * len(team))
 
     def _pipelines(self) -> Iterator[Strategy]:

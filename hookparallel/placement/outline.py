@@ -51,6 +51,7 @@ class Outline:
     classes: tuple[str, ...] = ()  # the root's class and its bases
     width: int = 1  # the typical hidden size
     itemsize: int = 2  # of an activation
+    heads: int | None = None  # of its attention, if the modules say
 
     @cached_property
     def own_bytes(self) -> dict[str, int]:

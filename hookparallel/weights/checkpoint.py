@@ -10,6 +10,7 @@ import mmap
 import os
 import queue
 import weakref
+from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -95,29 +96,44 @@ class Shard:
         )
 
     def read_into(self, offset: int, target: torch.Tensor) -> None:
-        """Fill a contiguous CPU tensor. Unlike touching a mapping, a read survives a file that has shrunk."""
-        buffer = memoryview((ctypes.c_char * target.nbytes).from_address(target.data_ptr())).cast("B")
-        step = max(-(-len(buffer) // self._readers), _SMALLEST_SHARE)
-        # One thread cannot copy as fast as the file cache or an NVMe drive delivers.
+        self.read_all([(offset, target)])
+
+    def read_all(self, targets: Iterable[tuple[int, torch.Tensor]]) -> None:
+        """Fill contiguous CPU tensors from offsets. Unlike touching a mapping, a read survives a file that has shrunk.
+
+        One thread cannot copy as fast as the file cache or an NVMe drive delivers. Each gets a run in the file's order,
+        which the system then reads ahead of.
+        """
+        pending = sorted(targets, key=lambda pair: pair[0])
+        quota = max(-(-sum(target.nbytes for _, target in pending) // self._readers), _SMALLEST_SHARE)
+        runs: list[list[tuple[int, memoryview]]] = [[] for _ in range(self._readers)]
+        dealt = 0
+        for offset, target in pending:
+            buffer = memoryview((ctypes.c_char * target.nbytes).from_address(target.data_ptr())).cast("B")
+            while part := buffer[: quota - dealt % quota]:
+                runs[dealt // quota].append((offset, part))
+                offset, dealt, buffer = offset + len(part), dealt + len(part), buffer[len(part) :]
         with ThreadPoolExecutor(self._readers, "hookparallel reads") as pool:
-            rest = [
-                pool.submit(self._read, offset + at, buffer[at : at + step]) for at in range(step, len(buffer), step)
-            ]
-            complete = [self._read(offset, buffer[:step]), *(part.result() for part in rest)]
-        if not all(complete) or not self.is_intact():
+            others = [pool.submit(self._read, run) for run in runs[1:] if run]
+            self._read(runs[0])
+        for other in others:
+            other.result()
+        if not self.is_intact():
             raise self._changed()
 
-    def _read(self, offset: int, buffer: memoryview) -> bool:
+    def _read(self, run: list[tuple[int, memoryview]]) -> None:
         file = self._idle.get()
         try:
-            file.seek(offset)
-            while buffer and (count := file.readinto(buffer)):
-                buffer = buffer[count:]
+            for offset, buffer in run:
+                file.seek(offset)
+                while buffer and (count := file.readinto(buffer)):
+                    buffer = buffer[count:]
+                if buffer:
+                    raise self._changed()
         except OSError as error:
             raise HookParallelError(f"Cannot read {quoted(str(self.path))}: {error}. Check the drive.") from error
         finally:
             self._idle.put(file)
-        return not buffer
 
     def map(self) -> mmap.mmap:
         """A private mapping: edits never reach the file."""

@@ -198,18 +198,19 @@ class Inventory:
                 aliases[path] = first
         shapes = [weight.value.shape for weight in self._weights.values() if isinstance(weight.value, Tensor)]
         floats = [leaf.tensor.element_size() for leaf in self.leaves if leaf.tensor.is_floating_point()]
+        attention = {path: m for path, m in self.modules.items() if structure.is_attention(path, m)}
+        heads = [vars(module).get(name) for module in attention.values() for name in ("heads", "num_heads")]
         outline = Outline(
             self._children,
             {path: self._unit(path, slots, on_disk) for path, slots in self.slots.items()},
             [],
             frozenset(path for path, module in self.modules.items() if path and structure.is_container(module)),
             aliases,
-            frozenset(
-                a for p, m in self.modules.items() if "attention" in type(m).__name__.lower() for a in lineage(p)
-            ),
+            frozenset(above for path in attention for above in lineage(path)),
             tuple(f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(self.modules[""]).__mro__),
             statistics.median_low([min(shape[0], shape[1]) for shape in shapes if len(shape) > 1] or [1]),
             max(2, statistics.median_low(floats or [2])),
+            max((count for count in heads if type(count) is int and count > 0), default=None),
         )
         outline.blocks = structure.find_blocks(outline, self.modules)
         return outline

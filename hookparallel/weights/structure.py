@@ -16,6 +16,11 @@ def is_container(module: nn.Module) -> bool:
     return isinstance(module, _LISTS) or (type(module).forward is nn.Module.forward and "forward" not in vars(module))
 
 
+def is_attention(path: str, module: nn.Module) -> bool:
+    """A model that was made from a checkpoint's header has only its paths."""
+    return "attention" in type(module).__name__.lower() or path.endswith(("attn", "attention"))
+
+
 def find_blocks(outline: Outline, modules: Mapping[str, nn.Module]) -> list[str]:
     sizes, tree = outline.subtree_bytes, _Tree(outline, modules)
     lists = list(tree.lists_below("")) if sizes else []

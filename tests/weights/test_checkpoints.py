@@ -216,3 +216,13 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "stderr", terminal := Terminal())
     hp.install(empty(), MIXED, weights=save(Toy(), tmp_path / "model.safetensors"))
     assert "Loading weights" in terminal.getvalue()
+
+
+@pytest.mark.parametrize("cores", [1, 2, 3, 8])
+def test_reads_that_threads_share_give_the_same_bytes(cores, tmp_path, monkeypatch):
+    monkeypatch.setattr("hookparallel.weights.checkpoint._SMALLEST_SHARE", 100)
+    monkeypatch.setattr("os.cpu_count", lambda: cores)
+    model, x = Toy(), sample()
+    expected, path = reference(model, x), save(model, tmp_path / "model.safetensors")
+    hp.install(model.to("meta"), {"": A, "blocks.1-4": {"store": "disk"}}, weights=path)
+    assert_same(model(x).detach(), expected)
