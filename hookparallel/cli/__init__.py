@@ -10,10 +10,7 @@ import typer
 
 from ..errors import HookParallelError
 from ..placement.printing import printable
-from . import demo as demo_command
-from . import diagnosis
-from . import doctor as doctor_command
-from . import plan as plan_command
+from . import demo, diagnosis, doctor, plan
 from .result import Result
 
 app = typer.Typer(
@@ -35,23 +32,23 @@ def _run(command: Callable[[], Result], as_json: bool) -> None:
     raise typer.Exit(0 if result.ok else 1)
 
 
-@app.command()
-def demo(
+@app.command("demo")
+def _demo(
     timeline: Annotated[Path | None, typer.Option(help="Write one step's timeline here, for Perfetto.")] = None,
     as_json: _Json = False,
 ) -> None:
     """Place a built-in model on this machine, and check its output against the unplaced one."""
-    _run(lambda: demo_command.run(timeline), as_json)
+    _run(lambda: demo.run(timeline), as_json)
 
 
-@app.command()
-def doctor(as_json: _Json = False) -> None:
+@app.command("doctor")
+def _doctor(as_json: _Json = False) -> None:
     """Measure the devices and links, and test each mode on them. Attach the output to a bug report."""
-    _run(doctor_command.run, as_json)
+    _run(doctor.run, as_json)
 
 
-@app.command()
-def plan(
+@app.command("plan")
+def _plan(
     checkpoint: Annotated[Path, typer.Argument(help="A safetensors file, index or folder. Only its header is read.")],
     placement: Annotated[str, typer.Option(help="'auto', an allocation string or a placement file.")] = "auto",
     machine: Annotated[Path | None, typer.Option(help="A JSON file that describes another machine.")] = None,
@@ -62,11 +59,11 @@ def plan(
     as_json: _Json = False,
 ) -> None:
     """Show where a checkpoint's weights would go, and the predicted step time."""
-    _run(lambda: plan_command.run(checkpoint, placement, machine, batch, tokens, prefix, save), as_json)
+    _run(lambda: plan.run(checkpoint, placement, machine, batch, tokens, prefix, save), as_json)
 
 
-@app.command()
-def report(
+@app.command("report")
+def _report(
     log: Annotated[Path, typer.Argument(help="An event log, written by log= or HOOKPARALLEL_LOG.")],
     as_json: _Json = False,
 ) -> None:
