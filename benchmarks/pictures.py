@@ -57,7 +57,7 @@ def draw_timeline(folder):
     vgpu.configure(*[vgpu.Card(1e9, 1e8, 1.5e6)] * 2)
     with hp.install(model, hp.Replicate(dict.fromkeys(budgets, 1), budgets=budgets)) as installation:
         model(**inputs)
-        with installation.timeline(folder / "step.json"):
+        with vgpu.measure(), installation.timeline(folder / "step.json"):  # every thread's clock starts at zero
             model(**inputs)
     events = json.loads((folder / "step.json").read_text())["traceEvents"]
     cards = {event["pid"]: event["args"]["name"] for event in events if event["name"] == "process_name"}

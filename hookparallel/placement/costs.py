@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import itertools
 import math
+import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from .machine import Machine
 from .outline import Outline
@@ -41,6 +42,40 @@ class Strategy:
     stream_seconds: float = 0.0
 
 
+class _Stage(NamedTuple):
+    seconds: float  # infinite if the weights do not fit
+    computing: float
+    streaming: float
+    store: str  # the slowest one that it streams from
+
+
+class _Blocks(NamedTuple):
+    number: int
+    nbytes: int
+    flops: float
+
+
+def _running_sums(blocks: Sequence[_Blocks]) -> list[list[_Blocks]]:
+    """For each kind of block, smallest first, the totals up to each position. A kind is a size, within about 40%."""
+    kinds = [(block.nbytes**2).bit_length() for block in blocks]
+    sums = {kind: [_Blocks(0, 0, 0.0)] for kind in sorted(set(kinds))}
+    for own, block in zip(kinds, blocks):
+        for kind, totals in sums.items():
+            totals.append(_Blocks(*map(operator.add, totals[-1], block)) if kind == own else totals[-1])
+    return list(sums.values())
+
+
+def _slices(kinds: Sequence[_Blocks], overflow: float) -> list[float]:
+    """The bytes that each kind streams: an equal slice of every block, which also makes room for two buffers."""
+    sharing, cap = sum(kind.number for kind in kinds) - 2, math.inf
+    for kind in kinds:
+        if sharing > 0 and overflow / sharing <= kind.nbytes / kind.number:
+            cap = overflow / sharing
+            break
+        overflow, sharing = overflow - kind.nbytes, sharing - kind.number
+    return [min(kind.nbytes, cap * kind.number) for kind in kinds]
+
+
 class Costs:
     def __init__(self, outline: Outline, machine: Machine, budgets: Mapping[str, int], workload: Workload) -> None:
         self.outline, self.machine, self.budgets, self.workload = outline, machine, budgets, workload
@@ -53,12 +88,13 @@ class Costs:
         self._attention_part = len(attending) * one_attention / max(sum(guess.values()), 1)
         self._flops = {path: workload.flops.get(path, 0.0) for path in guess} if workload.flops else guess
         self._sample_flops = sum(self._flops.values())
+        self._sums = _running_sums([_Blocks(1, self._bytes[path], self._flops[path]) for path in outline.blocks])
         self._activation = workload.batch * workload.tokens * outline.width * outline.itemsize
         self._cards = sorted((n for n in budgets if n in machine.cards), key=lambda name: -machine[name].flops)
 
     def strategies(self, has_token_plan: bool) -> Iterator[Strategy]:
         for name in [n for n in self.budgets if n in self._cards] or [CPU]:
-            yield self._lanes("single", {name: 1}, [self._seconds(name, self.workload.batch)])
+            yield self._lanes("single", {name: self.workload.batch})
         yield from self._pipelines()
         for team in self._teams():
             if "batch" not in self.workload.unsplittable and len(team) <= self.workload.batch:
@@ -72,43 +108,47 @@ class Costs:
         stores = [name for name in self.budgets if name not in busy]
         return sorted(stores, key=lambda name: -self.machine.bandwidth(name, lead) * (1.05 if name == CPU else 1))
 
-    def _seconds(self, device: str, samples: float) -> float:
-        return samples * self._sample_flops / self.machine[device].flops
-
-    def _streaming(self, device: str, nbytes: int, blocks: int, stores: Sequence[str]) -> tuple[float, str]:
-        """The time that a device's link is busy, and its slowest store. Infinite if the weights do not fit."""
-        overflow: float = nbytes - self.budgets[device]
+    def _stage(self, device: str, samples: float, stores: Sequence[str], start: int, end: int) -> _Stage:
+        """One device runs a stretch of the blocks. Whoever has the first also runs what is in no block."""
+        kinds = [_Blocks(*map(operator.sub, sums[end], sums[start])) for sums in self._sums if sums[end] > sums[start]]
+        rest = _Blocks(0, 0, 0.0) if start else _Blocks(0, self._bytes[""], self._flops[""])
+        pace = samples / self.machine[device].flops
+        computing = pace * (rest.flops + sum(kind.flops for kind in kinds))
+        overflow = rest.nbytes + sum(kind.nbytes for kind in kinds) - self.budgets[device]
         if overflow <= 0:
-            return 0.0, ""
-        overflow += min(2 * overflow / max(blocks - 2, 1), self.budgets[device])  # what the buffers displace
-        seconds = 0.0
+            return _Stage(computing, computing, 0.0, "")
+        slices = _slices(kinds, overflow)
+        left = streamed = max(overflow, min(sum(slices), overflow + self.budgets[device]))
+        streaming = 0.0
         for store in stores:
-            taken = min(overflow, self.budgets[store])
-            seconds += taken / self.machine.bandwidth(store, device)
-            if (overflow := overflow - taken) <= 0:
-                return seconds, store
-        return math.inf, ""
-
-    @staticmethod
-    def _overlapped(computing: float, streaming: float, blocks: int) -> float:
-        """The longer of the two, and one block's worth of the shorter, which nothing hides."""
-        return max(computing, streaming) + min(computing, streaming) / max(blocks, 1)
+            taken = min(left, self.budgets[store])
+            streaming += taken / self.machine.bandwidth(store, device)
+            if (left := left - taken) <= 0:
+                break
+        else:
+            return _Stage(math.inf, computing, math.inf, "")
+        # A copy hides only behind the block before it, so large blocks may wait for the link while small ones do not.
+        overlapped = sum(max(pace * kind.flops, streaming * part / streamed) for kind, part in zip(kinds, slices))
+        unhidden = min(computing, streaming) / max(end - start, 1)
+        return _Stage(max(overlapped, computing, streaming) + unhidden, computing, streaming, store)
 
     def _lanes(
-        self, kind: Literal["single", "batch", "tokens"], shares: Mapping[str, float], computing: Sequence[float]
+        self, kind: Literal["single", "batch", "tokens"], shares: Mapping[str, float], busy: float | None = None
     ) -> Strategy:
-        blocks, stores = len(self.outline.blocks), self.stores_for(shares)
+        """Each lane computes its share of the samples, or else is ``busy`` for so long with tokens."""
         lanes = []
-        for device, busy in zip(shares, computing):
-            streaming, store = self._streaming(device, self.outline.nbytes, blocks, stores)
-            limit = f"copies from {store} to {device}" if streaming > busy else f"computing on {device}"
-            # An exchange queues behind the weights on the same link, so there the two add up.
-            seconds = busy + streaming if kind == "tokens" else self._overlapped(busy, streaming, blocks)
-            lanes.append((seconds, limit, streaming, store))
-        seconds, limit, streaming, _ = max(lanes)
+        for device, samples in shares.items():
+            stage = self._stage(device, samples, self.stores_for(shares), 0, len(self.outline.blocks))
+            if busy is not None:  # an exchange queues behind the weights on the same link, so the two add up
+                stage = stage._replace(seconds=busy + stage.streaming, computing=busy)
+            waits = stage.streaming > stage.computing
+            lanes.append((stage, f"copies from {stage.store} to {device}" if waits else f"computing on {device}"))
+        slowest, limit = max(lanes)
         name = {"single": "{} alone", "batch": "a batch split over {}", "tokens": "a token split over {}"}[kind]
-        source = next((f", streaming from {store}" for *_, store in lanes if store), "")
-        return Strategy(name.format(" and ".join(shares)) + source, seconds, limit, kind, shares, {}, streaming)
+        source = next((f", streaming from {stage.store}" for stage, _ in lanes if stage.store), "")
+        return Strategy(
+            name.format(" and ".join(shares)) + source, slowest.seconds, limit, kind, shares, {}, slowest.streaming
+        )
 
     def _teams(self) -> list[tuple[str, ...]]:
         searched = self._cards[:_SEARCHED_CARDS]
@@ -118,7 +158,7 @@ class Costs:
     def _batch_split(self, team: Sequence[str]) -> Iterator[Strategy]:
         rows = deal(self.workload.batch, [self.machine[name].flops for name in team])
         if all(rows):
-            yield self._lanes("batch", dict(zip(team, rows)), [self._seconds(*lane) for lane in zip(team, rows)])
+            yield self._lanes("batch", dict(zip(team, rows)))
 
     def token_split(self, team: Sequence[str]) -> Strategy:
         speeds = {name: self.machine[name].flops for name in team}
@@ -133,7 +173,7 @@ class Costs:
             attending = max(count / heads / speed for count, speed in zip(dealt, speeds.values()))
         per_flop = (1 - self._attention_part) / total + self._attention_part * attending
         busy = self.workload.batch * self._sample_flops * per_flop + exchanging
-        return self._lanes("tokens", {name: speed / total for name, speed in speeds.items()}, [busy] * len(team))
+        return self._lanes("tokens", {name: speed / total for name, speed in speeds.items()}, busy)
 
     def _pipelines(self) -> Iterator[Strategy]:
         """The best order and cuts for each set of cards, by dynamic programming over (cards used, blocks done)."""
@@ -141,16 +181,11 @@ class Costs:
         if len(cards) < 2 or not blocks:
             return
         cuts = sorted({round(len(blocks) * step / _CUTS) for step in range(_CUTS + 1)})
-        sizes = [0, *itertools.accumulate(self._bytes[path] for path in blocks)]
-        flops = [0.0, *itertools.accumulate(self._flops[path] for path in blocks)]
         stores = self.stores_for(self._cards)
 
         def stage(card: str, start: int, end: int) -> tuple[float, float]:
-            nbytes = sizes[end] - sizes[start] + (0 if start else self._bytes[""])
-            work = (flops[end] - flops[start] + (0 if start else self._flops[""])) * self.workload.batch
-            streaming, _ = self._streaming(card, nbytes, end - start, stores)
-            handover = 2 * self._activation / self.machine[card].link if start else 0.0
-            return self._overlapped(work / self.machine[card].flops, streaming, end - start) + handover, streaming
+            found = self._stage(card, self.workload.batch, stores, start, end)
+            return found.seconds + (2 * self._activation / self.machine[card].link if start else 0.0), found.streaming
 
         times = {(card, *span): stage(card, *span) for card in cards for span in itertools.combinations(cuts, 2)}
         Route = tuple[float, tuple[tuple[str, int, int], ...]]
