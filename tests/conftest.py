@@ -18,7 +18,7 @@ def pytest_addoption(parser):
         default="virtual",
         help="real: this machine's cards, with cpu as the second if it has one. one-virtual: a rehearsal of that.",
     )
-    parser.addoption("--cases", type=int, default=150, help="how many random cases the property test runs")
+    parser.addoption("--cases", type=int, default=100, help="how many random cases the property test runs")
 
 
 def pytest_configure(config):

@@ -206,6 +206,7 @@ def write(model, path):
 @pytest.mark.parametrize(
     ("name", "mode"), [pair for pair in itertools.product(LAYERS, RESTING) if pair[1] != "disk" or pair[0] in IN_FILES]
 )
+@torch.compiler.set_stance("force_eager")  # bitsandbytes would compile its fallback kernels, for a minute
 def test_each_format_gives_the_same_bits(name, mode, tmp_path):
     model, x = build(name), torch.randn(2, WIDTH).to(A)
     expected, options = expected_of(name, x), {}
