@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from . import devices, trees
-from .errors import DoesNotFit
+from .errors import DoesNotFit, HookParallelError
 from .hooks.arguments import as_call, by_name
 from .hooks.gate import Call, Gate
 from .hooks.guard import Hooks, forget_compiled_code
@@ -121,6 +121,10 @@ class Director:
         return runtime and runtime.lead.enter(module, args, kwargs)
 
     def _begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if torch._C._are_functorch_transforms_active():
+            raise HookParallelError(
+                "A placed model cannot run under vmap, jvp or grad. Call hp.uninstall(model) first."
+            )
         self.catch_up()
         arguments = by_name(module, args, kwargs)
         if module is self.model:
@@ -187,7 +191,8 @@ class Director:
         none_ran = runtime.lead.entries - self._blocks_before < min(2, len(runtime.lead.sites))
         if self._complete_calls > 1 and not none_ran:
             return
-        silent = [site for site in runtime.lead.sites.values() if site.is_block and (none_ran or not site.calls)]
+        blocks = [site for site in runtime.lead.sites.values() if site.is_block]
+        silent = [site for site in blocks if none_ran or not (site.calls or site.path in self.placer.ran)]
         if silent:
             self.context.events.emit("hook_never_fired", once=True, count=len(silent), block=title(silent[0].path))
         if none_ran:

@@ -14,7 +14,7 @@ from typing import Any
 import structlog
 import wrapt
 
-from .errors import HookParallelError
+from .errors import HookParallelError, quoted
 
 Event = dict[str, Any]
 LOG_VARIABLE = "HOOKPARALLEL_LOG"
@@ -129,6 +129,8 @@ class Events:
         strict: bool = False,
         log: str | os.PathLike[str] | None = None,
     ) -> None:
+        if on_event is not None and not callable(on_event):
+            raise HookParallelError(f"on_event is {quoted(on_event)}. Give a function, such as a list's append.")
         self.strict = strict
         self.problems: list[Event] = []
         self._on_event = on_event

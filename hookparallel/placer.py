@@ -32,6 +32,7 @@ class Placer:
         self.runtime: Runtime | None = None
         self._before_load: tuple[Inventory, dict[Leaf, torch.Tensor], Origins, Checkpoint | None] | None = None
         self.block_calls: Counter[str] = Counter()  # by device, under earlier runtimes
+        self.ran: set[str] = set()  # the blocks that ran under those
 
     def outline(self, inventory: Inventory, loading: Mapping[Leaf, Extent] | None = None) -> Outline:
         find = loading.get if loading else self.context.residence.origins.extent
@@ -49,6 +50,7 @@ class Placer:
         runtime, self.runtime = self.runtime, None
         if runtime:
             self.block_calls += block_calls(runtime)
+            self.ran.update(site.path for site in runtime.lead.sites.values() if site.calls)
             runtime.close()
 
     def load(self, placement: Placement, checkpoint: Checkpoint, prefix: str | None) -> None:

@@ -9,7 +9,7 @@ import gc
 import math
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -53,8 +53,7 @@ def require_module(model: object) -> nn.Module:
             f"A torch.nn.Module is needed, not {type(model).__name__}. For a pipeline pass its model, such as "
             "pipe.transformer; in ComfyUI use hookparallel.comfy.place."
         )
-    inner = model._modules.get("_orig_mod")
-    return model if inner is None else inner
+    return cast(nn.Module, model._orig_mod) if "_orig_mod" in model._modules else model
 
 
 def refuse_other_offloaders(inventory: Inventory) -> None:

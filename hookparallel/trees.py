@@ -14,6 +14,7 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from .errors import HookParallelError
 
@@ -37,7 +38,7 @@ def _classify(cls: type) -> Kind:
     for bases, kind in _KINDS:
         if issubclass(cls, bases):
             return kind
-    if issubclass(cls, (types.SimpleNamespace, argparse.Namespace)):
+    if issubclass(cls, (types.SimpleNamespace, argparse.Namespace, Distribution)):
         return OBJECT
     # Code and libraries' machinery lead to the whole process, not to a call's data.
     is_machinery = cls.__module__.partition(".")[0] in _MACHINERY or issubclass(

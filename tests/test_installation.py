@@ -259,3 +259,28 @@ assert not logging.getLogger().handlers and not structlog.is_configured()
     assert "allocation_suspect" in result.stderr
     assert "planned" not in result.stderr
     assert not result.stdout
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning")
+def test_what_hooks_cannot_serve_is_refused_by_name():
+    scripted, model = torch.jit.script(torch.nn.Linear(2, 2)), Toy()
+    for subject in (scripted, torch.nn.Sequential(scripted)):
+        with pytest.raises(hp.HookParallelError, match="TorchScript"):
+            hp.install(subject, A)
+    with pytest.raises(hp.HookParallelError, match="Pass weights="):
+        hp.install(model, hp.Offload(A, {A: weight_bytes(model) // 2, "disk": "*"}))
+    with pytest.raises(hp.HookParallelError, match="on_event"):
+        hp.install(model, A, on_event=[])
+    with hp.install(model, hp.Pipeline({A: 1, B: 1})):
+        with pytest.raises(hp.HookParallelError, match="vmap"):
+            torch.vmap(model)(sample())
+        assert model(sample()).shape == sample().shape
+
+
+def test_blocks_that_ran_before_a_new_plan_count_as_fired(events):
+    model = Toy(body=lambda m, x: m.blocks[2](m.blocks[1](x)), count=3)
+    hp.install(model, hp.Auto({A: weight_bytes(model) * 2, "cpu": "*"}), on_event=events)
+    model.blocks[0](sample())  # as generate() calls an encoder
+    model.blocks[0].up.weight = torch.nn.Parameter(model.blocks[0].up.weight.clone())
+    model(sample())
+    assert events.named("weights_changed") and not events.warnings

@@ -93,3 +93,20 @@ def test_a_real_checkpoint_generates_the_same_tokens(smol, device, placement, ho
     assert held[holder]["weight_bytes"] > 100e6
     assert device != "cpu" or held["cpu"]["weight_bytes"] + held["cpu"]["buffer_bytes"] <= 100e6
     assert model.lm_head.weight is model.model.embed_tokens.weight
+
+
+def test_a_preallocated_cache_follows_its_blocks():
+    from transformers import StaticCache
+
+    model, inputs = models.llama(2)
+    config, inputs = model.config, to(A, inputs)
+
+    def cache():
+        made = StaticCache(config, max_cache_len=32)
+        made.early_initialization(2, config.num_key_value_heads, config.head_dim, torch.float32, torch.device(A))
+        return made
+
+    expected = reference(model, inputs["input_ids"], past_key_values=cache()).logits
+    place("pipeline", model)
+    with torch.no_grad():
+        assert_same(model(inputs["input_ids"], past_key_values=cache()).logits, expected)

@@ -34,11 +34,11 @@ class ComfyRows(Rows):
     def is_uniform(self, path: trees.Path) -> bool:
         return path[0] in ("timestep", "timesteps")  # LTX-2 takes their maximum over the batch
 
-    def _per_row(self, arguments: Arguments) -> Iterator[tuple[trees.Path, Any]]:
-        return ((path, node) for path, node in super()._per_row(arguments) if path[0] != OPTIONS)
+    def data(self, arguments: Arguments) -> Iterator[tuple[trees.Path, Any]]:
+        return ((path, node) for path, node in super().data(arguments) if path[0] != OPTIONS)
 
     def batch(self, arguments: Arguments) -> int:
-        return next((len(node) for _, node in self._per_row(arguments) if isinstance(node, Tensor) and node.dim()), 1)
+        return next((len(node) for _, node in self.data(arguments) if isinstance(node, Tensor) and node.dim()), 1)
 
     def obstacle(self, arguments: Arguments) -> str | None:
         options = arguments.get(OPTIONS) or {}

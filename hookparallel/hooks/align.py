@@ -54,6 +54,8 @@ class Aligner(HookMode):
             result = _on_device(operands[0].device, function, args, kwargs)
         else:
             result = function(*args, **kwargs)
+        if (name == "cpu" or (name == "to" and _names_cpu(args[1:], kwargs))) and self.is_live():
+            self._mover.staying[id(result)] = result
         if written and self._mover.has_copies and self.is_live():
             self._mover.reconcile(written, surely=True)
         return result
@@ -97,6 +99,11 @@ class Aligner(HookMode):
         if target is None and name == "to":
             return args
         return (*args[:position], source.cpu(), *args[position + 1 :])
+
+
+def _names_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """In words, as opposed to the device of a weight that rests there."""
+    return any(type(value) is str and value == "cpu" for value in (*args, *kwargs.values()))
 
 
 def _operands(values: Any, found: list[Tensor]) -> list[Tensor]:

@@ -90,7 +90,7 @@ class BatchSplit(Splitter):
     def _verdict(self, arguments: Arguments, positional: int, shapes: object, counts: list[int]) -> Verdict:
         if self.rows.declared:
             return Verdict(next(self.rows.candidates(arguments, sum(counts))))
-        key = "batch", shapes, tuple(counts), self.model.training
+        key = "batch", shapes, tuple(counts), self.model.training, frozenset(self.context.settings.items())
         verdict = self.context.verdicts.get(key)
         if verdict is None:
             with as_a_trial():
@@ -109,6 +109,11 @@ class BatchSplit(Splitter):
         flight = self._flight
         if flight is None:
             return output
+        # An argument that the model returns is about to hold the whole batch again.
+        given = {id(container) for container, *_ in flight.swaps}
+        returned = [(path, node) for path, node in trees.walk(output) if id(node) in given] if given else []
+        if returned:
+            output = trees.map_tensors(output, lambda tensor: tensor, fresh=True)
         trees.unswap(flight.swaps)
         self.observer(None)
         if error:
@@ -139,6 +144,8 @@ class BatchSplit(Splitter):
                     if not copy.is_inference() and copy._version != version:
                         self.context.links.overwrite(copy, original)
         joined = join(parts, counts, flight.verdict.axes)
+        for path, node in [] if self.rows.declared else returned:  # the check has shown that nothing is stored in it
+            joined = trees.put_at(joined, path, node) if path else node
         return refusing_backward(joined) if torch.is_grad_enabled() else joined
 
     def _redo(self, flight: _Flight, replica: Replica, rows: slice) -> list[tuple[Any, int]]:

@@ -13,6 +13,7 @@ from ..devices import CPU
 from ..errors import summary
 from ..links import Links
 from ..placement.shares import ranges
+from ..weights.inventory import attributes
 from . import compare
 from .arguments import Arguments
 from .mirror import preserving
@@ -36,7 +37,8 @@ class _Outcome:
 
     output: Any
     state: list[Tensor]
-    edited: dict[trees.Path, Tensor]  # arguments that it edited in place
+    kept: dict[str, Tensor]  # what it assigned to attributes and buffers
+    edited: dict[trees.Path, Any]  # arguments that it edited in place, and numbers that it wrote into them
     wrote: trees.Path | None  # where in the arguments it stored a tensor
 
 
@@ -72,7 +74,9 @@ class BatchCheck:
                 joined = join(outputs, [count for count in counts if count], axes)
                 problem = compare.difference(whole.output, joined, allowed) or _side_effect(whole, parts, cuts, allowed)
             except Exception as error:
-                problem = str(error) if isinstance(error, Unjoinable) else f"a share fails with {summary(error)}"
+                problem = (
+                    str(error).rstrip(".") if isinstance(error, Unjoinable) else f"a share fails with {summary(error)}"
+                )
             if problem is None:
                 return Verdict(cuts, axes, conclusive=conclusive)
             problems.append(problem)
@@ -91,6 +95,7 @@ class BatchCheck:
         given = {path: (node, node._version) for path, node in trees.walk(received) if type(node) is Tensor}
         known = {id(tensor) for tensor in trees.tensors(received)}
         held = trees.tensors(received)  # so that no id is reused
+        values, assigned = dict(self._rows.data(received)), _assignable(replica)
         with replica.on_stream(), preserving(replica.modules[""], self._links) as backups:
             replica.start(received, self._positional)
             output, error = replica.finish()
@@ -100,17 +105,35 @@ class BatchCheck:
             outcome = _Outcome(
                 trees.map_tensors(output, lambda tensor: self._links.move(tensor, CPU)),
                 [self._links.move(tensor, CPU) for tensor, _ in backups],
-                {path: tensor.cpu() for path, (tensor, version) in given.items() if tensor._version != version},
+                {name: t.cpu() for name, t in _assignable(replica).items() if t is not assigned.get(name)},
+                {path: tensor.cpu() for path, (tensor, version) in given.items() if tensor._version != version}
+                | {
+                    path: node
+                    for path, node in self._rows.data(received)
+                    if isinstance(node, (str, int, float)) and node is not values.get(path)
+                },
                 next(wrote, None),
             )
         del held
         return outcome
 
 
+def _assignable(replica: Replica) -> dict[str, Tensor]:
+    return {
+        trees.dotted((path, *route)).lstrip("."): value
+        for path, module in replica.modules.items()
+        for route, value in [*attributes(module), *(((name,), buffer) for name, buffer in module._buffers.items())]
+        if type(value) is Tensor
+    }
+
+
 def _side_effect(whole: _Outcome, parts: list[_Outcome], cuts: Cuts, allowed: float) -> str | None:
     """Only the model's own share updates its buffers and shared arguments, so they must not depend on the rows."""
     if compare.difference(whole.state, parts[0].state, allowed):
         return "the model updates a buffer from the whole batch"
+    for name, tensor in whole.kept.items():
+        if compare.difference(tensor, parts[0].kept.get(name), allowed):
+            return f"the model keeps {name}, which it computes from the whole batch"
     for path, tensor in whole.edited.items():
         if path not in cuts and compare.difference(tensor, parts[0].edited.get(path), allowed):
             return f"the model edits {trees.dotted(path)} from the whole batch"

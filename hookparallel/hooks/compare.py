@@ -39,12 +39,12 @@ def difference(expected: Any, actual: Any, allowed: float) -> str | None:
             error = _relative_error(want, got)
             if not error <= max(allowed, _TOLERANCES.get(want.dtype, 0)):
                 return f"{name} differs by {error:.1e} of its size"
-        elif isinstance(want, (str, int, float)) and not _same_value(want, got, allowed):
+        elif isinstance(want, (str, int, float, torch.Size)) and not _same_value(want, got, allowed):
             return f"{name} differs"
     return None
 
 
-def _same_value(want: str | float, got: Any, allowed: float) -> bool:
+def _same_value(want: object, got: Any, allowed: float) -> bool:
     return (
         math.isclose(want, got, rel_tol=allowed) if isinstance(want, float) and isinstance(got, float) else want == got
     )

@@ -17,6 +17,7 @@ from ..devices import CPU, Moment
 from ..errors import HookParallelError
 from ..placement.layout import Layout
 from ..placement.outline import title
+from ..placement.values import DISK
 from ..weights.inventory import Inventory
 from .align import Aligner
 from .arguments import by_name
@@ -79,7 +80,7 @@ class Lane:
         self.borrows = bool(streamed or self.copied)
         self._aligns = self.borrows or len(self.computing) > 1
         self._aligns_in_blocks = False
-        self._mover = Mover(context.links)
+        self._mover = Mover(context.links, weights_in_ram=not {"cpu", DISK}.isdisjoint(layout.homes.values()))
         borrowed = {id(weight.value) for loan in streamed for weight in loan.weights}
         self._aligner = Aligner(self._in_call, self._mover, context.links, context.events, self.computing, borrowed)
         self._starts_in_ram = any(parameter.is_cpu for parameter in itertools.islice(self.root.module.parameters(), 1))
@@ -151,7 +152,12 @@ class Lane:
             frame.start = devices.now(site.device, timed=True)
         site.calls += 1
         self.entries += 1
-        frame.aligns = visit.needs_aligning or self._aligns_in_blocks or (site.encloses and self._aligns)
+        frame.aligns = (
+            visit.needs_aligning
+            or self._aligns_in_blocks
+            or (site.encloses and self._aligns)
+            or ("forward" in module.__dict__ and len(self.computing) > 1 and not _is_compiled(module))
+        )
         self._aligner.focus = site.device
         if frame.aligns:
             self._aligner.switch(True)
@@ -241,6 +247,11 @@ class Lane:
             site.copied, site.streamed, site.quantized = [], None, []
         self.sites, self.copied, self.streamers, self._unprepared = {}, [], [], []
         self.copies.drop(list(self.copies.memory))
+
+
+def _is_compiled(module: nn.Module) -> bool:
+    """Any other replaced forward is a tool's, such as a step cache that hands tensors from block to block."""
+    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
 
 
 def refusing_backward(output: Any) -> Any:

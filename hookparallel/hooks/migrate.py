@@ -15,6 +15,7 @@ from weakref import ref
 
 import torch
 from torch import Tensor, UntypedStorage
+from torch.nn.utils.rnn import PackedSequence
 
 from .. import devices, trees
 from ..links import Links
@@ -67,8 +68,9 @@ _second = operator.itemgetter(1)
 
 
 class Mover:
-    def __init__(self, links: Links) -> None:
+    def __init__(self, links: Links, weights_in_ram: bool) -> None:
         self._links = links
+        self._weights_in_ram = weights_in_ram  # code that asks for a weight's device then makes tensors there too
         # By the original's storage. A WeakKeyDictionary's lookups were a tenth of a block's cost.
         self._copies: dict[ref[UntypedStorage], dict[object, Copy]] = {}
         self.has_copies = False
@@ -81,9 +83,14 @@ class Mover:
         self.staying = {}
 
     def stays(self, tensor: Tensor) -> bool:
-        if tensor.is_cpu:
-            return id(tensor) in self.staying or not (tensor.dim() or self.cpu_computes)
-        return tensor.is_meta
+        if not tensor.is_cpu or self.cpu_computes:
+            return tensor.is_meta or id(tensor) in self.staying
+        return id(tensor) in self.staying or not (tensor.dim() and (self._weights_in_ram or tensor.is_floating_point()))
+
+    def _stays_in_output(self, tensor: Tensor) -> bool:
+        """The model has put it on the CPU on purpose, as far as anything tells."""
+        by_accident = self.cpu_computes or (self._weights_in_ram and tensor.is_floating_point())
+        return self.stays(tensor) or (tensor.is_cpu and not by_accident)
 
     def lend(self, nodes: Iterable[Any], visit: Visit, depth: int = 0) -> list[Any] | None:
         """What the block gets for each node, or None if that is the nodes themselves."""
@@ -97,6 +104,8 @@ class Mover:
                     visit.originals.append(node)
             elif kind is not OPAQUE:
                 trees.check_depth(depth)
+                if type(node) is PackedSequence:
+                    self.staying[id(node.batch_sizes)] = node.batch_sizes
                 if kind is not TUPLE:
                     self._lend_inside(node, visit, depth + 1)
                 elif items := self.lend(node, visit, depth + 1):
@@ -123,7 +132,9 @@ class Mover:
         for key, child in trees.children(cache):
             if key == "layers" and isinstance(child, list) and visit.layer is not None:
                 if visit.layer < len(child):
-                    self.move_inside(child[visit.layer], visit.device, {})
+                    self.move_inside(layer := child[visit.layer], visit.device, {})
+                    if isinstance(trees.vars_of(layer).get("device"), (torch.device, str)):
+                        layer.device = visit.device  # where a preallocated layer makes its indexes
             elif is_cache(type(child)):
                 self.lend([child], visit)
             elif any(tensor.device != visit.device for tensor in trees.tensors(child)):
@@ -144,7 +155,9 @@ class Mover:
         def replace(path: trees.Path, node: Any) -> Any:
             if isinstance(node, Tensor):
                 cached = any(path[: len(start)] == start for start in caches)
-                return node if node.device == device or cached or self.stays(node) else self.fetch(node, device)
+                return (
+                    node if node.device == device or cached or self._stays_in_output(node) else self.fetch(node, device)
+                )
             if is_cache(type(node)):
                 caches.append(path)
             return node

@@ -45,7 +45,8 @@ class Rows:
     def describe(self, shard: Arguments, rows: slice, batch: int, swaps: trees.Swaps | None) -> None:
         """Rewrite, in a shard, the arguments that describe the batch."""
 
-    def _per_row(self, arguments: Arguments) -> Iterator[tuple[trees.Path, Any]]:
+    def data(self, arguments: Arguments) -> Iterator[tuple[trees.Path, Any]]:
+        """The nodes that may have rows."""
         for path, node in trees.walk(arguments):
             name = trees.dotted(path) + "."
             if path and (self.declared is None or any(name.startswith(f"{known}.") for known in self.declared)):
@@ -55,7 +56,7 @@ class Rows:
         """The length that most arguments have, and among equals that of the first."""
         votes: Counter[int] = Counter()
         voted: set[str] = set()
-        for path, node in self._per_row(arguments):
+        for path, node in self.data(arguments):
             is_tensor = isinstance(node, Tensor) and node.dim() > 0
             if path[0] not in voted and (is_tensor or (len(path) == 1 and isinstance(node, list) and node)):
                 # A list may hold the samples, or several batched tensors, so its length counts for less.
@@ -63,7 +64,7 @@ class Rows:
                 voted.update(path[:1] if is_tensor else ())
         if self.declared and len(votes) > 1:
             votes.pop(1, None)  # a single row is broadcast
-        first = next((node for _, node in self._per_row(arguments) if isinstance(node, Tensor) and node.dim()), None)
+        first = next((node for _, node in self.data(arguments) if isinstance(node, Tensor) and node.dim()), None)
         if first is not None and len(first) in votes:
             votes[len(first)] += 4 if any(first is value for value in arguments.values()) else 1
         return max(votes, key=votes.__getitem__, default=1)
@@ -71,7 +72,7 @@ class Rows:
     def candidates(self, arguments: Arguments, batch: int) -> Iterator[Cuts]:
         """Ways to cut, likeliest first: everything as long as the batch, then all but one such thing, and so on."""
         cuts: list[trees.Path] = []
-        for path, node in self._per_row(arguments):
+        for path, node in self.data(arguments):
             if any(path[: len(cut)] == cut for cut in cuts):
                 continue
             if isinstance(node, Tensor) and node.dim():
@@ -111,10 +112,14 @@ class Rows:
 
 
 def signature(arguments: Arguments, shapes: bool = True) -> tuple[Any, ...]:
+    """What may send a call down another path. A timestep must not, so a number counts only as 0, 1 or another."""
+
     def feature(path: trees.Path, node: Any) -> object:
         if isinstance(node, Tensor):
             return node.shape if shapes else node.dim(), node.dtype
-        return node if isinstance(node, bool) or (isinstance(node, str) and len(path) == 1) else type(node).__name__
+        if isinstance(node, (int, float)):
+            return node == 0, node == 1
+        return node if isinstance(node, str) and len(path) == 1 else type(node).__name__
 
     return tuple((path, feature(path, node)) for path, node in trees.walk(arguments))
 
@@ -157,11 +162,30 @@ def join(parts: Sequence[Any], counts: Sequence[int], axes: dict[trees.Path, int
         if by_length or (axes is not None and path in axes):
             return type(first)(itertools.chain(*parts))
     children = trees.children(first)
+    if not children and not all(_interchangeable(first, part, checked=axes is not None) for part in parts):
+        raise Unjoinable(f"{name}, of type {type(first).__name__}, differs between the shares and cannot be joined.")
     if any([key for key, _ in trees.children(part)] != [key for key, _ in children] for part in parts):
         raise Unjoinable(f"{name} has a different structure in each share of the batch.")
     joined = {key: join([trees.get(part, key) for part in parts], counts, axes, (*path, key)) for key, _ in children}
     changed = {key: joined[key] for key, child in children if joined[key] is not child}
     return trees.remade(first, changed) if changed else first
+
+
+def _interchangeable(first: Any, other: Any, checked: bool) -> bool:
+    """Whether the first share's value, which holds no tensor that can be found, may stand for the batch."""
+    is_empty = trees.kind_of(type(first)) is trees.OBJECT and not trees.vars_of(first)
+    if (
+        first is other
+        or callable(first)
+        or is_empty
+        or isinstance(first, torch.device)
+        or (checked and isinstance(first, float))
+    ):
+        return True
+    try:
+        return (first == other) is True
+    except Exception:
+        return False
 
 
 def _are_samples(parts: Sequence[Sequence[Any]], counts: Sequence[int]) -> bool:

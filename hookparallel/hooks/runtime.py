@@ -16,11 +16,12 @@ from ..placement.table import Placement
 from ..placement.values import CPU, DISK
 from ..weights import formats
 from ..weights.inventory import MODULE_FIELDS, Inventory
-from ..weights.watch import Watch
+from ..weights.watch import HOOK_TABLES, Watch
 from .batch import BatchSplit
 from .context import Context
 from .lane import Lane
 from .replica import Replica
+from .rows import signature
 from .sequence import TokenSplit
 from .splitter import Splitter
 
@@ -100,6 +101,11 @@ class Runtime:
             self._bring_attribute(module, name, torch.device(self.placement.where(paths[module])[0]))
         for replica in self.replicas:
             replica.follow(changes)
+        for module, names in changes.fields.items() if self.splitter else ():
+            for name in names:
+                value = vars(module).get(name)
+                setting = len(vars(module)[name]) if name in HOOK_TABLES else signature({name: value}, shapes=False)
+                self.context.settings[paths[module], name] = setting
         self._watch.accept()
         return True
 

@@ -39,7 +39,7 @@ class TokenSplit(Splitter):
 
     def scatter(self, arguments: Arguments, positional: int) -> Arguments:
         obstacle = self._obstacle(arguments)
-        key = "tokens", signature(arguments, shapes=False)
+        key = "tokens", signature(arguments, shapes=False), frozenset(self.context.settings.items())
         if not obstacle and key not in self.context.verdicts:
             with as_a_trial():
                 self._remember(key, self._check(arguments, positional))

@@ -108,6 +108,12 @@ def fit(
             ]
             split = split and replace(split, replicas=tuple(tables[1:]))
             return Placement(tables[0], split, given, buffers, tuple(notes))
+    if list(stores) == [DISK] and not any(unit.on_disk for unit in outline.units.values()):
+        raise DoesNotFit("The overflow can only rest on 'disk', which streams from a checkpoint. Pass weights=.")
+    fixed = {unit.path: outline.own_bytes[unit.path] - unit.streamed_bytes for unit in outline.units.values()}
+    if stores and 4 * sum(fixed.values()) > outline.nbytes:
+        first = title(max(fixed, key=fixed.__getitem__))
+        raise DoesNotFit(f"{failure} State, and weights that attributes also hold, cannot stream, as in {first}.")
     assert failure is not None
     raise failure
 

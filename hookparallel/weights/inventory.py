@@ -130,6 +130,8 @@ class Inventory:
             raise HookParallelError(
                 f"The model has over {MAX_MODULES} modules, or nests them over {MAX_NESTING} deep. Place a part of it."
             )
+        if isinstance(module, torch.jit.ScriptModule):
+            raise HookParallelError(f"{title(path)} is TorchScript, which takes no hooks. Place the eager module.")
         self.modules[path] = module
         self._children[path] = []
         if unit is None and not _LAYER_WRAPPERS.isdisjoint(module._modules):

@@ -364,3 +364,29 @@ def test_arguments_nested_past_the_limit_are_refused():
     cycle = {}
     cycle["self"] = cycle
     assert model(sample(), cycle).shape == (2, WIDTH)
+
+
+@pytest.mark.cards(2)
+@pytest.mark.parametrize("mode", ["pipeline", "donor", "ram", "batch"])
+def test_what_the_model_puts_on_the_cpu_stays_there(mode):
+    def body(model, x):
+        for block in model.blocks:
+            x = block(x)
+        return x, x.argmax(1).cpu(), x.to("cpu")
+
+    model, x = Toy(body=body), sample()
+    expected = reference(model, x)
+    place(mode, model)
+    with torch.no_grad():
+        assert_same(model(x), expected, exact=False)
+
+
+def test_a_replaced_forward_may_hand_tensors_from_block_to_block():
+    model, x, shared = Toy(), sample(), {}
+    for block in model.blocks:
+        block.forward = lambda x, block=block: type(block).forward(block, x) + shared.setdefault("first", x)
+    with torch.no_grad():
+        expected = model.to(A)(x)
+        shared.clear()
+        place("pipeline", model)
+        assert_same(model(x), expected)
