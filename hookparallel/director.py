@@ -211,7 +211,7 @@ class Director:
         except DoesNotFit as error:
             self.context.events.emit("auto_rejected", choice=f"a new plan when {reason}", reason=str(error))
             return
-        del inventory
+        inventory.release()
         if (placement.rows, placement.split) == (self.placement.rows, self.placement.split):
             self.placement = placement
             return

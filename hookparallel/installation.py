@@ -147,6 +147,7 @@ def install_with(
     source = checkpoint or director.placer.checkpoint
     table = planner.plan(request, inventory, director.placer.outline(inventory, loading), held, source)
     planning.require_sources(inventory, table, loading, source is not None)
+    inventory.release()
     del inventory, loading  # they would keep each weight's old memory alive while it moves
 
     director.adopt(request, planner)

@@ -284,3 +284,12 @@ def test_blocks_that_ran_before_a_new_plan_count_as_fired(events):
     model.blocks[0].up.weight = torch.nn.Parameter(model.blocks[0].up.weight.clone())
     model(sample())
     assert events.named("weights_changed") and not events.warnings
+
+
+@pytest.mark.virtual
+def test_a_plan_that_took_several_tries_does_not_keep_old_weights_alive():
+    model = Toy(count=12).to(B)
+    size, before = weight_bytes(model), allocated(collect=True)[1]
+    with vgpu.measure() as reading:
+        hp.install(model, hp.Offload(A, {A: size // 7, B: "*"}))
+    assert reading.peak[1] - before < size / 3

@@ -81,7 +81,7 @@ def fit(
         budgets[CPU] -= sum(part.nbytes for part in added if part.streams)
     stores = {device: budget for device, budget in budgets.items() if device not in computing}
     blocks = outline.blocks
-    failure = None
+    failure = ""  # not the error, whose traceback would hold the caller's weights until a collection
     # Overlap matters most, so blocks are cut finer before the second buffer is given up.
     for buffers in (2, 1):
         finer: list[str] | None = blocks
@@ -94,7 +94,7 @@ def fit(
             try:
                 chosen = _choose(loads, budgets, bool(stores), buffers, ahead, len(lanes) > 1)
             except DoesNotFit as error:
-                failure, finer = error, _refine(outline, finer) if stores else None
+                failure, finer = str(error), _refine(outline, finer) if stores else None
                 continue
             homes = _house(chosen, stores, buffers, budgets)
             tables = [
@@ -114,8 +114,7 @@ def fit(
     if stores and 4 * sum(fixed.values()) > outline.nbytes:
         first = title(max(fixed, key=fixed.__getitem__))
         raise DoesNotFit(f"{failure} State, and weights that attributes also hold, cannot stream, as in {first}.")
-    assert failure is not None
-    raise failure
+    raise DoesNotFit(failure)
 
 
 _Chosen = list[tuple[Load, list[list[Unit]]]]
