@@ -78,7 +78,8 @@ def adopt_dtypes(loading: Mapping[Leaf, Extent]) -> None:
 def held_bytes(inventory: Inventory) -> Counter[str]:
     held: Counter[str] = Counter()
     for leaf in inventory.leaves:
-        held[str(leaf.tensor.device)] += leaf.tensor.nbytes
+        if not leaf.tensor.is_meta:
+            held[str(leaf.tensor.device)] += leaf.tensor.nbytes
     return held
 
 

@@ -32,19 +32,32 @@ class Use(NamedTuple):
 def blocks_of(outline: Outline, rows: Iterable[Row]) -> list[str]:
     """The blocks that a table names, and the model's own wherever the table names none."""
     named = {row.module for row in rows if row.block and row.module in outline.children}
-    above = {ancestor for path in named for ancestor in lineage(path)}
-    named.update(path for path in outline.blocks if path not in above and named.isdisjoint(lineage(path)))
+    if others := [path for path in outline.blocks if path not in named]:
+        above = {ancestor for path in named for ancestor in lineage(path)}
+        named.update(path for path in others if path not in above and named.isdisjoint(lineage(path)))
     return [path for path in outline.children if path in named]
 
 
 def stages_of(outline: Outline, compute: Mapping[str, str], blocks: Iterable[str]) -> dict[str, Stage]:
-    is_block = set(blocks)
+    """The planner asks for each lane, and again for the layout, so the last answer is kept."""
     changes = [child for path, below in outline.children.items() for child in below if compute[child] != compute[path]]
+    is_block = set(blocks)
+    question = is_block, [(path, compute[parent(path)], compute[path]) for path in changes]
+    if outline.last_stages[0] != question:
+        outline.last_stages = question, _find_stages(outline, compute, is_block, changes)
+    stages = outline.last_stages[1]
+    return {path: Stage(compute[path], s.is_block, s.encloses, s.units) for path, s in stages.items()}
+
+
+def _find_stages(
+    outline: Outline, compute: Mapping[str, str], is_block: set[str], changes: list[str]
+) -> dict[str, Stage]:
     wanted = is_block | {path for change in changes for path in outline.called(change)}
-    above = {ancestor for path in wanted if path for ancestor in lineage(parent(path))}
+    above = {ancestor for path in {parent(path) for path in wanted if path} for ancestor in lineage(path)}
     for ancestor in above:
         for child in outline.children[ancestor]:
-            wanted.update(path for path in outline.called(child) if path not in above)
+            if child not in wanted or child in outline.containers:
+                wanted.update(path for path in outline.called(child) if path not in above)
     wanted = {outline.aliases.get(path, path) for path in wanted} | {""}
 
     stages: dict[str, Stage] = {}

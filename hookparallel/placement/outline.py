@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .values import aligned
 
@@ -52,6 +52,7 @@ class Outline:
     width: int = 1  # the typical hidden size
     itemsize: int = 2  # of an activation
     heads: int | None = None  # of its attention, if the modules say
+    last_stages: tuple[Any, Any] = (None, None)  # kept by stages_of
 
     @cached_property
     def own_bytes(self) -> dict[str, int]:

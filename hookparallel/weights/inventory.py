@@ -169,7 +169,8 @@ class Inventory:
             tensor = formats.bare(carrier)
             # A lookup table that the scales of all layers share must not tie those layers to each other.
             scope = None if carrier is value and kind != "attribute" else path
-            memory = (tensor.device, tensor.data_ptr() or id(carrier), tensor.shape, tensor.stride(), tensor.dtype)
+            address = tensor.data_ptr()
+            memory = (tensor.device, address, tensor.shape, tensor.stride(), tensor.dtype) if address else id(carrier)
             by_scope = self._by_memory.setdefault(memory, {})
             leaf = by_scope.get(path) or by_scope.get(scope)
             if leaf is None:
