@@ -5,7 +5,7 @@ from torch import nn
 import hookparallel as hp
 from tests.models import EXACT_MODES, Toy, place, sample
 from tests.rig import A, B, assert_same, reference
-from tests.weights.test_formats import build
+from tests.weights.test_formats import LAYERS
 
 
 class Counting:
@@ -46,11 +46,24 @@ def test_blocks_compile_whole_and_once(mode, compiled_first, tmp_path):
     assert 1 <= graphs <= {"pipeline": 2, "batch": 4}.get(mode, 1)
 
 
+class Float8Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.layer = LAYERS["torchao float8"]()
+
+    def forward(self, x):
+        return self.layer(x).tanh()
+
+
 def test_float8_weights_stream_without_recompiling():
     from torch._dynamo.utils import counters
 
-    model, x = build("torchao float8"), torch.randn(2, 256).to(A)
-    expected = build("torchao float8").to(A)(x)
+    def build():
+        torch.manual_seed(1)
+        return Toy(Float8Block, count=4).requires_grad_(False)
+
+    model, x = build(), torch.randn(2, 256).to(A)
+    expected = build().to(A)(x)
     hp.install(model, {"": {"compute": A, "store": "cpu"}, "blocks.0": A})
     for block in model.blocks:
         block.compile(backend="aot_eager", fullgraph=True)
@@ -58,7 +71,7 @@ def test_float8_weights_stream_without_recompiling():
     with torch.no_grad():
         for _ in range(3):
             assert_same(model(x), expected, exact=False)
-    assert counters["stats"]["unique_graphs"] <= 1
+    assert counters["stats"]["unique_graphs"] == 1
 
 
 @pytest.mark.parametrize("order", ["compile, install", "install, compile", "another instance first"])
