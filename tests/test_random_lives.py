@@ -109,6 +109,7 @@ class Life:
         self.file = save(self.model, folder / f"{seed}.safetensors") if self.rng.random() < 0.3 else None
         self.installation, self.budgets, self.calls = None, {}, 0
         self.floor = allocated()
+        self.objects = dict(self.model.named_parameters(remove_duplicate=False))
 
     def install(self):
         fresh = self.file and not self.installation
@@ -148,6 +149,8 @@ class Life:
                 setattr(model.get_submodule(owner), name, nn.Parameter(-weight, weight.requires_grad))
             else:
                 (weight.data if how == "data" else weight).neg_()
+        if how == "replace":
+            self.objects[path] = self.model.get_parameter(path)
         if how == "data" and self.installation:
             self.installation.refresh()
 
@@ -165,10 +168,9 @@ class Life:
             self.installation.recover()
 
     def uninstall(self):
-        objects = list(self.model.parameters())
         hp.uninstall(self.model)
         self.installation = None
-        assert all(now is before for now, before in zip(self.model.parameters(), objects))
+        assert all(self.model.get_parameter(path) is weight for path, weight in self.objects.items())
         (modules, weights), (wanted_modules, wanted) = snapshot(self.model), snapshot(self.twin)
         assert modules == wanted_modules and [w[2:] for w in weights] == [w[2:] for w in wanted]
         assert allocated() == self.floor or allocated(collect=True) == self.floor

@@ -76,7 +76,9 @@ class Lane:
             for loan in here:
                 loan.streamer = self.streamers[-1]
         self._unprepared = [loan for loan in streamed if loan.device == CPU]
-        self.computing = {torch.device(use.compute) for use in layout.uses[index]} | {self.root.device}
+        self.computing = {torch.device(use.compute) for use in layout.uses[index]} | {
+            s.device for s in by_path.values()
+        }
         self.borrows = bool(streamed or self.copied)
         self._aligns = self.borrows or len(self.computing) > 1
         self._aligns_in_blocks = False

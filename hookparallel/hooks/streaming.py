@@ -88,7 +88,7 @@ class Streamer:
         self._size = max(feed.nbytes for feed in feeds)
         self._stream = devices.side_stream(device, "weights in")
         pieces = [source.piece for feed in feeds for source in feed.sources]
-        donors = {piece.flat.device for piece in pieces if piece} - {CPU}
+        donors = {piece.flat.device for piece in pieces if piece} - {CPU, device}
         self._donor_streams = {donor: devices.side_stream(donor, f"weights to {device}") for donor in donors}
         self._staged = {donor for donor in donors if not context.links.is_direct(donor, device)}
         self._needs_staging = device != CPU and (bool(self._staged) or None in pieces)
@@ -239,7 +239,7 @@ class Streamer:
                 links.copy(buffer.staging[stretch], target, non_blocking=overlap)
             return
         flat = source.piece.flat
-        if flat.is_cpu:
+        if flat.device in (CPU, self.device):  # the latter for a tied weight that another card streams from here
             links.copy(flat, target, non_blocking=overlap)
             return
         # A copy between cards is a barrier between their current streams, so the donor needs a side stream too.
