@@ -390,3 +390,11 @@ def test_a_replaced_forward_may_hand_tensors_from_block_to_block():
         shared.clear()
         place("pipeline", model)
         assert_same(model(x), expected)
+
+
+@pytest.mark.cards(2)
+def test_a_block_whose_layers_all_compute_elsewhere():
+    model, x = Toy(), sample()
+    expected = reference(model, x)
+    hp.install(model, {"": A, "blocks.2": B, "blocks.2.*": A})
+    assert_same(model(x).detach(), expected)

@@ -257,3 +257,12 @@ def test_no_thread_visits_a_card_that_was_not_named(monkeypatch):
         with hp.install(model, hp.Replicate({B: 1, C: 1}, budgets=budgets), pin=False):
             model(x)
     assert visited == {1, 2}
+
+
+@pytest.mark.cards(2)
+def test_a_card_streams_a_tied_weight_that_rests_on_itself():
+    model, x = Toy(count=2), sample()
+    model.blocks[1].up.weight = model.blocks[0].up.weight
+    expected = reference(model, x)
+    hp.install(model, {"": A, "blocks.0": {"compute": B, "store": A}, "blocks.1": {"store": "cpu"}})
+    assert_same(model(x).detach(), expected)
