@@ -46,7 +46,8 @@ class Replica:
         self._stream = devices.side_stream(self.device, "replica")
         self._caller_stream = devices.current_stream(self.device)
         self._worker = devices.worker(self.device, f"worker on {self.device}")
-        self._job: Future[Any] | None = None
+        self._job: Future[None] | None = None
+        self._handed: list[Any] = []  # arguments, then the output: the pool would hold them a moment past the call
         self._stopping = self._cramped = False
         self._state = [
             key
@@ -139,19 +140,20 @@ class Replica:
     def start(self, arguments: Arguments, positional: int, within: _Scope = contextlib.nullcontext) -> None:
         """Call the replica on its thread, inside the context that ``within`` makes there."""
         self._stopping = False
-        self._job = self._worker.submit(self._run, *as_call(arguments, positional), _caller_modes(self.device), within)
+        self._handed = [as_call(arguments, positional)]
+        self._job = self._worker.submit(self._run, _caller_modes(self.device), within)
 
-    def _run(self, args: Any, kwargs: Any, modes: _Scope, within: _Scope) -> Any:
-        root, completed = self.modules[""], False
+    def _run(self, modes: _Scope, within: _Scope) -> None:
+        (args, kwargs), root, completed = self._handed.pop(), self.modules[""], False
         with within(), modes(), self.on_stream():
             started = Moment(self._stream, timed=True)
             try:
                 self.lane.begin(root, args, kwargs)
-                output, completed = root(*args, **kwargs), True
+                self._handed.append(root(*args, **kwargs))
+                completed = True
             finally:
                 self.lane.end(completed)
                 self.busy = started, Moment(self._stream, timed=True)
-            return output
 
     def stop(self) -> None:
         self._stopping = True
@@ -163,7 +165,7 @@ class Replica:
         error = self._job.exception()
         if error:
             traceback.clear_frames(error.__traceback__)  # they hold its activations, in a cycle with the job
-        output, self._job = None if error else self._job.result(), None
+        output, self._handed, self._job = None if error else self._handed[0], [], None
         Moment(self._stream).precede(self._caller_stream)
         self.lane.copies.accept([key for key in self._state if key in self.lane.copies.memory])
         return output, error
