@@ -70,7 +70,8 @@ def test_budgets_fill_in_order():
 class Stateful(Block):
     def __init__(self):
         super().__init__()
-        self.batch_norm = nn.BatchNorm1d(WIDTH)
+        # A virtual card never updates running statistics, so it cannot be compared with a stage on the CPU.
+        self.batch_norm = nn.BatchNorm1d(WIDTH, track_running_stats=not vgpu or B != "cpu")
         self.register_buffer("calls", torch.zeros(()))
         self.register_buffer("memory", torch.zeros(2, WIDTH))
         self.register_buffer("previous", torch.zeros(2, WIDTH))
