@@ -261,7 +261,7 @@ class Director:
             dtypes[tensor.untyped_storage()].add(tensor.dtype)
         for key, tensors in entries.items():
             if any(len(dtypes.get(tensor.untyped_storage(), ())) > 1 for tensor in tensors):
-                state[key] = formats.moved(state[key], lambda tensor: self.context.links.move(tensor, devices.CPU))
+                state[key] = formats.copied_to(state[key], devices.CPU, self.context.links)
 
     def block_calls(self) -> Counter[str]:
         return self.placer.block_calls + (block_calls(self.placer.runtime) if self.placer.runtime else Counter())

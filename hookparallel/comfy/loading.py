@@ -92,7 +92,7 @@ def bake_patches(patcher: Any, estimate: Estimate, events: Events) -> None:
 
 
 def _on(weight: Any, device: torch.device, links: Links) -> Any:
-    return weight if weight.device == device else formats.moved(weight, lambda tensor: links.move(tensor, device))
+    return weight if weight.device == device else formats.copied_to(weight, device, links)
 
 
 def prepare_layers(patcher: Any, device: torch.device) -> None:

@@ -82,7 +82,7 @@ class Loan:
                 bound.lend(resting, lent.values[bound.index])
             elif formats.is_weight(resting) and formats.carriers(resting)[0].device != self.device:
                 # Replaced in the middle of a call, so what was prefetched is out of date.
-                bound.lend(resting, formats.moved(resting, lambda t: self._context.links.move(t, self.device)))
+                bound.lend(resting, formats.copied_to(resting, self.device, self._context.links))
                 self._context.outdated = True
 
     def release(self, interrupted: bool = False) -> None:

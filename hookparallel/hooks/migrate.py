@@ -71,7 +71,7 @@ class Mover:
     def __init__(self, links: Links, weights_in_ram: bool) -> None:
         self._links = links
         self._weights_in_ram = weights_in_ram  # code that asks for a weight's device then makes tensors there too
-        # By the original's storage. A WeakKeyDictionary's lookups were a tenth of a block's cost.
+        # By the original's storage. Not a WeakKeyDictionary, whose lookups and iteration run in Python.
         self._copies: dict[ref[UntypedStorage], dict[object, Copy]] = {}
         self.has_copies = False
         self.cpu_computes = False
@@ -193,7 +193,7 @@ class Mover:
 
         The ``exposed`` tensors may have been edited, or with ``surely`` were.
         """
-        returned, edited = _storages((output,) if type(output) is Tensor else trees.tensors(output)), []
+        returned, edited = _storages(trees.tensors(output)), []
         for known in [*self._copies.values()]:
             for copy in known.values():
                 if copy.storage in returned:

@@ -107,8 +107,7 @@ class Replica:
                 fields[name] = trees.map_tensors(fields[name], self._localized)
 
     def _localized(self, tensor: Tensor) -> Tensor:
-        move = self._context.links.move
-        return tensor if tensor.device == self.device else formats.moved(tensor, lambda t: move(t, self.device))
+        return tensor if tensor.device == self.device else formats.copied_to(tensor, self.device, self._context.links)
 
     def receive(self, arguments: Arguments, lead: torch.device) -> tuple[Arguments, list[tuple[Tensor, Tensor, int]]]:
         """Copies of the arguments here; also each original, its copy, and that copy's version.
@@ -120,13 +119,13 @@ class Replica:
         self._caller_stream = devices.current_stream(self.device)
         Moment(self._caller_stream).precede(self._stream)  # the weights were copied there
         made: dict[int, tuple[Tensor, Tensor, int]] = {}
-        move = self._context.links.move
+        links = self._context.links
 
         def bring(tensor: Tensor) -> Tensor:
             if id(tensor) not in made:
                 target = self.device if tensor.device == lead else tensor.device
                 copy = (
-                    move(tensor, target) if type(tensor) is Tensor else formats.moved(tensor, lambda t: move(t, target))
+                    links.move(tensor, target) if type(tensor) is Tensor else formats.copied_to(tensor, target, links)
                 )
                 made[id(tensor)] = tensor, copy, 0 if copy.is_inference() else copy._version
             return made[id(tensor)][1]

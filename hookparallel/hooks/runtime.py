@@ -111,10 +111,9 @@ class Runtime:
 
     def _bring_attribute(self, module: nn.Module, name: str, device: torch.device) -> None:
         known = {id(weight.value) for weight in self.inventory.weights}
-        move = self.context.links.move
         for path, found in list(trees.walk(vars(module)[name])):
             if isinstance(found, Tensor) and found.device != device and id(found) not in known:
-                trees.put_at(vars(module), (name, *path), formats.moved(found, lambda t: move(t, device)))
+                trees.put_at(vars(module), (name, *path), formats.copied_to(found, device, self.context.links))
 
     def settle_up(self) -> None:
         """What a call did to the model's own state is no change by the user."""

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from .. import trees
 from ..errors import HookParallelError, quoted
+from ..links import Links
 
 _Format = tuple[Callable[[Any], Sequence[Tensor]], Callable[[Any, Sequence[Tensor]], Any]]
 _registered: dict[type, _Format] = {}
@@ -199,6 +200,10 @@ def become(value: Tensor, rebuilt: Tensor, *, watched: bool = False) -> Tensor:
 
 def is_watched(value: object) -> bool:
     return type(value) in _UNWATCHED
+
+
+def copied_to(value: Any, device: torch.device, links: Links) -> Any:
+    return moved(value, lambda tensor: links.move(tensor, device))
 
 
 def moved(value: Any, move: Callable[[Tensor], Tensor]) -> Any:

@@ -77,9 +77,9 @@ class Slot:
     def full_name(self) -> str:
         return f"{self.owner}.{self.name}".lstrip(".")
 
-    def holder(self, module: nn.Module | None = None) -> Any:
-        """The container that the last step of the route indexes, in this module or in a replica of it."""
-        return trees.get_at(vars(self.module if module is None else module), self.route[:-1])
+    def holder(self) -> Any:
+        """The container that the last step of the route indexes."""
+        return trees.get_at(vars(self.module), self.route[:-1])
 
     def put(self, value: Any, module: nn.Module | None = None) -> None:
         trees.put_at(vars(self.module if module is None else module), self.route, value)
