@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 from collections import Counter
 from pathlib import Path
 
@@ -29,7 +30,8 @@ def read_log(data: bytes) -> tuple[list[Event], list[int]]:
     """The events, and the numbers of the lines that hold none, such as one that a crash cut short."""
     events: list[Event] = []
     unreadable: list[int] = []
-    for number, line in enumerate(io.StringIO(data.decode("utf-8-sig", errors="replace"), newline=None), 1):
+    lines = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")
+    for number, line in enumerate(lines, 1):
         if number > MAX_LINES or len(unreadable) > 1000:
             raise HookParallelError(
                 f"The log has over {MAX_LINES} lines, or over 1000 that are no events. Is it the right file?"
@@ -53,7 +55,7 @@ def run(path: Path) -> Result:
     events, unreadable = read_log(files.read(path))
     if not events:
         raise HookParallelError(
-            f"{quoted(str(path))} holds no events. A log is UTF-8 with one JSON event a line; write one with log= or "
+            f"{quoted(str(path))} holds no events. A log has one JSON event a line; write one with log= or "
             "HOOKPARALLEL_LOG."
         )
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
@@ -40,13 +41,19 @@ def match(inventory: Inventory, checkpoint: Checkpoint, prefix: str | None, even
             f"{where} lacks {_some(missing)}. Check that it is this model's checkpoint, or pass prefix=. "
             "A buffer that is never saved must not be on meta: build the model with accelerate.init_empty_weights()."
         )
-    # ComfyUI's marker describes a layer's format, which a quantized weight in the model already knows.
-    if surplus := [prefix + key for key in extents if key not in known and not key.endswith(".comfy_quant")]:
+    if surplus := [prefix + key for key in extents if key not in known and not _is_ignored(key, inventory)]:
         raise HookParallelError(
             f"{where} has {_some(surplus)}, which the model lacks. Check that it is this model's checkpoint, and that "
             "quantized layers were built with their scales."
         )
     return _checked(matched, where, events)
+
+
+def _is_ignored(key: str, inventory: Inventory) -> bool:
+    """transformers' models list the keys that only their older checkpoints have."""
+    patterns = getattr(inventory.modules[""], "_keys_to_ignore_on_load_unexpected", None) or ()
+    # ComfyUI's marker describes a layer's format, which a quantized weight in the model already knows.
+    return key.endswith(".comfy_quant") or any(re.search(pattern, key) for pattern in patterns)
 
 
 def _some(keys: list[str]) -> str:
