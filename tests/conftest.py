@@ -24,8 +24,10 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ["TEST_DEVICES"] = config.getoption("--devices")
     torch.set_num_threads(1)
-    import tests.rig  # noqa: F401 - builds the virtual GPUs once, before any worker needs them
+    from tests import rig  # builds the virtual GPUs once, before any worker needs them
 
+    if not rig.CARDS:
+        raise pytest.UsageError("--devices real needs a GPU, and torch sees none. Leave it out to use virtual GPUs.")
     config.addinivalue_line("markers", "virtual: needs the virtual GPUs' clock, memory limits or faults")
     config.addinivalue_line("markers", "cards(count): needs this many GPUs")
 
@@ -33,8 +35,6 @@ def pytest_configure(config):
 def pytest_runtest_setup(item):
     from tests import rig
 
-    if not rig.CARDS:
-        pytest.skip("--devices=real needs a GPU")
     if item.get_closest_marker("virtual") and not rig.SIMULATED:
         pytest.skip("needs the four virtual GPUs")
     if (marker := item.get_closest_marker("cards")) and marker.args[0] > len(rig.CARDS):
@@ -65,3 +65,9 @@ def events():
     from tests.rig import Log
 
     return Log()
+
+
+@pytest.fixture
+def no_gradients():
+    with torch.no_grad():
+        yield

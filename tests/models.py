@@ -154,3 +154,13 @@ def llama(batch=1):
         num_key_value_heads=2, tie_word_embeddings=True,
     )  # fmt: skip
     return LlamaForCausalLM(config).eval(), {"input_ids": torch.randint(64, (batch, 5))}
+
+
+TOKEN_FAMILIES = {
+    "flux": flux,
+    "flux2": flux2,
+    "wan": wan,
+    "wan 2.2": lambda: wan(per_token_time=True),
+    "qwen-image": qwen_image,
+    "z-image": z_image,
+}

@@ -1,7 +1,8 @@
 """Run under torchrun by tests/hooks/test_sequence.py: each family on two ranks, then a rank that raises."""
 
+import datetime
 import os
-import time
+import sys
 
 import torch
 from torch import distributed
@@ -10,22 +11,13 @@ import hookparallel as hp
 from tests import models
 from tests.rig import CARDS, assert_same, to, vgpu, weight_bytes
 
-FAMILIES = {
-    "flux": models.flux,
-    "flux2": models.flux2,
-    "wan": models.wan,
-    "wan 2.2": lambda: models.wan(per_token_time=True),
-    "qwen-image": models.qwen_image,
-    "z-image": models.z_image,
-}
-
 
 @torch.no_grad()
 def main():
     distributed.init_process_group("gloo")
     rank = distributed.get_rank()
     device = CARDS[rank]
-    for name, family in FAMILIES.items():
+    for name, family in models.TOKEN_FAMILIES.items():
         torch.manual_seed(0)
         model, given = family()
         given = to(device, given)
@@ -39,14 +31,16 @@ def main():
 
     if rank:
         model.layers[1].register_forward_pre_hook(lambda *_: 1 / 0)
-    began = time.monotonic()
+    store = distributed.FileStore(sys.argv[1])
     try:
         model(**given)
     except ZeroDivisionError:
-        time.sleep(9)  # alive and silent, which is harder to notice than dead
+        store.wait(["told"], datetime.timedelta(seconds=60))  # alive and silent, which is harder to notice than dead
     except hp.HookParallelError:
-        assert time.monotonic() - began < 30
-        print("rank 0 was told in time", flush=True)
+        print("rank 0 was told while its peer was alive" * (not store.check(["gone"])), flush=True)
+        store.set("told", "yes")
+    finally:
+        store.set("gone", "yes")
     os._exit(0)  # the group is broken, and would wait for its peer
 
 

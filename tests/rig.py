@@ -1,12 +1,13 @@
 """The devices that the tests run on, and what most tests need."""
 
 import copy
+import dataclasses
 import gc
+import math
 import os
+from collections.abc import Mapping
 
 import torch
-
-from hookparallel import devices, trees
 
 _KIND = os.environ.get("TEST_DEVICES", "virtual")
 vgpu = None
@@ -14,10 +15,13 @@ if _KIND != "real":
     from tests import vgpu  # noqa: F401
 
 SIMULATED = _KIND == "virtual"
-CARDS = devices.accelerators()[: 1 if _KIND == "one-virtual" else None]
+_accelerator = torch.accelerator.current_accelerator(check_available=True)
+CARDS = [f"{_accelerator.type}:{index}" for index in range(torch.accelerator.device_count())] if _accelerator else []
+CARDS = CARDS[:1] if _KIND == "one-virtual" else CARDS
 A, B, C, D = [*CARDS, "cpu", "cpu", "cpu", "cpu"][:4]
 # Other kinds of device round differently.
-LIKE = len(CARDS) > 1 and len({devices.label(torch.device(name)) for name in CARDS}) == 1
+_name_of = getattr(torch.get_device_module(A), "get_device_name", lambda card: "unnamed")
+LIKE = len(CARDS) > 1 and len(set(map(_name_of, CARDS))) == 1
 torch.backends.cudnn.allow_tf32 = False
 
 
@@ -35,7 +39,11 @@ class Log(list):
 
 
 def to(device, value):
-    return trees.map_tensors(value, lambda tensor: tensor.to(device))
+    if isinstance(value, torch.Tensor):
+        return value.to(device)
+    if isinstance(value, dict):
+        return {key: to(device, child) for key, child in value.items()}
+    return type(value)(to(device, child) for child in value) if type(value) in (list, tuple) else value
 
 
 def reference(model, *args, **kwargs):
@@ -44,21 +52,40 @@ def reference(model, *args, **kwargs):
         return copy.deepcopy(model).to(A)(*args, **kwargs)
 
 
+def leaves(value, path="result"):
+    """Every value inside a result, by path. It shares no code with the library, whose blind spots would hide here."""
+    if isinstance(value, Mapping):
+        children = value.items()
+    elif isinstance(value, (list, tuple)):
+        children = enumerate(value)
+    elif dataclasses.is_dataclass(value) and not isinstance(value, type):
+        children = [(field.name, getattr(value, field.name)) for field in dataclasses.fields(value)]
+    elif isinstance(value, (torch.Tensor, torch.nn.Module)) or callable(value):
+        return {path: value}
+    elif hasattr(value, "__dict__"):
+        children = vars(value).items()
+    elif hasattr(value, "__slots__"):
+        children = [(name, getattr(value, name, None)) for name in value.__slots__]
+    else:
+        return {path: value}
+    return {inner: leaf for key, child in children for inner, leaf in leaves(child, f"{path}.{key}").items()}
+
+
 def assert_same(actual, expected, exact=LIKE, tolerance=1e-5):
-    found, wanted = (
-        [t for part in (v if type(v) is list else [v]) for t in trees.tensors(part)] for v in (actual, expected)
-    )
-    assert len(found) == len(wanted) > 0
-    for got, want in zip(found, wanted):
-        assert got.device == want.device
-        allowed = (
-            0
-            if exact
-            else tolerance
-            if SIMULATED
-            else max(1e-3, 8 * torch.finfo(got.dtype).eps if got.is_floating_point() else 0)
-        )
-        torch.testing.assert_close(got.cpu(), want.cpu(), rtol=allowed, atol=allowed)
+    found, wanted = leaves(actual), leaves(expected)
+    assert found.keys() == wanted.keys()
+    assert any(isinstance(want, torch.Tensor) for want in wanted.values())
+    for path, want in wanted.items():
+        got, allowed = found[path], 0 if exact else tolerance
+        if isinstance(want, torch.Tensor):
+            if not exact and not SIMULATED:
+                allowed = max(1e-3, 8 * torch.finfo(got.dtype).eps if got.is_floating_point() else 0)
+            assert got.device == want.device, path
+            torch.testing.assert_close(got.cpu(), want.cpu(), rtol=allowed, atol=allowed)
+        elif isinstance(want, float):
+            assert math.isclose(got, want, rel_tol=allowed), path
+        elif not isinstance(want, torch.device):  # a cache notes its own block's
+            assert got == want, path
 
 
 def places(module):

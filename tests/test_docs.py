@@ -1,5 +1,7 @@
 """The manual's samples run, and its lists are the code's."""
 
+import copy
+import functools
 import inspect
 import re
 import string
@@ -12,7 +14,7 @@ import hookparallel as hp
 from hookparallel.comfy.nodes import NODE_CLASS_MAPPINGS
 from hookparallel.events import CATALOGUE
 from tests import models
-from tests.rig import A, B, assert_same, reference, to
+from tests.rig import A, B, assert_same, to
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -27,6 +29,12 @@ def samples(page, language="python"):
     return [sample.replace("cuda:0", A).replace("cuda:1", B) for sample in found]
 
 
+def recording_install(install, results, model, *args, **kwargs):
+    installation = install(model, *args, **kwargs)
+    model.register_forward_hook(lambda module, args, output: results.append(output))
+    return installation
+
+
 @pytest.mark.cards(2)
 @pytest.mark.parametrize(
     "sample",
@@ -39,13 +47,23 @@ def test_a_sample_runs_and_leaves_a_working_model(sample, tmp_path, monkeypatch)
     on_flux = "(transformer, " in sample
     model, inputs = models.flux() if on_flux else (models.Toy(), {"x": models.sample(3)})
     inputs = to(A, inputs)
-    expected = reference(model, **inputs)
     models.save(model, "model.safetensors")
+    plain, results = copy.deepcopy(model).to(A), []
+    # The hook is outside the library's, so it sees each call's result, whatever the sample does afterwards.
+    monkeypatch.setattr(hp, "install", functools.partial(recording_install, hp.install, results))
+    names = {"hp": hp, "transformer" if on_flux else "model": model, **inputs}
     try:
         with torch.no_grad():
-            exec(sample, {"hp": hp, "transformer" if on_flux else "model": model, **inputs})
-            if hp.installation_of(model) and "refresh" not in sample:
-                assert_same(model(**inputs), expected, exact=False)
+            exec(sample, names)
+            if "refresh" in sample:
+                plain.blocks[0].up.weight.mul_(2)
+            if "strength" in sample:
+                plain.blocks[0].register_forward_hook(lambda block, args, output: output * 0.5)
+            elif hp.installation_of(model):
+                model(**inputs)
+            for result in results:
+                assert_same(result, plain(**inputs), exact=False)
+            assert results or not re.search(r"hp\.install\((model|transformer)", sample)
     finally:
         hp.uninstall(model)
         if torch.distributed.is_initialized():
@@ -76,7 +94,9 @@ def test_what_is_public_is_what_the_reference_lists():
         found = getattr(hp, name)
         takes_arguments = found not in (hp.Installation, hp.Placement, hp.HookParallelError)
         members = inspect.signature(found).parameters if takes_arguments else vars(found)
-        assert [word for word in members if word[0] != "_" and not re.search(rf"\b{word}\b", page)] == [], name
+        (own,) = re.findall(rf"^## `{name}`$.*?(?=^## )|^\| `{name}\([^\n]*\| \[", page, re.MULTILINE | re.DOTALL)
+        code = " ".join(re.findall(r"`([^`\n]+)`", own))
+        assert [word for word in members if word[0] != "_" and not re.search(rf"\b{word}\b", code)] == [], name
 
 
 def test_every_node_is_listed():

@@ -1,6 +1,5 @@
 """A failure at every allocation and copy in turn; long runs; and threads."""
 
-import contextlib
 import gc
 import itertools
 import threading
@@ -62,8 +61,12 @@ def each_fault(action, prepare=lambda: None):
     for count in itertools.count(1):
         prepare()
         result = None
-        with vgpu.failing(count) as reached, contextlib.suppress(RuntimeError):
-            result = action()
+        with vgpu.failing(count) as reached:
+            try:
+                result = action()
+            except RuntimeError as error:
+                if "(injected)" not in str(error) and "(pinned host memory)" not in str(error):
+                    raise
         yield result
         if not reached[0]:
             assert count > 2
@@ -113,10 +116,13 @@ def test_a_fault_anywhere_in_a_call(mode, warm, tmp_path):
 
 
 @pytest.mark.virtual
-@pytest.mark.parametrize("start", ["cpu", B])
-@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "disk"])
+@pytest.mark.parametrize(
+    ("mode", "start"),
+    # From RAM back to RAM, nothing can fail.
+    [pair for pair in itertools.product(MODES, ["cpu", B]) if pair[0] != "disk" and pair != ("all streamed", "cpu")],
+)
 def test_a_fault_anywhere_in_an_uninstall(mode, start, tmp_path):
-    subject = Subject(mode, tmp_path, B if mode == "all streamed" else start)
+    subject = Subject(mode, tmp_path, start)
     for _ in each_fault(lambda: hp.uninstall(subject.model), subject.install):
         if hp.installation_of(subject.model):
             subject.check()

@@ -17,18 +17,26 @@ from tests.models import MODES, Block, Toy, place, placement, sample
 from tests.rig import A, B, allocated, assert_same, places, reference, snapshot, vgpu, weight_bytes
 
 
+def take_workspaces(mode, folder):
+    """A real card's libraries keep memory for each thread and stream that has computed, which is no leak."""
+    model, own = Toy(), folder / "first"
+    own.mkdir()
+    with place(mode, model, own), torch.no_grad():
+        model(sample())
+
+
 @pytest.mark.parametrize("origin", ["cpu", A])
 @pytest.mark.parametrize("mode", MODES)
 def test_exact_undo(mode, origin, tmp_path):
+    take_workspaces(mode, tmp_path)
     model, x = Toy().to("cpu" if mode == "disk" else origin), sample()
-    model(x.to(next(model.parameters()).device))  # lets a card's libraries take their workspace
     before, memory, threads = snapshot(model), allocated(collect=True), threading.active_count()
     with place(mode, model, tmp_path), torch.no_grad():
         model(x)
         assert all("forward" not in vars(module) for module in model.modules())
     assert snapshot(model) == before
     assert threading.active_count() <= threads
-    assert vgpu is None or allocated() == memory
+    assert allocated() == memory
 
 
 def test_uninstall_gathers_on_request_and_is_harmless_twice():
@@ -129,6 +137,7 @@ def test_a_placed_model_refuses_to_be_copied_and_nested():
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_dropped_model_is_collected(mode, tmp_path):
+    take_workspaces(mode, tmp_path)
     memory, model = allocated(collect=True), Toy()
     place(mode, model, tmp_path)
     model(sample())
@@ -136,7 +145,7 @@ def test_a_dropped_model_is_collected(mode, tmp_path):
     del model
     gc.collect()
     assert alive() is None
-    assert vgpu is None or allocated(collect=True) == memory
+    assert allocated(collect=True) == memory
 
 
 def test_two_instances_know_nothing_of_each_other():

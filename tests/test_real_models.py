@@ -8,7 +8,7 @@ from tests import models
 from tests.models import EXACT_MODES, place
 from tests.rig import A, B, assert_same, places, reference, snapshot, to, vgpu
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+REAL = "distilbert/distilgpt2"
 
 
 @pytest.mark.parametrize("mode", EXACT_MODES)
@@ -57,16 +57,13 @@ def test_a_kv_cache_stays_with_its_blocks():
 
 
 @pytest.fixture(scope="module")
-def smol():
+def downloaded():
     from huggingface_hub import snapshot_download
     from transformers import AutoTokenizer
 
-    try:
-        folder = snapshot_download(
-            SMOL, allow_patterns=["*.json", "model.safetensors", "merges.txt"], ignore_patterns="*/*"
-        )
-    except OSError as error:
-        pytest.skip(f"cannot download {SMOL}: {error}")
+    folder = snapshot_download(
+        REAL, allow_patterns=["*.json", "model.safetensors", "merges.txt"], ignore_patterns="*/*"
+    )
     return folder, AutoTokenizer.from_pretrained(folder)("The capital of France is", return_tensors="pt")
 
 
@@ -74,25 +71,25 @@ def smol():
     ("device", "placement", "holder"),
     [
         pytest.param(A, hp.Pipeline({A: 1, B: 1} if A != B else {A: 1}), B, marks=pytest.mark.cards(2)),
-        (A, hp.Offload(A, {A: "150MB", B: "*"}), B),
-        ("cpu", hp.Offload("cpu", {"cpu": "100MB", "disk": "*"}), "disk"),
+        (A, hp.Offload(A, {A: "250MB", B: "*"}), B),
+        ("cpu", hp.Offload("cpu", {"cpu": "250MB", "disk": "*"}), "disk"),
     ],
 )
-def test_a_real_checkpoint_generates_the_same_tokens(smol, device, placement, holder):
+def test_a_real_checkpoint_generates_the_same_tokens(downloaded, device, placement, holder):
     from transformers import AutoModelForCausalLM
 
     from examples.generate import empty_model
 
-    folder, prompt = smol
+    folder, prompt = downloaded
     options = {**to(device, dict(prompt)), "max_new_tokens": 4, "do_sample": False}
     expected = AutoModelForCausalLM.from_pretrained(folder).to(device).generate(**options)
     model = empty_model(folder)
     with hp.install(model, placement, weights=folder, strict=True) as installation:
         assert model.generate(**options).tolist() == expected.tolist()
         held = installation.report()["devices"]
-    assert held[holder]["weight_bytes"] > 100e6
-    assert device != "cpu" or held["cpu"]["weight_bytes"] + held["cpu"]["buffer_bytes"] <= 100e6
-    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert held[holder]["weight_bytes"] > 70e6
+    assert device != "cpu" or held["cpu"]["weight_bytes"] + held["cpu"]["buffer_bytes"] <= 250e6
+    assert model.lm_head.weight is model.transformer.wte.weight
 
 
 def test_a_preallocated_cache_follows_its_blocks():

@@ -106,7 +106,9 @@ def test_a_version_1_log_opens_whole(request):
     assert found["events"] == len(log.read_text().splitlines()) and "holds nothing" in found["problems"][0]
 
 
+@pytest.mark.virtual
 def test_a_timeline_shows_copies_beside_computing(tmp_path):
+    vgpu.configure(vgpu.Card(flops=1e8, link=1e7))
     model, x = Toy(), sample(64)
     installation = models.place("all streamed", model)
     with torch.no_grad(), installation.timeline(tmp_path / "step.json"):
@@ -117,6 +119,8 @@ def test_a_timeline_shows_copies_beside_computing(tmp_path):
         [span["name"] for span in computing] == [span["name"] for span in copying] == [f"blocks.{n}" for n in range(6)]
     )
     assert all(copy["ts"] + copy["dur"] <= block["ts"] + 1 for copy, block in zip(copying, computing))
+    for copy, block in zip(copying[1:], computing):  # each next copy runs wholly inside this block's time
+        assert block["ts"] - 1 <= copy["ts"] < copy["ts"] + copy["dur"] <= block["ts"] + block["dur"]
 
 
 def test_copies_are_labelled_in_the_profiler():

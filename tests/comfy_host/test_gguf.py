@@ -10,7 +10,7 @@ import torch
 from tests.comfy_host import families
 from tests.comfy_host.boot import FOLDER, importable
 from tests.comfy_host.families import sample, with_lora
-from tests.comfy_host.test_sampling import MODES, assert_really_placed, placed
+from tests.comfy_host.placements import MODES, assert_really_placed, placed
 from tests.rig import LIKE, A, assert_same
 
 PACK = Path(FOLDER or "", "custom_nodes", "ComfyUI-GGUF")

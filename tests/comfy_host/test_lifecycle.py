@@ -11,7 +11,7 @@ from tests import rig
 from tests.comfy_host import families
 from tests.comfy_host.boot import needs_comfyui
 from tests.comfy_host.families import build, sample, with_lora
-from tests.comfy_host.test_sampling import MODES, assert_really_placed, placed
+from tests.comfy_host.placements import MODES, assert_really_placed, placed
 from tests.rig import LIKE, A, B, allocated, assert_same, places
 
 pytestmark = [needs_comfyui, pytest.mark.usefixtures("comfy")]

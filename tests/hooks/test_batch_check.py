@@ -10,12 +10,6 @@ from tests.rig import A, B, assert_same, reference
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
 
-@pytest.fixture
-def no_gradients():
-    with torch.no_grad():
-        yield
-
-
 def split(body, events):
     model = Toy(body=body, count=2)
     return model, hp.install(model, hp.Replicate({A: 1, B: 1}), on_event=events)

@@ -5,7 +5,7 @@ from torch import nn
 import hookparallel as hp
 from tests.models import EXACT_MODES, Toy, place, sample
 from tests.rig import A, B, assert_same, reference
-from tests.weights.test_formats import LAYERS
+from tests.weights.layers import LAYERS
 
 
 class Counting:

@@ -11,7 +11,6 @@ from torch.nn import functional
 import hookparallel as hp
 from tests import models
 from tests.models import Toy
-from tests.ranks import FAMILIES
 from tests.rig import A, B, C, assert_same, reference, to, vgpu, weight_bytes
 
 PLAN = hp.TokenPlan((hp.TokenBlocks("blocks", "attention", ("x",), tables={"table": 0}, projections=("q", "v")),))
@@ -51,9 +50,9 @@ def split(model, plan=PLAN, **options):
 @pytest.mark.parametrize(
     "shares", [{A: 1, B: 1}, pytest.param({A: 3, B: 2, C: 1}, marks=pytest.mark.cards(3))], ids=["two", "three"]
 )
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", models.TOKEN_FAMILIES)
 def test_each_family_matches(family, shares, overlap):
-    model, given = FAMILIES[family]()
+    model, given = models.TOKEN_FAMILIES[family]()
     given = to(A, given)
     expected = reference(model, **given)
     with (
@@ -191,7 +190,7 @@ def test_a_lane_that_fails_or_stalls_ends_the_call(device, fault, raised, messag
 
 
 @pytest.mark.virtual
-def test_two_gloo_processes_under_torchrun():
+def test_two_gloo_processes_under_torchrun(tmp_path):
     launcher = [
         sys.executable,
         "-m",
@@ -200,7 +199,9 @@ def test_two_gloo_processes_under_torchrun():
         "--local-addr=127.0.0.1",
         "--nproc-per-node=2",
     ]
-    result = subprocess.run([*launcher, "-m", "tests.ranks"], capture_output=True, text=True, timeout=240)
+    result = subprocess.run(
+        [*launcher, "-m", "tests.ranks", tmp_path / "store"], capture_output=True, text=True, timeout=240
+    )
     assert result.returncode == 0, result.stderr[-3000:]
-    assert result.stdout.count("matched") == 2 * len(FAMILIES)
-    assert "rank 0 was told in time" in result.stdout
+    assert result.stdout.count("matched") == 2 * len(models.TOKEN_FAMILIES)
+    assert "rank 0 was told while its peer was alive" in result.stdout

@@ -70,8 +70,7 @@ def test_budgets_fill_in_order():
 class Stateful(Block):
     def __init__(self):
         super().__init__()
-        # A virtual card never updates running statistics, so it cannot be compared with a stage on the CPU.
-        self.batch_norm = nn.BatchNorm1d(WIDTH, track_running_stats=not vgpu or B != "cpu")
+        self.batch_norm = nn.BatchNorm1d(WIDTH)
         self.register_buffer("calls", torch.zeros(()))
         self.register_buffer("memory", torch.zeros(2, WIDTH))
         self.register_buffer("previous", torch.zeros(2, WIDTH))
@@ -92,6 +91,7 @@ def test_buffers_that_a_block_updates_are_kept(mode, context, tmp_path):
         for _ in range(3):
             assert_same(model(x), plain(x))
     assert_same(model.state_dict(), plain.cpu().state_dict())
+    assert model.blocks[5].batch_norm.running_mean.any()
 
 
 class Leaking(Block):

@@ -1,12 +1,14 @@
 """Hardware and models that exist only as data."""
 
 from collections import Counter
+from pathlib import Path
 
 import torch
 from torch import nn
 
 import hookparallel as hp
 
+FIXTURE = Path(__file__).parents[1] / "fixtures/placement-v1.json"
 GIB = 1 << 30
 MACHINE = {"cuda:0": {"memory": "16GiB"}, "cuda:1": {"memory": "24GiB"}, "cpu": {"memory": "32GiB"}}
 

@@ -1,18 +1,16 @@
 """Rules, device maps, chains and files."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 
 import hookparallel as hp
 from tests.models import Toy, sample
-from tests.placement.machines import GIB, model, planned, resting
+from tests.placement.machines import FIXTURE, GIB, model, planned, resting
 from tests.rig import A, B, assert_same, places, reference
 
 MODEL = model(8, 2)
-FIXTURE = Path(__file__).parents[1] / "fixtures/placement-v1.json"
 
 
 def test_the_most_specific_rule_wins_in_any_order():

@@ -1,9 +1,10 @@
 """Whatever a parser is given, the result is a valid placement or a HookParallelError."""
 
-import contextlib
+import collections
 import copy
 import json
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -13,8 +14,7 @@ from hookparallel.cli.diagnosis import read_log
 from hookparallel.placement import values
 from hookparallel.placement.layout import Layout
 from hookparallel.weights.inventory import Inventory
-from tests.placement.machines import MACHINE, model, planned, resting
-from tests.placement.test_forms import FIXTURE
+from tests.placement.machines import FIXTURE, MACHINE, model, planned, resting
 
 MODEL = model(4, 2)
 OUTLINE = Inventory(MODEL).outline(lambda leaf: True)
@@ -30,14 +30,30 @@ paths = st.lists(segments, max_size=5).map(".".join)
 many = settings(max_examples=300)
 
 
+outcomes = collections.Counter()
+
+
+@pytest.fixture
+def both_outcomes():
+    """Refusing every input must not pass."""
+    outcomes.clear()
+    yield
+    assert outcomes["accepted"] >= 10 and outcomes["refused"] >= 10, outcomes
+
+
+plans = pytest.mark.usefixtures("both_outcomes")
+
+
 def check(make, **options):
     try:
         placement = planned(make(), MODEL, **options)
     except hp.HookParallelError as error:
         assert str(error).isprintable()
+        outcomes["refused"] += 1
         return None
     assert hp.Placement.from_json(placement.to_json()) == placement
     assert str(placement)
+    outcomes["accepted"] += 1
     return placement
 
 
@@ -47,6 +63,7 @@ def check(make, **options):
     st.just("") | st.tuples(devices, amounts, devices).map(lambda tail: "#" + ";".join(tail)),
     st.just("") | st.text(max_size=2),
 )
+@plans
 def test_allocation_strings(expert, tail, noise):
     if placement := check(lambda: expert + noise + tail):
         assert resting(placement).total() == OUTLINE.nbytes
@@ -58,6 +75,7 @@ def test_allocation_strings(expert, tail, noise):
         paths, devices | st.dictionaries(st.sampled_from(["compute", "store"]), devices) | anything, max_size=3
     )
 )
+@plans
 def test_rules_and_device_maps(rules):
     check(lambda: {"": "cuda:0", **rules})
     check(lambda: hp.from_device_map(rules))
@@ -65,13 +83,18 @@ def test_rules_and_device_maps(rules):
 
 @many
 @given(scalars)
+@plans
 def test_sizes(value):
-    with contextlib.suppress(hp.HookParallelError):
+    try:
         assert 0 <= values.size(value) <= values.MAX_BYTES
+        outcomes["accepted"] += 1
+    except hp.HookParallelError:
+        outcomes["refused"] += 1
 
 
 @many
 @given(anything, st.lists(st.fixed_dictionaries({"device": devices, "percentage": scalars}), max_size=3))
+@plans
 def test_requests_and_chains(value, chain):
     for form in (hp.Pipeline, hp.Replicate, hp.SequenceParallel, hp.Auto, lambda v: hp.Offload("cuda:0", v), copy.copy):
         check(lambda form=form: form(value))
@@ -82,6 +105,7 @@ def test_requests_and_chains(value, chain):
 @given(
     st.dictionaries(st.sampled_from(DEVICES), st.integers(0, OUTLINE.nbytes * 5 // 4), min_size=1), st.integers(1, 3)
 )
+@plans
 def test_a_plan_keeps_its_budgets(budgets, batch):
     shares = {"cuda:0": 1, "cuda:1": 2}
     for make in (
@@ -97,14 +121,15 @@ def test_a_plan_keeps_its_budgets(budgets, batch):
 
 def mutated(data, document):
     document = copy.deepcopy(document)
-    trees.put_at(
-        document, data.draw(st.sampled_from([path for path, _ in trees.walk(document) if path])), data.draw(anything)
-    )
+    plausible = st.sampled_from([0, 1, 2, 1e308, True, "2GB", "cuda:1", "cpu"])
+    path = data.draw(st.sampled_from([path for path, _ in trees.walk(document) if path]))
+    trees.put_at(document, path, data.draw(plausible | anything))
     return document
 
 
 @many
 @given(st.data())
+@plans
 def test_files_and_machines(data):
     check(lambda: hp.Placement.from_json(json.dumps(mutated(data, json.loads(FIXTURE.read_text())))))
     card = {
@@ -118,9 +143,15 @@ def test_files_and_machines(data):
     check(lambda: "auto", machine=mutated(data, {**MACHINE, "cuda:0": card}))
 
 
+events = st.fixed_dictionaries({"event": st.text(), "level": st.sampled_from(["info", "error"]), "message": st.text()})
+noise = st.text('{}[]":,ab 1', min_size=1, max_size=9).filter(str.strip)
+
+
 @many
-@given(st.lists(st.binary(max_size=9) | st.fixed_dictionaries(dict.fromkeys(["event", "level", "version"], anything))))
-def test_event_logs(lines):
-    with contextlib.suppress(hp.HookParallelError):
-        events, _ = read_log(b"\n".join(x if isinstance(x, bytes) else json.dumps(x).encode() for x in lines))
-        assert all(isinstance(event["event"], str) for event in events)
+@given(st.lists(events | noise), st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]), st.sampled_from(["\n", "\r\n"]))
+def test_every_event_in_a_log_is_read_and_every_other_line_is_counted(lines, encoding, newline):
+    text = "".join((line if isinstance(line, str) else json.dumps(line)) + newline for line in lines)
+    assert read_log(text.encode(encoding)) == (
+        [line for line in lines if isinstance(line, dict)],
+        [number for number, line in enumerate(lines, 1) if isinstance(line, str)],
+    )

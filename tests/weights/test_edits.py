@@ -7,7 +7,7 @@ from torch import nn
 import hookparallel as hp
 from tests.models import MODES, WIDTH, Toy, place, sample
 from tests.rig import LIKE, A, B, assert_same, weight_bytes
-from tests.weights.test_formats import Siblings, build, kitchen
+from tests.weights.layers import Siblings, build, kitchen
 
 
 def layers(model):
