@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
+import threading
 import time
-from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
@@ -119,23 +118,46 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
-@contextlib.contextmanager
-def using(*streams: torch.Stream | None) -> Iterator[None]:
+class _Switches(threading.local):
+    def __init__(self) -> None:
+        self.undo: list[tuple[int, list[torch.Stream]]] = []  # the device and the streams that were current
+
+
+_switches = _Switches()
+
+
+class using:
     """Make each stream current on its card. Setting a stream also switches the device, so that is restored too."""
-    real = [stream for stream in streams if stream is not None]
-    if not real:
-        yield
-        return
-    device = torch.accelerator.current_device_index()
-    before = [torch.accelerator.current_stream(stream.device_index) for stream in real]
-    try:
-        for stream in real:
+
+    def __init__(self, *streams: torch.Stream | None) -> None:
+        self._streams = [stream for stream in streams if stream is not None]
+
+    def __enter__(self) -> None:
+        self._depth = len(_switches.undo)
+        if self._streams:
+            before = [torch.accelerator.current_stream(stream.device_index) for stream in self._streams]
+            _switches.undo.append((torch.accelerator.current_device_index(), before))
+        for stream in self._streams:
             torch.accelerator.set_stream(stream)
-        yield
-    finally:
-        for stream in before:
+
+    def __exit__(self, *error: object) -> None:
+        leave_streams(self._depth)
+
+
+def leave_streams(depth: int = 0) -> None:
+    """Undo this thread's ``using``, even one that was interrupted inside its own entry or exit."""
+    while len(_switches.undo) > depth:
+        device, streams = _switches.undo[-1]
+        for stream in streams:
             torch.accelerator.set_stream(stream)
         select(device)
+        _switches.undo.pop()
+
+
+def leave_streams_after_interrupt() -> None:
+    """For the entry points that torch calls. Signals reach only the main thread, and workers keep their own streams."""
+    if threading.current_thread() is threading.main_thread():
+        leave_streams()
 
 
 class Moment:

@@ -13,7 +13,7 @@ from . import devices, trees
 from .errors import DoesNotFit, HookParallelError
 from .hooks.arguments import as_call, by_name
 from .hooks.gate import Call, Gate
-from .hooks.guard import Hooks, forget_compiled_code
+from .hooks.guard import Hooks, forget_compiled_code, has_foreign_pre_hooks
 from .hooks.runtime import Runtime
 from .placement.layout import Layout
 from .placement.outline import title
@@ -25,7 +25,6 @@ from .planning import Planner
 from .tuning import Change, Tuner, tuner_for
 from .weights import formats
 from .weights.checkpoint import Checkpoint
-from .weights.inventory import Inventory
 
 
 class Director:
@@ -42,6 +41,9 @@ class Director:
         self._before: Counter[tuple[object, object]] = Counter()
         self._blocks_before = 0
         self._complete_calls = 0
+        self._unfinished = False  # a call has begun, and its last hook has not run to its end
+        self._reset_compiler = False
+        self._root_hooks_ran = False  # the user's, which may have given a block on another card a tensor
 
     def adopt(self, request: Request, planner: Planner) -> None:
         self.planner, self.tuner = planner, tuner_for(request, self.context)
@@ -55,7 +57,7 @@ class Director:
         assert self.planner.machine is not None
         self.context.capabilities = {name: device.capability for name, device in self.planner.machine.devices.items()}
         runtime = self.placer.apply(placement)
-        self.placement, self._complete_calls = runtime.placement, 0
+        self.placement, self._complete_calls, self._reset_compiler = runtime.placement, 0, False
         runtime.lead.is_live = self.gate.is_inside
         self._hook(runtime.hooked_modules())
         runtime.start_watching()
@@ -72,7 +74,7 @@ class Director:
             hooks.around(module, wanted[module], self._enter, self._leave)
             if module is self.model:
                 hooks.around(module, "", self._scatter, self._gather, inner=True)
-                hooks.on_state_dict(module, self._before_state_dict, self._after_state_dict)
+                hooks.on_state_dict(module, self._before_state_dict, self._after_state_dict, self._before_loading)
         if changed:
             forget_compiled_code([*{*changed, *wanted}, nn.Sequential()])
 
@@ -86,26 +88,20 @@ class Director:
     def _recover(self) -> None:
         """Do what the hooks would have done at the end of an interrupted call."""
         runtime = self.placer.runtime
-        if runtime and runtime.lead.frames:
-            block = title(runtime.lead.frames[-1].site.path)
-            try:
-                if runtime.splitter:
-                    runtime.splitter.abandon()
-            finally:
-                runtime.lead.end(completed=False, interrupted=True)
+        if runtime and self._unfinished:
+            block = title(runtime.lead.frames[-1].site.path if runtime.lead.frames else "")
+            runtime.recover()
             self.tuner.after(KeyboardInterrupt(), runtime, self.planner.machine)  # type: ignore[arg-type]
             self.context.events.emit("recovered", block=block)
+        self._unfinished = False
 
     def catch_up(self, refuse_split_units: bool = True) -> Runtime:
         """Make sure that the runtime serves the model as it is now."""
         self._recover()
         runtime = self.placer.runtime
         self.context.residence.check_files()
-        if runtime and not self.context.outdated:
-            self.context.outdated = True
-            if runtime.catch_up():
-                self.context.outdated = False
-                return runtime
+        if runtime and not self.context.outdated and runtime.catch_up():
+            return runtime
         self.placer.check_for_strays(refuse_split_units)
         del runtime  # it holds the weights that are about to be freed
         self.context.verdicts.clear()
@@ -115,12 +111,15 @@ class Director:
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self.gate.is_inside():
-            self.gate.admit(module)
-            self._begin(module, args, kwargs)
+            self._begin(self.gate.admit(module), args, kwargs)
+        elif self._root_hooks_ran and self.placer.runtime:
+            self._root_hooks_ran = False
+            self.placer.runtime.bring_new_attributes()
         runtime = self.placer.runtime
         return runtime and runtime.lead.enter(module, args, kwargs)
 
-    def _begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _begin(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        module = call.module
         if torch._C._are_functorch_transforms_active():
             raise HookParallelError(
                 "A placed model cannot run under vmap, jvp or grad. Call hp.uninstall(model) first."
@@ -131,6 +130,9 @@ class Director:
             self._replan(self.tuner.before(arguments))
         runtime = self.placer.runtime
         assert runtime is not None
+        self._unfinished = True
+        runtime.begin(call)
+        self._root_hooks_ran = len(runtime.lead.computing) > 1 and has_foreign_pre_hooks(module)
         if module is self.model:
             self.tuner.start(sum(tensor.numel() for tensor in trees.tensors(arguments)), runtime)
         else:
@@ -154,9 +156,11 @@ class Director:
         try:
             if runtime is None or not runtime.lead.frames:
                 if runtime:
-                    runtime.lead.end(completed=False)
+                    runtime.end(completed=False)
+                self._unfinished = False
                 return None
             output, change = self._end(call, runtime, output)
+            self._unfinished = False
             del runtime
             self._replan(change)
             return output
@@ -168,14 +172,13 @@ class Director:
         try:
             output = runtime.lead.leave(call.module, output)
         finally:
-            runtime.lead.end(completed=whole and error is None)
-            runtime.settle_up()
+            runtime.end(completed=whole and error is None)
         if not whole:
             return output, None
         self.calls += 1
         self.moved = self.context.links.moved - self._before
         if error is None:
-            self._check_hooks_fired(runtime)
+            self._check_hooks_fired(call, runtime)
         if self.context.events.debugging:
             self.context.events.emit(
                 "call_finished",
@@ -186,23 +189,27 @@ class Director:
         assert self.planner.machine is not None
         return output, self.tuner.after(error, runtime, self.planner.machine)
 
-    def _check_hooks_fired(self, runtime: Runtime) -> None:
-        self._complete_calls += 1
+    def _check_hooks_fired(self, call: Call, runtime: Runtime) -> None:
         none_ran = runtime.lead.entries - self._blocks_before < min(2, len(runtime.lead.sites))
-        if self._complete_calls > 1 and not none_ran:
-            return
-        blocks = [site for site in runtime.lead.sites.values() if site.is_block]
-        silent = [site for site in blocks if none_ran or not (site.calls or site.path in self.placer.ran)]
+        blocks = (
+            [site for site in runtime.lead.sites.values() if site.is_block]
+            if none_ran or not self._complete_calls
+            else []
+        )
+        silent = [site for site in blocks if not (site.calls or site.path in self.placer.ran)]
+        self._complete_calls += 1
+        # A step cache also runs no block, so only compiled code is suspect, and only once.
+        if none_ran and not self._reset_compiler and call.is_compiled():
+            self._reset_compiler = True
+            forget_compiled_code([*self._hooks, nn.Sequential()])
         if silent:
             self.context.events.emit("hook_never_fired", once=True, count=len(silent), block=title(silent[0].path))
-        if none_ran:
-            forget_compiled_code([*self._hooks, nn.Sequential()])
 
     def _replan(self, change: Change | None) -> None:
         if change is None:
             return
         self.tuner.request, reason = change
-        inventory = Inventory(self.model)
+        inventory = self.placer.inventory()
         outline = self.placer.outline(inventory)
         try:
             placement = self.planner.plan(
@@ -242,6 +249,11 @@ class Director:
     def _before_state_dict(self) -> None:
         self.repair()
         self.context.residence.check_files()
+
+    def _before_loading(self) -> None:
+        if not self.gate.is_inside():
+            self.gate.require_idle("loaded")
+        self._before_state_dict()
 
     def _after_state_dict(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
         """torch.save refuses views of one buffer that differ in dtype, so those are handed out as copies."""

@@ -47,10 +47,14 @@ CATALOGUE = {
     "pinned": Kind("info", "Pinned {nbytes} bytes of RAM; {pageable} streamed bytes are pageable ({reason})."),
     "order_learned": Kind("info", "The blocks on {device} ran in a new order, which prefetching now follows."),
     "hook_bypassed": Kind("info", "A weight on {store} was used outside its block's call, and copied to {device}."),
+    "buffer_given_up": Kind(
+        "info", "Something kept a view of a streamed weight, and with it a buffer of {nbytes} bytes on {device}."
+    ),
     "recovered": Kind("info", "Cleaned up after a call that was interrupted in {block}."),
     "fp8_widened": Kind("info", "Plain fp8 weights are widened while their block runs on {device}, as asked."),
     "safe_attention": Kind("info", "Blocks on {device} use the math attention kernel, as asked."),
     "split_checked": Kind("info", "Splitting {what} matches the unsplit result; cut: {arguments}."),
+    "split_deferred": Kind("info", "One call ran unsplit, so that a pre-hook that is new on the model saw all of it."),
     "shares_changed": Kind("info", "Rows are now dealt as {rows}, because {reason}."),
     "dynamic_vram_left": Kind("info", "This model was taken out of ComfyUI's dynamic VRAM, by {method}."),
     "link_staged": Kind(
@@ -136,10 +140,12 @@ class Events:
         self._on_event = on_event
         self._log = log or os.environ.get(LOG_VARIABLE)
         self._said: set[tuple[object, ...]] = set()
+        if log and not isinstance(log, (str, os.PathLike)):
+            raise HookParallelError(f"log is {quoted(log)}. Give the path of a file, such as 'events.jsonl'.")
         if self._log:
             try:
                 Path(self._log).open("a").close()
-            except OSError as error:
+            except (OSError, ValueError) as error:
                 raise HookParallelError(f"Cannot write the event log ({error}). Name a writable file.") from error
 
     @property

@@ -21,7 +21,7 @@ from .links import Links
 from .placement import values
 from .placement.machine import described
 from .placement.table import Placement
-from .placer import Placer
+from .placer import Placer, refuse_shared_weights
 from .planning import Planner
 from .weights import matching
 from .weights.checkpoint import Checkpoint
@@ -127,8 +127,9 @@ def install_with(
 ) -> Installation:
     model = planning.require_module(model)
     old = _director_of(model, "placed again")
-    inventory = Inventory(model)
+    inventory = old.placer.inventory() if old else Inventory(model)
     _refuse_overlap(inventory, old)
+    refuse_shared_weights(inventory)
     planning.refuse_other_offloaders(inventory)
     links, pins = Links(events), Pins(_pin_cap(pin), events)
     residence = Residence(Origins(inventory), links, pins, events)
@@ -225,16 +226,15 @@ def plan(
     ``machine`` describes other hardware to plan for.
     """
     model = planning.require_module(model)
-    events, inventory = Events(on_event, strict), Inventory(model)
+    events = Events(on_event, strict)
     planner = Planner(events, Links(events), Options(), True, None if machine is None else described(machine))
     if installation := installation_of(model):
         placer = installation._director.placer
+        inventory = placer.context.residence.inventory(model)
         outline, held = placer.outline(inventory), placer.held(inventory)
     else:
-        outline, held = (
-            inventory.outline(lambda leaf: leaf.tensor.is_meta),
-            planning.held_bytes(inventory),
-        )
+        inventory = Inventory(model)
+        outline, held = inventory.outline(lambda leaf: leaf.tensor.is_meta), planning.held_bytes(inventory)
     return planner.plan(planner.request(placement), inventory, outline, held, None, only_shown=True)
 
 

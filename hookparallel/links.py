@@ -27,10 +27,11 @@ class Links:
         self._trusted: dict[frozenset[torch.device], bool] = {}
         self._counting = threading.Lock()
 
-    def verify(self, among: Iterable[torch.device], model_bytes: int) -> None:
+    def verify(self, among: Iterable[torch.device], model_bytes: int) -> set[tuple[str, str]]:
+        """Test each link. Returns the pairs, in both orders, whose copies go through RAM."""
         self._probe_bytes = min(_PROBE_BYTES, model_bytes // 64)  # so that it stays within a small model's budgets
-        for pair in itertools.combinations(among, 2):
-            self.is_direct(*pair)
+        staged = [(str(a), str(b)) for a, b in itertools.combinations(among, 2) if not self.is_direct(a, b)]
+        return {*staged, *((b, a) for a, b in staged)}
 
     def is_direct(self, source: torch.device, target: torch.device) -> bool:
         if source == target or devices.CPU in (source, target):
@@ -43,6 +44,13 @@ class Links:
         try:
             intact = _arrives(source, target, self._probe_bytes) and _arrives(target, source, self._probe_bytes)
             fault = None if intact else "a test copy arrived corrupted"
+        except torch.OutOfMemoryError as error:
+            # That says nothing about the link. This one copy goes through RAM, and the next tests it again.
+            self.any_staged = True
+            self._events.emit(
+                "probe_failed", once=(source, target), what=f"the link from {source} to {target}", reason=summary(error)
+            )
+            return False
         except Exception as error:
             fault = f"a test copy failed ({summary(error)})"
         self._trusted[frozenset((source, target))] = fault is None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import itertools
 import math
+import weakref
 from collections import Counter
 from collections.abc import Mapping
 
@@ -11,6 +13,7 @@ import torch
 from torch import nn
 
 from . import devices, planning
+from .errors import HookParallelError, quoted
 from .hooks.context import Context
 from .hooks.runtime import ReplicaDoesNotFit, Runtime
 from .hooks.sites import split_unit_error
@@ -33,6 +36,9 @@ class Placer:
         self._before_load: tuple[Inventory, dict[Leaf, torch.Tensor], Origins, Checkpoint | None] | None = None
         self.block_calls: Counter[str] = Counter()  # by device, under earlier runtimes
         self.ran: set[str] = set()  # the blocks that ran under those
+
+    def inventory(self) -> Inventory:
+        return self.context.residence.inventory(self.model)
 
     def outline(self, inventory: Inventory, loading: Mapping[Leaf, Extent] | None = None) -> Outline:
         find = loading.get if loading else self.context.residence.origins.extent
@@ -58,7 +64,7 @@ class Placer:
         residence = self.context.residence
         if residence.pieces or residence.mapped or self.checkpoint:
             self.restore(devices.CPU)  # what is kept for undoing the load must not hold a card's memory
-        inventory = Inventory(self.model)
+        inventory = self.inventory()
         loading = matching.match(inventory, checkpoint, prefix, self.context.events)
         self._before_load = inventory, {leaf: leaf.tensor for leaf in loading}, residence.origins, self.checkpoint
         planning.adopt_dtypes(loading)
@@ -80,9 +86,10 @@ class Placer:
         self, placement: Placement, inventory: Inventory, loading: Mapping[Leaf, Extent]
     ) -> tuple[Outline, Placement, Layout]:
         outline = self.outline(inventory)
-        placement = within_budgets(outline, placement)
-        layout = Layout(outline, placement)
-        self.context.links.verify([torch.device(name) for name in placement.devices if name != DISK], outline.nbytes)
+        used = [torch.device(name) for name in placement.devices if name != DISK]
+        staged = self.context.links.verify(used, outline.nbytes)
+        placement = within_budgets(outline, placement, staged)
+        layout = Layout(outline, placement, staged)
         self.context.residence.settle(inventory, layout, dict(placement.budgets).get(CPU, math.inf), loading)
         return outline, placement, layout
 
@@ -90,8 +97,9 @@ class Placer:
         context = self.context
         self.stop()
         context.outdated = True
-        inventory = Inventory(self.model)
+        inventory = self.inventory()
         planning.refuse_other_offloaders(inventory)
+        refuse_shared_weights(inventory)
         planning.require_sources(inventory, placement, {}, self.checkpoint is not None)
         outline, placement, layout = self._settle(placement, inventory, {})
         try:
@@ -99,6 +107,7 @@ class Placer:
         except ReplicaDoesNotFit as failure:
             lane = failure.lane
         else:
+            _placers.add(self)
             self._say_what_rests_where(inventory, layout)
             context.outdated = False
             return self.runtime
@@ -145,7 +154,7 @@ class Placer:
             ][:1]
         if not strays:
             return
-        current = Inventory(self.model)
+        current = self.inventory()
         for path in {slot.path for slot, _ in strays} & current.quantized if refuse_split_units else ():
             slots = [slot for slot in current.slots[path] if slot.kind != "attribute"]
             if len(places := {leaf.tensor.device for slot in slots for leaf in slot.weight.leaves}) > 1:
@@ -156,10 +165,27 @@ class Placer:
     def restore(self, to: torch.device | None) -> None:
         self.stop()
         self.context.outdated = True
-        inventory = Inventory(self.model)
+        inventory = self.inventory()
         self.context.residence.abandon_changed_files(inventory)
         self.context.residence.restore(inventory, to)
         devices.release_caches()
+
+
+_placers: weakref.WeakSet[Placer] = weakref.WeakSet()
+
+
+def refuse_shared_weights(inventory: Inventory) -> None:
+    """Each installation would move such a weight away from where the other needs it."""
+    own = {id(weight.value): weight for weight in inventory.weights if not weight.is_attribute}
+    for other in list(_placers):
+        if other.runtime is None or other.model is inventory.modules[""]:
+            continue
+        for tensor in itertools.chain(other.model.parameters(), other.model.buffers()):
+            if id(tensor) in own:
+                raise HookParallelError(
+                    f"{quoted(own[id(tensor)].slots[0].full_name)} also belongs to a {type(other.model).__name__} that "
+                    "is placed already. Uninstall that one, or put both in an nn.ModuleDict and install that."
+                )
 
 
 def block_calls(runtime: Runtime) -> Counter[str]:

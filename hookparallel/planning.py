@@ -12,7 +12,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, cast
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from . import devices, survey, trees
 from .errors import HookParallelError, quoted
@@ -30,6 +30,7 @@ from .placement.printing import by_device
 from .placement.requests import Request, SequenceParallel
 from .placement.table import Placement
 from .placement.values import DISK
+from .weights import tools
 from .weights.checkpoint import Checkpoint, Extent
 from .weights.inventory import Inventory, Leaf
 
@@ -58,10 +59,9 @@ def require_module(model: object) -> nn.Module:
 
 def refuse_other_offloaders(inventory: Inventory) -> None:
     for path, module in inventory.modules.items():
-        registry = getattr(vars(module).get("_diffusers_hook"), "hooks", {})
         if vars(module).get("_hf_hook") is not None:
             owner, fix = "accelerate", "accelerate.hooks.remove_hook_from_module(model, recurse=True)"
-        elif any("offload" in name for name in registry):
+        elif any("offload" in name for name in tools.diffusers_hooks(module)):
             owner, fix = "diffusers' group offloading", "loading the model again without it"
         else:
             continue
@@ -134,8 +134,7 @@ class Planner:
     ) -> Placement:
         self.machine = machine = self._described or survey.survey(request._devices(), held, self.machine)
         if request._needs_speeds and not (self._described or self._has_speeds):
-            floats = Counter(w.value.dtype for w in inventory.weights if isinstance(w.value, Tensor))
-            dtype = next((d for d, _ in floats.most_common() if d.is_floating_point and d.itemsize > 1), torch.float16)
+            dtype = inventory.usual_dtype()
             self.machine = machine = survey.measured(machine, dtype, self._pin, checkpoint, self._links, self._events)
             self._has_speeds = True
         placement = request._place(outline, machine)

@@ -8,7 +8,6 @@ from typing import Any
 from .director import Director
 from .placement.printing import columns, printable
 from .placement.values import readable
-from .weights.inventory import Inventory
 
 
 class Report(dict[str, Any]):
@@ -49,7 +48,7 @@ def _duration(seconds: float | None) -> str:
 def build(director: Director) -> Report:
     runtime, context = director.placer.runtime, director.context
     weights: Counter[str] = Counter()
-    for leaf in Inventory(director.model).leaves:
+    for leaf in director.placer.inventory().leaves:
         weights[context.residence.store_of(leaf.tensor)] += leaf.tensor.nbytes
     buffers, copies = runtime.extra_bytes() if runtime else (Counter(), Counter())
     calls = director.block_calls()

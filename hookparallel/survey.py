@@ -42,7 +42,7 @@ def measured(
 ) -> Machine:
     def attempt(what: str, probe: Callable[..., float], cautious: float, *args: object) -> float:
         try:
-            return probe(*args)
+            return float(f"{probe(*args):.3g}")  # further digits are noise, which would rank equal cards
         except Exception as error:
             events.emit("probe_failed", what=what, reason=summary(error))
             return cautious

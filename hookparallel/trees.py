@@ -15,6 +15,7 @@ from typing import Any
 
 from torch import Tensor, nn
 from torch.distributions import Distribution
+from torch.nn.attention.flex_attention import BlockMask
 
 from .errors import HookParallelError
 
@@ -29,6 +30,8 @@ class Kind(enum.Enum):
 
 OPAQUE, TENSOR, TUPLE, LIST, DICT, OBJECT = Kind
 _MACHINERY = (sys.stdlib_module_names - {"types", "abc"}) | {"torch", "hookparallel"}
+# A diffusers pipeline, and ComfyUI's patchers, text encoders, VAEs and ControlNets, move their own tensors.
+_MANAGES_MODELS = ("enable_model_cpu_offload", "patch_model", "encode_from_tokens", "decode_tiled_", "get_control")
 _KINDS = ((Tensor, TENSOR), (tuple, TUPLE), ((list, deque, UserList), LIST), ((dict, UserDict), DICT))
 
 
@@ -38,8 +41,10 @@ def _classify(cls: type) -> Kind:
     for bases, kind in _KINDS:
         if issubclass(cls, bases):
             return kind
-    if issubclass(cls, (types.SimpleNamespace, argparse.Namespace, Distribution)):
+    if issubclass(cls, (types.SimpleNamespace, argparse.Namespace, Distribution, BlockMask)):
         return OBJECT
+    if any(hasattr(cls, name) for name in _MANAGES_MODELS):
+        return OPAQUE
     # Code and libraries' machinery lead to the whole process, not to a call's data.
     is_machinery = cls.__module__.partition(".")[0] in _MACHINERY or issubclass(
         cls, (nn.Module, type, enum.Enum, types.ModuleType)
@@ -54,6 +59,19 @@ def _slots(cls: type) -> list[str]:
     return copyreg._slotnames(cls)  # type: ignore[attr-defined]
 
 
+def has_slots(node: Any) -> bool:
+    return bool(_slots(type(node)))
+
+
+def is_flat_container(node: Any) -> bool:
+    """A set or a numpy array: it can be edited, and has no children."""
+    return isinstance(node, (set, getattr(sys.modules.get("numpy"), "ndarray", set)))
+
+
+def flat_value(node: Any) -> Any:
+    return node if isinstance(node, set) else (node.shape, node.tobytes())
+
+
 def children(node: Any) -> list[tuple[Any, Any]]:
     kind = kind_of(type(node))
     if kind is DICT:
@@ -64,8 +82,11 @@ def children(node: Any) -> list[tuple[Any, Any]]:
         return []
     fields = [*getattr(node, "__dict__", {}).items()]
     fields += [(name, getattr(node, name)) for name in _slots(type(node)) if hasattr(node, name)]
-    # An object that holds a model manages it, like a pipeline or a patcher, and its tensors are not ours to move.
-    return [] if any(isinstance(value, nn.Module) for _, value in fields) else fields
+    return fields
+
+
+def holds_a_module(node: Any) -> bool:
+    return kind_of(type(node)) is OBJECT and any(isinstance(child, nn.Module) for _, child in children(node))
 
 
 def get(node: Any, key: Any) -> Any:
@@ -98,19 +119,20 @@ def put_at(node: Any, path: Path, value: Any, swaps: Swaps | None = None) -> Any
         return node
     if isinstance(node, tuple):
         return remade(node, {path[0]: value})
-    put(node, path[0], value)
     if swaps is not None:
         swaps.append((node, child, value))
+    put(node, path[0], value)
     return node
 
 
 def unswap(swaps: Swaps) -> None:
     """Put back what was swapped out, wherever in its container the stand-in is now."""
     while swaps:
-        node, original, stand_in = swaps.pop()
+        node, original, stand_in = swaps[-1]
         for key, child in children(node):
             if child is stand_in:
                 put(node, key, original)
+        swaps.pop()
 
 
 def tuple_like(node: Any, items: list[Any]) -> Any:
@@ -189,8 +211,7 @@ def _rebuild(node: Any, path: Path, replace: Callable[[Path, Any], Any], fresh: 
         changed = {
             key: new for key, old in fields if (new := _rebuild(old, (*path, key), replace, fresh, done)) is not old
         }
-        is_manager = kind is OBJECT and not fields and vars_of(node)
-        if changed or (fresh and kind is not TUPLE and not is_manager):
+        if changed or (fresh and kind is not TUPLE):
             done[id(node)] = remade(node, changed)
     return done[id(node)]
 

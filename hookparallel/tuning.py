@@ -31,7 +31,7 @@ class Tuner:
     def __init__(self, request: Request, context: Context) -> None:
         self.request, self.context = request, context
         self.rows = context.options.rows or Rows(getattr(request, "per_row", None))
-        self._largest = 0
+        self._largest = self._trials = 0
         self._peaks: dict[torch.device, int] = {}
 
     def before(self, arguments: Arguments) -> Change | None:
@@ -39,12 +39,15 @@ class Tuner:
 
     def start(self, size: int, runtime: Runtime) -> None:
         """The call begins, under whatever plan ``before`` led to. ``size`` counts the elements of its inputs."""
+        self._trials = self.context.trials
         if size > self._largest:
             self._largest = size
             self._peaks = {device: devices.peak_memory(device) for lane in runtime.lanes for device in lane.computing}
 
     def after(self, error: BaseException | None, runtime: Runtime, machine: Machine) -> Change | None:
         peaks, self._peaks = self._peaks, {}
+        if self._trials != self.context.trials and not error:
+            return None  # the peak is that of the unsplit trial
         for device, before in peaks.items():
             out = isinstance(error, torch.OutOfMemoryError) and device != devices.CPU
             if (peak := devices.peak_memory(device)) > before or out:

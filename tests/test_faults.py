@@ -8,52 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 import psutil
 import pytest
 import torch
-from torch import nn
-from torch.nn import functional
 
 import hookparallel as hp
 from tests import models
-from tests.models import WIDTH, Block, Toy, sample
-from tests.rig import LIKE, A, B, allocated, assert_same, reference, snapshot, vgpu, weight_bytes
-
-MODES = [*models.MODES, "tokens"]
-
-
-class Attending(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.first, self.second = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH, bias=False)
-
-    def forward(self, x):
-        heads = self.first(x).unflatten(-1, (2, -1)).transpose(1, 2)
-        return self.second(functional.scaled_dot_product_attention(heads, heads, heads).transpose(1, 2).flatten(2))
-
-
-class Subject:
-    def __init__(self, mode, folder, start="cpu"):
-        self.mode, self.x = mode, torch.randn(2, 4, WIDTH).to(A)
-        self.model = Toy(Attending, count={"batch": 2, "tokens": 1}.get(mode, 4)).to(start)
-        self.expected, self.before = reference(self.model, self.x), snapshot(self.model)
-        self.options = {"weights": models.save(self.model, folder / "model.safetensors")} if mode == "disk" else {}
-
-    def install(self):
-        plan = hp.TokenPlan((hp.TokenBlocks("blocks", "", ("x",)),))
-        special = {
-            "tokens": hp.SequenceParallel({A: 1, B: 1}, plan=plan, timeout=10),
-            "auto": hp.Auto({A: weight_bytes(self.model) * 2 // 3, "cpu": "*"}),
-        }
-        return hp.install(self.model, special.get(self.mode) or models.placement(self.mode, self.model), **self.options)
-
-    @torch.no_grad()
-    def call(self):
-        return self.model(self.x)
-
-    def check(self):
-        assert_same(self.call(), self.expected, exact=self.mode in models.EXACT_MODES and LIKE)
-
-    def uninstall(self):
-        hp.uninstall(self.model)
-        assert snapshot(self.model) == self.before
+from tests.models import Block, Toy, sample
+from tests.rig import A, B, allocated, assert_same, reference, snapshot, vgpu
+from tests.subjects import MODES, Subject
 
 
 def each_fault(action, prepare=lambda: None):

@@ -10,11 +10,12 @@ import torch
 
 from .. import __version__, devices, survey
 from ..errors import summary
-from ..events import Events
+from ..events import CATALOGUE, Events
 from ..links import Links
 from ..placement.printing import columns, printable
 from ..placement.requests import Offload, Pipeline, Replicate, SequenceParallel
 from ..placement.values import CPU, DISK, readable
+from ..report import Report
 from . import sample
 from .result import Result
 
@@ -85,8 +86,22 @@ def _self_test(request: object, lead: str, from_disk: bool) -> str:
         problem, _, report = sample.check(request, lead, from_disk)
     except Exception as error:
         return f"FAILED: {summary(error)}"
-    idle = [name for name, row in report["devices"].items() if not any(row.values())]
-    return f"FAILED: {problem or f'{idle[0]} was idle'}" if problem or idle else "passed"
+    problem = problem or _unmet(report)
+    return f"FAILED: {problem}" if problem else "passed"
+
+
+def _unmet(report: Report) -> str | None:
+    """A right result proves nothing about a card that took no part in it."""
+    for warning in report["warnings"]:
+        if CATALOGUE[warning["event"]].refusable and warning["event"] != "card_lacks_feature":
+            return warning["message"]
+    for name, row in report["devices"].items():
+        if report["split_by"] and not row["share"]:
+            return f"{name} computed no share"
+        stores = "offload" in report["mode"] and (row["weight_bytes"] or row["buffer_bytes"])
+        if not (row["block_calls"] or stores):
+            return f"{name} was idle"
+    return None
 
 
 def _text(data: dict[str, Any]) -> str:

@@ -23,6 +23,8 @@ class ComfyRows(Rows):
 
     cuts_lists = False  # ``control`` and the reference latents are lists of batched tensors
 
+    notes = ((OPTIONS,),)
+
     def __init__(self, declared: Sequence[str] | None, injected: bool) -> None:
         super().__init__(declared)
         self._injected = injected

@@ -13,10 +13,11 @@ from .. import devices, survey
 from ..errors import DoesNotFit, summary
 from ..events import Events
 from ..links import Links
+from ..placement.auto import Auto
 from ..placement.layout import Layout
 from ..placement.machine import Machine
 from ..placement.requests import Request
-from ..placement.table import Placement, resolve
+from ..placement.table import resolve
 from ..placement.values import CPU, DISK
 from ..weights import formats
 from ..weights.inventory import Inventory
@@ -46,17 +47,25 @@ class Estimate:
 
     @staticmethod
     def of(network: nn.Module, request: Request) -> Estimate:
-        outline = Inventory(network).outline(lambda leaf: False)
+        inventory, events = Inventory(network), Events()
+        outline = inventory.outline(lambda leaf: False)
         machine = survey.survey(request._devices(), {})
+        requests = [request]
+        if isinstance(request, Auto):
+            machine = survey.measured(machine, inventory.usual_dtype(), True, None, Links(events), events)
+            # It plans again for the calls that come, which have one row or, with a negative prompt, two.
+            requests = [request._with(dataclasses.replace(request._workload, batch=n)) for n in {1, request.batch or 2}]
         emptied = {name: dataclasses.replace(found, free=found.memory) for name, found in machine.devices.items()}
         try:
-            placement: Placement | None = None if request._needs_speeds else request._place(outline, Machine(emptied))
+            placements = [each._place(outline, Machine(emptied)) for each in requests]
         except DoesNotFit:
-            placement = None
-        if placement is None:
             return Estimate(Counter({name: min(outline.nbytes, machine[name].memory) for name in machine.cards}), {})
-        stores = {path: store for path, (_, store) in resolve(outline, placement.rows).items()}
-        return Estimate(Layout(outline, placement).footprint, stores)
+        footprint: Counter[str] = Counter()
+        for placement in placements:
+            footprint |= Layout(outline, placement).footprint
+        if isinstance(request, Auto):
+            return Estimate(footprint, {})
+        return Estimate(footprint, {path: store for path, (_, store) in resolve(outline, placements[0].rows).items()})
 
 
 def free_other_cards(estimate: Estimate, load_device: torch.device, events: Events) -> None:
@@ -102,6 +111,7 @@ def prepare_layers(patcher: Any, device: torch.device) -> None:
     for path, module in model.named_modules():
         if not hasattr(module, "comfy_cast_weights"):
             continue
+        module.comfy_patched_weights = True  # or ComfyUI would patch the layer again when it saves the model
         comfy.model_patcher.wipe_lowvram_weight(module)
         module.comfy_force_cast_weights = patcher.force_cast_weights
         if patcher.force_cast_weights:

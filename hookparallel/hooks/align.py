@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
@@ -31,11 +31,13 @@ class Aligner(HookMode):
         events: Events,
         computing: Collection[torch.device],
         borrowed: Collection[int],
+        before_write: Callable[[Sequence[Tensor]], None],
     ) -> None:
         super().__init__(is_live)
         self.focus = devices.CPU  # where the latest block ran
         self._mover, self._links, self._events = mover, links, events
         self._computing, self._borrowed = computing, borrowed
+        self._before_write = before_write
 
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         name = getattr(function, "__name__", "")
@@ -45,6 +47,8 @@ class Aligner(HookMode):
         if kwargs:
             _operands(kwargs.values(), operands)
         written = _written(name, args, kwargs)
+        if written and self.is_live():
+            self._before_write(written)
         if name in _TRANSFERS and self._links.any_staged and self.is_live():
             args = self._staged(name, args, kwargs)
         places = {tensor.device for tensor in operands}
@@ -127,8 +131,5 @@ def _on_device(device: torch.device, function: Any, args: Any, kwargs: Any) -> A
     """Kernels from other libraries launch on the current device, wherever their tensors are."""
     if not devices.has_streams(device):
         return function(*args, **kwargs)
-    previous = devices.select(device.index)
-    try:
+    with torch.accelerator.device_index(device.index):
         return function(*args, **kwargs)
-    finally:
-        devices.select(previous)

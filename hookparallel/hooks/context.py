@@ -33,7 +33,8 @@ class Context:
     capabilities: Mapping[str, tuple[int, int] | None] = field(default_factory=dict)
     tracer: Tracer = field(default_factory=Tracer)
     verdicts: dict[Any, Any] = field(default_factory=dict)  # of checked splits, by call signature
-    settings: dict[tuple[str, str], object] = field(default_factory=dict)  # attributes that were set between calls
+    trials: int = 0  # how many have run
     unsplittable: set[str] = field(default_factory=set)
     tolerant: bool = False  # the split was the planner's choice, so one that fails its check is dropped, not refused
+    watches: bool = True  # weights show edits through .data; off under torch.compile, which would compile again
     outdated: bool = False  # the weights must be placed again before the next call

@@ -5,6 +5,7 @@ from __future__ import annotations
 import datetime
 import itertools
 import queue
+import threading
 from collections.abc import Callable, Sequence
 from typing import Any, Protocol
 
@@ -64,7 +65,7 @@ class Switchboard:
     def take(self, kind: str, sender: int, receiver: int) -> Any:
         box = self._boxes[kind, sender, receiver]
         try:
-            message = box.get(timeout=self.timeout)
+            message = box.get(timeout=min(self.timeout, threading.TIMEOUT_MAX))
         except queue.Empty:
             raise HookParallelError(
                 f"{self.lanes[receiver]} waited {self.timeout:g} s for {self.lanes[sender]} at an exchange. "

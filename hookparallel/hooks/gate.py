@@ -30,6 +30,13 @@ class Call:
             return True
         return False
 
+    def is_compiled(self) -> bool:
+        """Whether it was made from inside a function that torch.compile returned."""
+        frame: FrameType | None = self._frame
+        while frame and frame.f_code.co_name != "compile_wrapper":
+            frame = frame.f_back
+        return frame is not None
+
     def error(self) -> BaseException | None:
         """In a post-hook, the error that is ending this call."""
         current = sys.exc_info()[1]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import itertools
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,24 +14,25 @@ from torch import Tensor, nn
 
 from .. import devices, trees
 from ..devices import CPU, Moment
-from ..errors import HookParallelError
 from ..placement.layout import Layout
 from ..placement.outline import title
 from ..placement.values import DISK
+from ..weights import tools
 from ..weights.inventory import Inventory
 from .align import Aligner
 from .arguments import by_name
+from .backward import graph_position, refuse_backward
 from .context import Context
 from .loans import Copies, Loan
-from .migrate import Mover, Visit, home_of
+from .migrate import Mover, Visit, home_of, storages_of
 from .modes import remove_dead_modes
 from .safe_attention import SafeAttention
 from .sites import Site, build_sites
 from .streaming import Streamer
 from .tracing import Span
 
-_LENGTHS_NAME = re.compile(r"len|size|split", re.IGNORECASE)
-_CACHE_NAME = re.compile(r"cache|past|kv", re.IGNORECASE)
+_LENGTH_WORDS = frozenset({"len", "lens", "length", "lengths", "seqlen", "seqlens", "size", "sizes", "split", "splits"})
+_CACHE_NAME = re.compile(r"(\w+_)?caches?(_params)?|past|(layer_)?past(_key_values?|_kvs?)?|kvs?", re.IGNORECASE)
 
 
 @dataclass(slots=True, eq=False)
@@ -45,6 +46,7 @@ class _Frame:
     previous_device: int | None = None
     attention: SafeAttention | None = None
     start: Moment | None = None
+    graph_position: int = 0
 
 
 class Lane:
@@ -62,13 +64,18 @@ class Lane:
         self.copies = Copies(context)
         self.copies_bound = False  # a replica keeps its copies in their slots between calls
         self.is_live: Callable[[], bool] = lambda: False
+        self.on_shared_write: Callable[[], None] = lambda: None  # a weight that some lane streams is about to be edited
         self.frames: list[_Frame] = []
         self.entries = 0
-        by_path = build_sites(index, modules, inventory, layout, self.copies, context)
+        by_path = build_sites(index, modules, inventory, layout, self.copies, self._before_write, context)
         self.root = by_path[""]
         self.sites = {site.module: site for site in by_path.values()}
         self.copied = [loan for site in by_path.values() for loan in site.copied]
         streamed = [site.streamed for site in by_path.values() if site.streamed]
+        self.loans: list[Loan] = [*self.copied, *streamed]
+        self._streamed_memory = {
+            leaf.tensor.untyped_storage() for leaf in inventory.leaves if layout.readers.get(leaf.key)
+        }
         self.streamers: list[Streamer] = []
         for device in dict.fromkeys(loan.device for loan in streamed):
             here = [loan for loan in streamed if loan.device == device]
@@ -84,18 +91,30 @@ class Lane:
         self._aligns_in_blocks = False
         self._mover = Mover(context.links, weights_in_ram=not {"cpu", DISK}.isdisjoint(layout.homes.values()))
         borrowed = {id(weight.value) for loan in streamed for weight in loan.weights}
-        self._aligner = Aligner(self._in_call, self._mover, context.links, context.events, self.computing, borrowed)
+        self._aligner = Aligner(
+            self._in_call, self._mover, context.links, context.events, self.computing, borrowed, self._before_write
+        )
         self._starts_in_ram = any(parameter.is_cpu for parameter in itertools.islice(self.root.module.parameters(), 1))
         self._home = self.root.device
         self._given: dict[int, Tensor] = {}
         self._containers: list[Any] = []
+        self._uses_cards = any(map(devices.has_streams, self.computing))
+        self._callers_device: int | None = None
 
     def _in_call(self) -> bool:
         return bool(self.frames) and self.is_live()
 
+    def _before_write(self, tensors: Sequence[Tensor]) -> None:
+        if self._streamed_memory and not self._streamed_memory.isdisjoint(storages_of(tensors)):
+            self.on_shared_write()
+            for streamer in self.streamers:
+                streamer.drain()
+
     def begin(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         """Before the outermost ``enter``."""
         remove_dead_modes()
+        if self._uses_cards:
+            self._callers_device = torch.accelerator.current_device_index()
         site = self.sites.get(module, self.root)
         arguments = by_name(module, args, kwargs)
         inputs = trees.tensors(arguments)
@@ -105,14 +124,14 @@ class Lane:
         self._mover.cpu_computes = self._home == CPU or CPU in self.computing
         if not self._mover.cpu_computes:
             # Callers send inputs to the first parameter's device, so if that is RAM, being there means nothing.
-            on_purpose = [v for name, v in arguments.items() if not self._starts_in_ram or _LENGTHS_NAME.search(name)]
+            on_purpose = [v for name, v in arguments.items() if not self._starts_in_ram or _names_lengths(name)]
             self._mover.staying = {
                 id(t): t for t in trees.tensors(on_purpose) if t.is_cpu and not t.is_floating_point()
             }
         self._containers = [
             value
             for name, value in arguments.items()
-            if trees.kind_of(type(value)) not in (trees.OPAQUE, trees.TENSOR) and not _CACHE_NAME.search(name)
+            if trees.kind_of(type(value)) not in (trees.OPAQUE, trees.TENSOR) and not _CACHE_NAME.fullmatch(name)
         ]
         self._given = {id(tensor): tensor for tensor in trees.tensors(self._containers)}
         while self._unprepared:
@@ -145,6 +164,9 @@ class Lane:
             frame.arguments = [*args, *kwargs.values()] if visit.seen else None
             frame.bound.append(site.streamed)
             site.streamed.bind()
+            frame.graph_position = graph_position()
+        for transient in site.transients:
+            transient.note()
         if site.widened:
             site.widened.bind((args, kwargs))
         if site.safe_attention:
@@ -154,11 +176,12 @@ class Lane:
             frame.start = devices.now(site.device, timed=True)
         site.calls += 1
         self.entries += 1
+        # A replaced forward is a tool's, such as a step cache that hands tensors from block to block.
         frame.aligns = (
             visit.needs_aligning
             or self._aligns_in_blocks
             or (site.encloses and self._aligns)
-            or ("forward" in module.__dict__ and len(self.computing) > 1 and not _is_compiled(module))
+            or ("forward" in module.__dict__ and len(self.computing) > 1 and not tools.is_compiled(module))
         )
         self._aligner.focus = site.device
         if frame.aligns:
@@ -171,10 +194,10 @@ class Lane:
             if all(frame.module is not module for frame in frames):
                 return output
             while frames[-1].module is not module:  # the model caught an interrupt from one of its blocks
-                self._close(frames.pop())
+                self._close_top()
         if self._aligner.entered:
             self._aligner.switch(False)
-        frame = frames.pop()
+        frame = frames[-1]
         site = frame.site
         try:
             try:
@@ -182,12 +205,13 @@ class Lane:
                     end = devices.now(site.device, timed=True)
                     self.context.tracer.add(Span("compute", title(site.path), site.device, frame.start, end))
                 if site.streamed:
-                    output = site.streamed.detached(output)
-                    site.streamed.detach_kept_views(module, frame.arguments)
+                    if torch.is_grad_enabled():
+                        refuse_backward(output, frame.graph_position)
+                    output = site.streamed.detach_views(module, frame.arguments, output)
                 if self._mover.has_copies:
                     self._mover.reconcile(frame.visit.originals, output)
             finally:
-                self._close(frame)
+                self._close_top()
             if not frames:
                 return self._send_home(output)
             if not frames[-1].aligns or self.context.options.send_home:
@@ -197,19 +221,31 @@ class Lane:
         finally:
             self._aligner.switch(bool(frames) and frames[-1].aligns)
 
-    def _close(self, frame: _Frame, interrupted: bool = False) -> None:
+    def _close_top(self) -> None:
+        frame = self.frames[-1]
+        try:
+            self._put_back(frame)
+        finally:
+            self.frames.pop()
+            self._release(frame)
+
+    def _put_back(self, frame: _Frame) -> None:
         if frame.attention:
             frame.attention.switch(False)
         if frame.site.widened:
             frame.site.widened.release()
+        for transient in frame.site.transients:
+            transient.undo()
         if frame.visit.swaps:
             trees.unswap(frame.visit.swaps)
+
+    def _release(self, frame: _Frame) -> None:
         try:
             while frame.bound:
-                frame.bound.pop().release(interrupted)
+                frame.bound.pop().release()
         finally:
             if frame.bound:
-                self._close(frame, interrupted)
+                self._release(frame)
             elif frame.previous_device is not None:
                 torch.accelerator.set_device_index(frame.previous_device)
 
@@ -217,20 +253,51 @@ class Lane:
         if self._aligns or self._home != self.root.device:
             self._mover.move_inside(self._containers, self._home, self._given)
             output = self._mover.deliver(output, self._home)
-        return refusing_backward(output) if self.borrows and torch.is_grad_enabled() else output
+        return output
 
-    def end(self, completed: bool, interrupted: bool = False) -> None:
+    def end(self, completed: bool) -> None:
         """After the outermost ``leave``, or in its place."""
         self._aligner.switch(False)
         try:
             while self.frames:
-                self._close(self.frames.pop(), interrupted)
+                self._close_top()
         finally:
             self._mover.reset()
             self._given, self._containers = {}, []
             for streamer in self.streamers:
                 streamer.end(learn=completed)
             remove_dead_modes()
+
+    def recover(self) -> None:
+        """End a call that was interrupted, perhaps inside a hook. So every loan is ended, not only those on record."""
+        self._aligner.switch(False)
+        for frame in reversed(self.frames):
+            self._put_back(frame)
+        self.frames.clear()
+        for site in self.sites.values():
+            self._put_back(_Frame(site.module, site, Visit(site.device, None, [], [], set()), []))
+        for streamer in self.streamers:
+            streamer.stop_prefetching()
+        for loan in self.loans:
+            loan.release(interrupted=True)
+        for streamer in self.streamers:
+            streamer.end(learn=False, interrupted=True)
+        if self._callers_device is not None:
+            devices.select(self._callers_device)
+        self.end(completed=False)
+
+    def keep_on_cpu(self, arguments: Any) -> None:
+        """For copies and cuts of the root's arguments: those that are still on the CPU were left there on purpose."""
+        if not self._mover.cpu_computes:
+            self._mover.staying.update({id(tensor): tensor for tensor in trees.tensors(arguments) if tensor.is_cpu})
+
+    def start_over(self) -> None:
+        """Inside a call: close what a trial run left open, and prefetch from the first block again."""
+        while len(self.frames) > 1:
+            self._close_top()
+        for streamer in self.streamers:
+            streamer.end(learn=False)
+            streamer.begin(prefetch=True)
 
     @contextlib.contextmanager
     def aligning(self, on: bool) -> Iterator[None]:
@@ -246,25 +313,11 @@ class Lane:
         for streamer in self.streamers:
             streamer.close()
         for site in self.sites.values():
-            site.copied, site.streamed, site.quantized = [], None, []
+            site.copied, site.streamed, site.quantized, site.transients = [], None, [], []
         self.sites, self.copied, self.streamers, self._unprepared = {}, [], [], []
+        self.loans, self._streamed_memory = [], set()
         self.copies.drop(list(self.copies.memory))
 
 
-def _is_compiled(module: nn.Module) -> bool:
-    """Any other replaced forward is a tool's, such as a step cache that hands tensors from block to block."""
-    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
-
-
-def refusing_backward(output: Any) -> Any:
-    """Gradients would go to stand-ins, and be computed from buffers that hold other weights by then."""
-
-    def refuse(gradient: Tensor) -> None:
-        raise HookParallelError(
-            "Backward through streamed, copied or split weights would be wrong. Call hp.uninstall(model) to train."
-        )
-
-    for tensor in trees.tensors(output):
-        if tensor.grad_fn is not None:
-            tensor.register_hook(refuse)
-    return output
+def _names_lengths(name: str) -> bool:
+    return not _LENGTH_WORDS.isdisjoint(name.lower().split("_"))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,52 +10,37 @@ import torch
 from torch import Tensor, nn
 
 from .. import trees
-from ..weights import formats, packing
+from ..weights import aliases, formats, packing
+from ..weights.formats import total_version
 from ..weights.inventory import Leaf, Slot, Weight, attributes, is_fp8
 from ..weights.residence import same_bytes
 from ..weights.watch import addresses
 from .context import Context
+from .stand_ins import RingStandIns, StandIns
 from .streaming import Buffer, Feed, Streamer
 
-
-def _version(tensors: Sequence[Tensor]) -> int:
-    return sum([tensor._version for tensor in tensors])
-
-
-class StandIns:
-    """Weights like the resting ones, over memory on the computing device."""
-
-    def __init__(self, weights: Sequence[Weight], memory: dict[Leaf, Tensor]) -> None:
-        # Blocks update buffers, and only a version counter shows that.
-        self.values = [
-            formats.with_memory(w.value, [memory[leaf] for leaf in w.leaves], versioned=w.slots[0].kind != "parameter")
-            for w in weights
-        ]
-        self._carriers = [carrier for value in self.values for carrier in formats.carriers(value)]
-        wrappers = [value for value in self.values if isinstance(value, Tensor) and formats.is_wrapper(value)]
-        self._witnesses = [tensor for tensor in [*self._carriers, *wrappers] if not tensor.is_inference()]
-        self._state = self._read_state()
-        # A format that copies its scales when it is rebuilt would keep the ones that it first saw.
-        self.reusable = self._state[0] == [memory[leaf].data_ptr() for weight in weights for leaf in weight.leaves]
-
-    def _read_state(self) -> tuple[list[int], int]:
-        return addresses(self._carriers), _version(self._witnesses)
-
-    @property
-    def were_edited(self) -> bool:
-        return self._read_state() != self._state
+BeforeWrite = Callable[[Sequence[Tensor]], None]  # told of resting tensors that are about to be edited
 
 
 class Loan:
-    """The weights of one stage that do not rest on its device."""
+    """The weights of one stage that do not rest on its device.
+
+    An interrupt can land between any two lines, so each step is recorded before it is taken, and ``release`` can be
+    repeated.
+    """
 
     def __init__(
-        self, slots: Sequence[tuple[Slot, nn.Module]], device: torch.device, context: Context, is_replica: bool
+        self,
+        slots: Sequence[tuple[Slot, nn.Module]],
+        device: torch.device,
+        context: Context,
+        is_replica: bool,
+        before_write: BeforeWrite,
     ) -> None:
-        self.device, self._context, self._is_replica = device, context, is_replica
+        self.device, self._context, self._is_replica, self._before_write = device, context, is_replica, before_write
         self.weights = list(dict.fromkeys(slot.weight for slot, _ in slots))
         index = {weight: position for position, weight in enumerate(self.weights)}
-        self._slots = [_Bound(slot, module, index[slot.weight]) for slot, module in slots]
+        self._slots = [_Bound.of(slot, module, index[slot.weight]) for slot, module in slots]
         self._carriers = [carrier for weight in self.weights for carrier in formats.carriers(weight.value)]
         self._addresses = addresses(self._carriers)
         self._witnesses = [tensor for weight in self.weights for tensor in weight.witnesses()]
@@ -69,16 +54,20 @@ class Loan:
     def _return(self, edited: bool) -> None:
         """The stand-ins are no longer in use."""
 
+    @property
+    def was_edited(self) -> bool:
+        return self._lent is not None and self._lent.were_edited
+
     def bind(self) -> None:
         self._depth += 1
         if self._depth > 1:
             return
+        self._lent_version = total_version(self._witnesses)
         self._lent = lent = self._stand_ins()
-        self._lent_version = _version(self._witnesses)
         unmoved = addresses(self._carriers) == self._addresses
         for bound in self._slots:
             resting = bound.get()
-            if unmoved and resting is bound.slot.weight.value:
+            if unmoved and resting is bound.known:
                 bound.lend(resting, lent.values[bound.index])
             elif formats.is_weight(resting) and formats.carriers(resting)[0].device != self.device:
                 # Replaced in the middle of a call, so what was prefetched is out of date.
@@ -86,60 +75,76 @@ class Loan:
                 self._context.outdated = True
 
     def release(self, interrupted: bool = False) -> None:
-        self._depth -= 1
-        if self._depth:
+        if self._depth > 1 and not interrupted:
+            self._depth -= 1
             return
-        lent, self._lent = self._lent, None
-        replaced = [bound for bound in self._slots if not bound.take_back()]
-        edited = lent is not None and lent.were_edited
+        lent, edited = self._lent, self.was_edited
         try:
-            for bound in replaced:
-                bound.put(self.detached(bound.get()))
-                self._context.outdated |= not self._is_replica
+            for bound in self._slots:
+                if not bound.take_back():
+                    self._keep_replacement(bound)
             # After an interrupt, the user may have edited a stand-in through .data, believing it to be the weight.
-            suspect = interrupted and _version(self._witnesses) == self._lent_version
-            if lent and (edited or suspect) and not self._is_replica:
+            unseen = interrupted and total_version(self._witnesses) == self._lent_version
+            if edited and self._is_replica:
+                self._edited_on_replica()
+            elif lent and (edited or (unseen and not lent.watched)) and not self._is_replica:
                 for weight, value in zip(self.weights, lent.values):
                     self._write_back(weight, value)
         finally:
+            self._lent, self._depth = None, 0
             self._return(edited)
 
-    def detached(self, value: Any) -> Any:
-        """The value, safe to keep after the loan has ended."""
-        return value
+    def _edited_on_replica(self) -> None:
+        """A replica's edits never reach the resting weights."""
+
+    def _keep_replacement(self, bound: _Bound) -> None:
+        """The block has put another value in a slot."""
+        self._context.outdated |= not self._is_replica
 
     def _write_back(self, weight: Weight, value: Any) -> None:
         links = self._context.links
-        pairs = list(zip(map(formats.bare, formats.carriers(value)), (leaf.tensor for leaf in weight.leaves)))
+        pairs = [
+            (formats.bare(new), formats.bare(old)) for new, old in zip(*map(formats.carriers, (value, weight.value)))
+        ]
         if all((new.shape, new.dtype) == (old.shape, old.dtype) for new, old in pairs):
             for new, old in pairs:
                 if not same_bytes(new, old):
+                    self._before_write([old])
                     links.overwrite(new, old)
         else:
-            formats.become(weight.value, formats.with_memory(weight.value, [links.move(n, o.device) for n, o in pairs]))
+            self._before_write([old for _, old in pairs])
             self._context.outdated = True
+            formats.become(weight.value, formats.with_memory(weight.value, [links.move(n, o.device) for n, o in pairs]))
 
 
 @dataclass(slots=True, eq=False)
 class _Bound:
-    slot: Slot
+    """A slot, in the module of one lane."""
+
     module: nn.Module
-    index: int
+    route: trees.Path
+    is_attribute: bool
+    known: Any  # what it held when the weights were placed
+    index: int  # of its stand-in
     resting: Any = None
     stand_in: Any = None
 
+    @staticmethod
+    def of(slot: Slot, module: nn.Module, index: int) -> _Bound:
+        return _Bound(module, slot.route, slot.kind == "attribute", slot.weight.value, index)
+
     def get(self) -> Any:
-        route = self.slot.route
-        if self.slot.kind == "attribute":
+        route = self.route
+        if self.is_attribute:
             return trees.get_at(vars(self.module), route)
         return self.module.__dict__[route[0]].get(route[1])
 
     def put(self, value: Any) -> None:
-        route = self.slot.route
-        if self.slot.kind != "attribute":
+        route = self.route
+        if self.is_attribute:
+            trees.put_at(vars(self.module), route, value)
+        else:
             self.module.__dict__[route[0]][route[1]] = value
-        elif value is not None:
-            self.slot.put(value, self.module)
 
     def lend(self, resting: Any, stand_in: Any) -> None:
         self.resting, self.stand_in = resting, stand_in
@@ -147,11 +152,21 @@ class _Bound:
 
     def take_back(self) -> bool:
         """False if the block put something else there, which is then kept."""
-        untouched = self.stand_in is None or self.get() is self.stand_in
-        if untouched and self.stand_in is not None:
+        if self.stand_in is None:
+            return True
+        found = self.get()
+        untouched = found is self.stand_in or found is self.resting or _is_same_view(found, self.stand_in)
+        if untouched:
             self.put(self.resting)
         self.resting = self.stand_in = None
         return untouched
+
+
+def _is_same_view(first: Any, second: Any) -> bool:
+    """As when a block assigns ``self.transposed = self.weight.t()`` in every call."""
+    if not (formats.is_plain(first) and formats.is_plain(second)):
+        return False
+    return first.untyped_storage() is second.untyped_storage() and aliases.window_of(first, second) is None
 
 
 class Streamed(Loan):
@@ -162,70 +177,92 @@ class Streamed(Loan):
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._buffer: Buffer | None = None
-        self._by_buffer: dict[Buffer, StandIns] = {}
-        self._inspected = False
+        self._held: tuple[Buffer, RingStandIns] | None = None
 
     def _stand_ins(self) -> StandIns:
-        self._buffer = self.streamer.acquire(self.feed)
-        return self._over(self._buffer)
+        buffer = self.streamer.acquire(self.feed)
+        self._held = buffer, self._over(buffer)
+        self._held[1].enter_buffer()
+        return self._held[1]
 
     def prepare(self, turn: int) -> None:
         """Made between a CPU's activations, these small lasting objects would keep the heap from reusing them."""
         if all(formats.is_plain(weight.value) for weight in self.weights):
             self._over(self.streamer.ring[turn % len(self.streamer.ring)])
 
-    def _over(self, buffer: Buffer) -> StandIns:
-        if buffer in self._by_buffer:
-            return self._by_buffer[buffer]
-        memory = {leaf: packing.view(buffer.flat, offset, leaf.tensor) for leaf, offset in self.feed.offsets.items()}
-        stand_ins = StandIns(self.weights, memory)
-        if stand_ins.reusable:
-            self._by_buffer[buffer] = stand_ins
+    def _over(self, buffer: Buffer) -> RingStandIns:
+        stand_ins = buffer.stand_ins.get(self.feed)
+        if stand_ins is None or not stand_ins.reusable or stand_ins.watched != self._context.watches:
+            memory = {leaf: packing.view(buffer.flat, at, leaf.tensor) for leaf, at in self.feed.offsets.items()}
+            stand_ins = buffer.stand_ins[self.feed] = RingStandIns(self.weights, memory, self._context.watches)
         return stand_ins
 
     def _return(self, edited: bool) -> None:
-        buffer, self._buffer = self._buffer, None
-        if buffer is None:
+        if self._held is None:
             return
-        if edited:
-            self._by_buffer.pop(buffer, None)
+        buffer, stand_ins = self._held
         if torch.is_autocast_enabled(self.device.type):
             torch.clear_autocast_cache()  # or it would keep a cast of every streamed weight
+        if edited:
+            buffer.stand_ins.pop(self.feed, None)
+            buffer.feed = None
+        if stand_ins.leave_buffer():
+            self.streamer.give_up(buffer)
+        self._held = None
         self.streamer.release(buffer)
+
+    def _edited_on_replica(self) -> None:
+        """The edit would be lost when the buffer is next filled, so the lane must not go on."""
+        self._before_write([leaf.tensor for leaf in self.feed.offsets])
 
     def _borrows(self, tensor: Tensor) -> bool:
         if type(tensor) is Tensor:
             return tensor.layout is torch.strided and not tensor.is_nested and self.streamer.holds(tensor)
         return any(self.streamer.holds(formats.bare(carrier)) for carrier in formats.carriers(tensor))
 
-    def detached(self, value: Any) -> Any:
-        """A view of a streamed weight would change when its buffer is next filled."""
-        if type(value) is Tensor and not self._borrows(value):
-            return value
-        move = self._context.links.move
-        return trees.map_tensors(
-            value, lambda t: formats.moved(t, lambda x: move(x, x.device)) if self._borrows(t) else t
-        )
+    def _is_stand_in(self, tensor: Tensor) -> bool:
+        return self._held is not None and any(tensor is value for value in self._held[1].values)
 
-    def detach_kept_views(self, module: nn.Module, arguments: Any) -> None:
-        """The same for views that a block wrote into its arguments or, on its first call, kept for itself."""
+    def _detached(self, tensor: Tensor) -> Tensor:
+        """The tensor, over memory of its own if it was in the ring."""
+        if not self._borrows(tensor):
+            return tensor
+        copy = formats.copied_to(tensor, self.device, self._context.links)
+        return formats.become(tensor, copy) if type(tensor) is Tensor and not self._is_stand_in(tensor) else copy
+
+    def _keep_replacement(self, bound: _Bound) -> None:
+        if isinstance(value := bound.get(), Tensor):
+            bound.put(self._detached(value))
+        super()._keep_replacement(bound)
+
+    def detach_views(self, module: nn.Module, arguments: Any, output: Any) -> Any:
+        """Take the views that can be found out of the buffer, which then need not be given up. Returns the output."""
+        if type(output) is not Tensor or self._borrows(output):
+            output = trees.map_tensors(output, self._detached)
         for path, found in list(trees.walk(arguments)):
-            if isinstance(found, Tensor) and len(path) > 1 and self._borrows(found):
-                trees.put_at(arguments, path, self.detached(found))
-        if self._inspected or self._lent is None or self._buffer is None:
-            return
-        self._inspected = True
-        start = self._buffer.flat.data_ptr()
-        leaves = {(start + at, leaf.tensor.shape, leaf.tensor.stride()): leaf for leaf, at in self.feed.offsets.items()}
-        for inner in module.modules():
-            for route, kept in list(attributes(inner)):
-                if isinstance(kept, Tensor) and self._borrows(kept) and all(kept is not v for v in self._lent.values):
-                    leaf = leaves.get((formats.address(kept), kept.shape, kept.stride()))
-                    # Another name for a whole weight, as bitsandbytes makes, streams with it from the next call on.
-                    whole = leaf is not None and leaf.tensor.dtype == kept.dtype and not self._is_replica
-                    trees.put_at(vars(inner), route, leaf.tensor.detach() if leaf and whole else self.detached(kept))
-                    self._context.outdated |= whole
+            if isinstance(found, Tensor) and len(path) > 1 and (detached := self._detached(found)) is not found:
+                trees.put_at(arguments, path, detached)
+        if self._held and self._held[1].have_views:
+            for inner in module.modules():
+                self._move_kept_views(inner, self._held[0])
+        return output
+
+    def _move_kept_views(self, module: nn.Module, buffer: Buffer) -> None:
+        """A view that the block keeps becomes one of the resting weight, and streams with it from the next call on."""
+        slots = {bound.route for bound in self._slots if bound.module is module and bound.stand_in is not None}
+        for route, kept in list(attributes(module)):
+            if route in slots or type(kept) is not Tensor or not self._borrows(kept) or self._is_stand_in(kept):
+                continue
+            at = kept.data_ptr() - buffer.flat.data_ptr()
+            places = [(leaf, at - start) for leaf, start in self.feed.offsets.items()]
+            found = next(((leaf, offset) for leaf, offset in places if 0 <= offset < leaf.tensor.nbytes), None)
+            if found is None or self._is_replica:
+                self._detached(kept)
+                continue
+            resting = aliases.Window(found[1], kept.shape, kept.stride(), kept.dtype).onto(found[0].tensor)
+            self._context.outdated = True
+            self._slots.append(_Bound(module, route, True, known=self, index=0))  # until then, it is copied when used
+            trees.put_at(vars(module), route, resting)
 
 
 class Copies:
@@ -241,21 +278,21 @@ class Copies:
         if key not in self.memory:
             self.memory[key] = self._context.links.move(leaf.tensor, device)
             witnesses = [tensor for weight in leaf.weights for tensor in weight.witnesses()]
-            self._versions[key] = witnesses, _version(witnesses)
+            self._versions[key] = witnesses, total_version(witnesses)
         return self.memory[key]
 
     def freshen(self, keys: Sequence[tuple[Leaf, torch.device]] | None = None, force: bool = False) -> None:
         for key in list(self.memory) if keys is None else keys:
             witnesses, version = self._versions[key]
-            if force or _version(witnesses) != version:
+            if force or total_version(witnesses) != version:
                 self._versions[key] = witnesses, -1
                 self._context.links.overwrite(key[0].tensor, self.memory[key])
-                self._versions[key] = witnesses, _version(witnesses)
+                self._versions[key] = witnesses, total_version(witnesses)
 
-    def accept(self, keys: Sequence[tuple[Leaf, torch.device]]) -> None:
-        """Take the resting tensors' edits as already made, as a replica makes its own to its state."""
+    def distrust(self, keys: Sequence[tuple[Leaf, torch.device]]) -> None:
+        """These copies were edited, and are made again before their next use."""
         for key in keys:
-            self._versions[key] = self._versions[key][0], _version(self._versions[key][0])
+            self._versions[key] = self._versions[key][0], -1
 
     def drop(self, keys: Sequence[tuple[Leaf, torch.device]]) -> None:
         for key in keys:
@@ -282,10 +319,10 @@ class Copied(Loan):
         self.copies.drop(self.keys)
 
     def _stand_ins(self) -> StandIns:
-        if self._kept is None or not self._kept.reusable:
+        if self._kept is None or not self._kept.reusable or self._kept.watched != self._context.watches:
             memory = self.prepare()
             self.copies.freshen(self.keys)
-            self._kept = StandIns(self.weights, memory)
+            self._kept = StandIns(self.weights, memory, self._context.watches)
         self.copies.freshen(self.keys)
         return self._kept
 
@@ -293,6 +330,7 @@ class Copied(Loan):
         if not self.lasting:
             self.forget()
         elif edited:
+            self.copies.distrust(self.keys)
             self._kept = None
 
 
@@ -300,7 +338,7 @@ class Widened:
     """Plain fp8 weights, cast for as long as their block runs on a card that has no fp8 units."""
 
     def __init__(self, slots: Sequence[tuple[Slot, nn.Module]]) -> None:
-        self._slots = [_Bound(slot, module, 0) for slot, module in slots if is_fp8(slot.weight.value)]
+        self._slots = [_Bound.of(slot, module, 0) for slot, module in slots if is_fp8(slot.weight.value)]
 
     def bind(self, arguments: Any) -> None:
         wide = (t.dtype for t in trees.tensors(arguments) if t.is_floating_point() and not is_fp8(t))

@@ -193,7 +193,7 @@ class Mover:
 
         The ``exposed`` tensors may have been edited, or with ``surely`` were.
         """
-        returned, edited = _storages(trees.tensors(output)), []
+        returned, edited = storages_of(trees.tensors(output)), []
         for known in [*self._copies.values()]:
             for copy in known.values():
                 if copy.storage in returned:
@@ -204,7 +204,7 @@ class Mover:
             if copy.tensor._version != copy.version:
                 self._spread(copy.storage, homeward=True)
         for tensor in exposed:
-            for storage in _storages((tensor,)):
+            for storage in storages_of((tensor,)):
                 if known := self._copies.get(ref(storage), _NONE):
                     version = None if surely or tensor.is_inference() else tensor._version
                     if any(version is None or version != copy.original_version for copy in known.values()):
@@ -232,7 +232,7 @@ class Mover:
                     self._spread(original, homeward=True, source=copy)
 
 
-def _storages(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
+def storages_of(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
     found = []
     for tensor in tensors:
         for inner in (tensor,) if type(tensor) is Tensor else formats.carriers(tensor):

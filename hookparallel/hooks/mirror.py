@@ -1,116 +1,143 @@
-"""A replica's module tree, made without constructors: the same classes and resting weights, with state of its own."""
+"""A replica's module tree, made without constructors: the model's classes and tensors, and a copy of all else."""
 
 from __future__ import annotations
 
-import contextlib
 import copy
 import functools
-import itertools
 import types
 from collections import OrderedDict
-from collections.abc import Iterable, Iterator
 from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from .. import trees
-from ..links import Links
 from ..weights import formats
-from ..weights.inventory import MODULE_FIELDS, Inventory
-from ..weights.residence import same_bytes
-from ..weights.watch import HOOK_TABLES
+from ..weights.inventory import MODULE_FIELDS
 from .guard import Hook
+from .state import HOOK_FLAGS, HOOK_TABLES
 
-_HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+
+def can_reflect(forward: Any) -> bool:
+    """Whether a replaced forward can be given a twin. A closure would go on using the model's own module."""
+    is_bound = isinstance(forward, types.MethodType) and isinstance(forward.__self__, nn.Module)
+    wraps_a_module = isinstance(getattr(forward, "__wrapped__", None), nn.Module)
+    return is_bound or wraps_a_module or isinstance(forward, functools.partial) or _is_compiled(forward)
+
+
+def _is_compiled(node: Any) -> bool:
+    return isinstance(node, types.FunctionType) and hasattr(node, "_torchdynamo_orig_callable")
 
 
 class Mirror:
     def __init__(self, model: nn.Module) -> None:
         self._root = model
-        self.tethered: set[nn.Module] = set()  # their forward was replaced by code that no twin can be given
-        self.of: dict[nn.Module, nn.Module] = {module: object.__new__(type(module)) for module in model.modules()}
-        for module, twin in self.of.items():
-            fields = vars(twin)
-            for name, value in vars(module).items():
-                fields[name] = copy.copy(value) if name in MODULE_FIELDS and isinstance(value, (dict, set)) else value
-            twin._modules.update({name: self.of[child] for name, child in module._modules.items() if child is not None})
-            fields.update({name: OrderedDict() for name in HOOK_TABLES})
-        for module in self.of:
-            self.follow(module, vars(module).keys() - MODULE_FIELDS | {*HOOK_TABLES, "_compiled_call_impl"})
+        self.of: dict[nn.Module, nn.Module] = {}  # each module's twin
+        self._copies: dict[int, Any] = {}  # by the id of the original, so that what the model shares stays shared
+        self._compiled: dict[Any, Any] = {}
+        self.follow()
 
-    def follow(self, module: nn.Module, names: Iterable[str]) -> None:
-        """Give the twin the module's present value of these attributes."""
-        twin = self.of[module]
-        for name in names:
-            if name in HOOK_TABLES:
-                self._follow_hooks(module, name)
-            elif name in vars(module) and (name not in MODULE_FIELDS or name in ("training", "_compiled_call_impl")):
-                vars(twin)[name] = trees.rebuild(vars(module)[name], lambda _, node: self._reflect(node), fresh=True)
-                if name == "forward" and twin.forward is module.forward:
-                    self.tethered.add(module)
-        if "forward" not in vars(module):
-            self.tethered.discard(module)
-            vars(twin).pop("forward", None)
+    def follow(self) -> None:
+        """Make every twin anew from its module, so that nothing of an earlier call is left. Twins keep our hooks."""
+        modules = list(self._root.modules())
+        for module in modules:
+            if module not in self.of:
+                self.of[module] = object.__new__(type(module))
+        try:
+            for module in modules:
+                self._fill(module, vars(self.of[module]))
+        finally:
+            self._copies = {}
 
-    def _reflect(self, node: Any) -> Any:
-        if isinstance(node, nn.Module):
-            return self.of.get(node, node)
-        if isinstance(node, types.MethodType) and isinstance(node.__self__, nn.Module):
-            return types.MethodType(node.__func__, self._reflect(node.__self__))
-        if isinstance(node, functools.partial):
-            return functools.partial(self._reflect(node.func), *map(self._reflect, node.args), **node.keywords)
-        if isinstance(node, types.FunctionType) and hasattr(node, "_torchdynamo_orig_callable"):
-            # Compiled code is bound to the module that it was made for, so the twin's is made with the same settings.
-            from torch._dynamo.eval_frame import _TorchDynamoContext
+    def _fill(self, module: nn.Module, twin: dict[str, Any]) -> None:
+        fields = dict(vars(module))
+        # A replaced forward comes last, since it refers to what the other attributes hold.
+        for name in sorted(fields, key="forward".__eq__):
+            if name not in MODULE_FIELDS or name in ("_modules", "_compiled_call_impl"):
+                fields[name] = self._reflect(fields[name])
+            elif name in ("_parameters", "_buffers") or name not in twin:
+                fields[name] = OrderedDict() if name in HOOK_TABLES else copy.copy(fields[name])
+            elif name != "training":
+                fields[name] = twin[name]
+        for name in twin.keys() - fields.keys():
+            del twin[name]
+        twin.update(fields)
+        for table in HOOK_TABLES:
+            if twin[table] or vars(module)[table]:
+                self._fill_hooks(module, twin, table)
 
-            original = self._reflect(node._torchdynamo_orig_callable)
-            cells = (cell.cell_contents for cell in node.__closure__ or ())
-            compiler = next((found for found in cells if isinstance(found, _TorchDynamoContext)), None)
-            return compiler(original) if compiler else original
-        if isinstance(node, types.FunctionType) and isinstance(inner := getattr(node, "__wrapped__", None), nn.Module):
-            return self._reflect(inner).__call__
-        return node
-
-    def _follow_hooks(self, module: nn.Module, table: str) -> None:
-        """The user's hooks run on each replica, with its modules, unless they are outside the root's split."""
-        hooks = list(vars(module)[table].items())
-        if module is self._root:
-            inward = hooks[::-1] if table == "_forward_pre_hooks" else hooks
-            inside = dict(itertools.takewhile(lambda item: not isinstance(item[1], Hook), inward))
-            hooks = [item for item in hooks if item[0] in inside]
-        twin = vars(self.of[module])
-        ours = [item for item in twin[table].items() if isinstance(item[1], Hook)]
-        theirs = [(key, self._reflect(hook)) for key, hook in hooks if not isinstance(hook, Hook)]
-        cut = 1 if table == "_forward_pre_hooks" else len(ours) - 1  # just inside the lane's own hook
+    def _fill_hooks(self, module: nn.Module, twin: dict[str, Any], table: str) -> None:
+        """The user's hooks run on each replica, in the model's order. Those on the root see the whole call instead."""
+        ours = [(key, hook) for key, hook in twin[table].items() if isinstance(hook, Hook)]
+        hooks = []
+        for key, hook in vars(module)[table].items():
+            if not isinstance(hook, Hook):
+                if module is not self._root or not ours:
+                    hooks.append((key, self._reflect_code(hook)))
+            elif alike := [item for item in ours if item[1].inner == hook.inner and item not in hooks]:
+                hooks.append(alike[0])
         twin[table].clear()
-        twin[table].update([*ours[:cut], *theirs, *ours[cut:]])
-        for flags in _HOOK_FLAGS:
+        twin[table].update([*hooks, *ours])
+        for flags in HOOK_FLAGS:
             twin[flags].update(vars(module)[flags])
 
+    def _reflect(self, node: Any, depth: int = 0) -> Any:
+        kind = trees.kind_of(type(node))
+        if kind is trees.TENSOR or isinstance(node, (int, float, str, types.NoneType)):
+            return node
+        if id(node) in self._copies:
+            return self._copies[id(node)]
+        if trees.is_flat_container(node):
+            return self._copies.setdefault(id(node), node.copy())
+        if kind is trees.OPAQUE or formats.is_weight(node):
+            return self._reflect_code(node)
+        trees.check_depth(depth)
+        if kind is trees.TUPLE:
+            items = [self._reflect(item, depth + 1) for item in node]
+            return node if all(new is old for new, old in zip(items, node)) else trees.tuple_like(node, items)
+        duplicate = self._copies[id(node)] = trees.remade(node, {})
+        for key, child in trees.children(node):
+            if (new := self._reflect(child, depth + 1)) is not child:
+                trees.put(duplicate, key, new)
+        return duplicate
 
-@contextlib.contextmanager
-def preserving(model: nn.Module, links: Links) -> Iterator[list[tuple[Tensor, Tensor]]]:
-    """Undo what a trial does to a model's attributes, caches and buffers. Yields each state tensor and its backup."""
-    inventory = Inventory(model)
-    slots = [slot for slots in inventory.slots.values() for slot in slots if not slot.streams]
-    state = [formats.bare(carrier) for slot in slots for carrier in formats.carriers(slot.weight.value)]
-    backups = [(tensor, links.move(tensor, tensor.device)) for tensor in state]
-    holders = []
-    for module in inventory.modules.values():
-        own = {name: value for name, value in vars(module).items() if name not in MODULE_FIELDS}
-        holders += [vars(module), module._buffers, *(node for path, node in trees.walk(own) if path)]
-    holders = [trees.vars_of(node) if trees.kind_of(type(node)) is trees.OBJECT else node for node in holders]
-    saved = [(node, copy.copy(node)) for node in holders if type(node) in (dict, OrderedDict, list)]
-    try:
-        yield backups
-    finally:
-        for node, before in saved:
-            if isinstance(node, list):
-                node[:] = before
-            else:
-                node.update(before)
-                for added in node.keys() - before.keys():
-                    del node[added]
-        for tensor, backup in backups:
-            if not same_bytes(tensor, backup):
-                links.overwrite(backup, tensor)
+    def _counterpart(self, node: Any) -> Any:
+        """The twin of a module, or the copy of something that the model holds. Anything else is shared."""
+        return self.of.get(node, node) if isinstance(node, nn.Module) else self._copies.get(id(node), node)
+
+    def _reflect_code(self, node: Any) -> Any:
+        if isinstance(node, types.MethodType):
+            return types.MethodType(node.__func__, self._counterpart(node.__self__))
+        if isinstance(node, functools.partial):
+            function = self._reflect_closure(self._reflect_code(node.func))
+            keywords = {name: self._reflect_code(value) for name, value in node.keywords.items()}
+            reflected = functools.partial(function, *map(self._reflect_code, node.args), **keywords)
+            vars(reflected).update(vars(node))
+            return reflected
+        if _is_compiled(node):
+            if node not in self._compiled:
+                self._compiled[node] = self._compile_again(node)
+            return self._compiled[node]
+        if isinstance(node, types.FunctionType) and isinstance(inner := getattr(node, "__wrapped__", None), nn.Module):
+            return self._counterpart(inner).__call__
+        return self._counterpart(node)
+
+    def _reflect_closure(self, function: Any) -> Any:
+        """diffusers chains its hooks through closures over objects that the module also holds."""
+        if not isinstance(function, types.FunctionType) or not function.__closure__:
+            return function
+        cells = []
+        for cell in function.__closure__:
+            counterpart = self._counterpart(cell.cell_contents)
+            cells.append(cell if counterpart is cell.cell_contents else types.CellType(counterpart))
+        twin = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return twin
+
+    def _compile_again(self, compiled: Any) -> Any:
+        """Compiled code is bound to the module that it was made for, so the twin's is made with the same settings."""
+        from torch._dynamo.eval_frame import _TorchDynamoContext
+
+        original = self._reflect_code(compiled._torchdynamo_orig_callable)
+        cells = (cell.cell_contents for cell in compiled.__closure__ or ())
+        compiler = next((found for found in cells if isinstance(found, _TorchDynamoContext)), None)
+        return compiler(original) if compiler else original

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
+from .. import devices
+
 _depth = torch._C._len_torch_function_stack
 _push_mode, _pop_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
 
@@ -34,11 +36,24 @@ class HookMode(TorchFunctionMode):
 
     @torch.compiler.disable
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return self.handle(func, args, kwargs or {})
+        try:
+            return self.handle(func, args, kwargs or {})
+        except (KeyboardInterrupt, SystemExit):
+            devices.leave_streams_after_interrupt()
+            raise
 
 
 def remove_dead_modes() -> None:
-    _remove(lambda mode: isinstance(mode, HookMode) and not mode.is_live(), first_only=False)
+    if any(map(_is_dead, active_modes())):
+        _remove(_is_dead, first_only=False)
+
+
+def active_modes() -> list[object]:
+    return [torch._C._get_function_stack_at(index) for index in range(_depth())]
+
+
+def _is_dead(mode: object) -> bool:
+    return isinstance(mode, HookMode) and not mode.is_live()
 
 
 def _remove(unwanted: Callable[[object], bool], first_only: bool) -> None:

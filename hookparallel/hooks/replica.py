@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import itertools
 import traceback
 from collections.abc import Callable, Iterator
@@ -17,12 +18,13 @@ from ..devices import Moment
 from ..errors import HookParallelError, summary
 from ..weights import formats
 from ..weights.inventory import Inventory
-from ..weights.watch import Changes
 from .arguments import Arguments, as_call
 from .context import Context
 from .guard import Hooks
 from .lane import Lane
 from .mirror import Mirror
+from .state import ModelState, plain_tensors
+from .trial import copy_of
 
 _Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 
@@ -31,13 +33,22 @@ class Stopped(Exception):
     """A lane was told to stop, because the call has failed elsewhere."""
 
 
+class SharedWrite(Stopped):
+    """A lane was about to edit a weight that the others stream, and has stopped."""
+
+
 class Replica:
-    def __init__(self, inventory: Inventory, build: Callable[[dict[str, nn.Module]], Lane], context: Context) -> None:
-        self._context = context
+    state: ModelState  # of its own module tree, as ``follow`` left it
+
+    def __init__(
+        self, inventory: Inventory, build: Callable[[dict[str, nn.Module]], Lane], lead: torch.device, context: Context
+    ) -> None:
+        self._lead, self._context = lead, context
         self.mirror = Mirror(inventory.modules[""])
         self.modules = {path: self.mirror.of[module] for path, module in inventory.modules.items()}
         self.lane = build(self.modules)
         self.lane.is_live = lambda: True  # its thread always cleans up after itself
+        self.lane.on_shared_write = _refuse_shared_write
         self.device = self.lane.root.device
         self.busy: tuple[Moment, Moment] | None = None  # in its last call
         self._hooks = Hooks(context)
@@ -49,12 +60,18 @@ class Replica:
         self._job: Future[None] | None = None
         self._handed: list[Any] = []  # arguments, then the output: the pool would hold them a moment past the call
         self._stopping = self._cramped = False
-        self._state = [
+        self._slots = inventory.slots_by_route()
+        self._source: ModelState | None = None  # the model's state that the twins were made from
+        self._extras: list[
+            tuple[Tensor, Tensor]
+        ] = []  # tensors that the model got since it was placed, and their copies
+        self._updated = [
             key
             for loan in self.lane.copied
             for key in loan.keys
-            if not all(s.streams for w in key[0].weights for s in w.slots)
+            if not all(slot.streams for weight in key[0].weights for slot in weight.slots)
         ]
+        self._watches = context.watches
         self._bind_copies(True)
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -66,19 +83,23 @@ class Replica:
         return self.lane.leave(module, output)
 
     def _bind_copies(self, on: bool) -> None:
-        if on == self.lane.copies_bound:
+        if on and self.lane.copies_bound:
             return
-        for loan in self.lane.copied if on else ():
-            loan.lasting = True
-            loan.prepare()
-        self.lane.copies_bound = on
+        self.lane.copies_bound = False
         for loan in self.lane.copied:
-            loan.bind() if on else loan.release()
+            loan.release()
+        if on:
+            for loan in self.lane.copied:
+                loan.lasting = True
+                loan.prepare()
+                loan.bind()
+            self.lane.copies_bound = True
 
     @contextlib.contextmanager
     def making_room(self) -> Iterator[None]:
         """Hold one block's weights at a time, to run a batch larger than this card was planned for."""
         devices.synchronize(self.device)  # the worker's stream may still be reading the copies that are freed here
+        self.forget_source()
         self._bind_copies(False)
         for loan in self.lane.copied:
             loan.lasting = False
@@ -87,51 +108,71 @@ class Replica:
         try:
             yield
         finally:
-            self._cramped = False  # the next call brings the copies back
+            self._cramped = False
+            self.forget_source()  # the next call brings the copies back
             devices.synchronize(self.device)
 
-    def follow(self, changes: Changes) -> None:
-        """Take over what the user changed in the model's attributes and hooks."""
+    def forget_source(self) -> None:
+        self._source, self._extras = None, []
+
+    def follow(self, model: ModelState) -> None:
+        """Become what the model is now. Nothing of the replica's own earlier calls is kept, so it cannot drift."""
+        Moment(self._stream).precede(devices.current_stream(self.device))  # its last result may still be read there
+        unchanged = self._source is model and self._watches == self._context.watches and self.state.is_current()
+        if unchanged and not any(loan.was_edited for loan in self.lane.copied):
+            for source, copy in self._extras:
+                self._context.links.overwrite(source, copy)
+        else:
+            self._rebuild(model)
+        # Buffers and attributes are small, and are updated in ways that no version shows, so they are always copied.
+        self.lane.copies.freshen([key for key in self._updated if key in self.lane.copies.memory], force=True)
+        self.lane.copies.freshen()
+        self.state.mark()
+
+    def _rebuild(self, model: ModelState) -> None:
+        self.forget_source()
         self._bind_copies(False)
-        for module, names in changes.fields.items():
-            self.mirror.follow(module, names)
-        # A LoRA is fused through .data, which shows only in the bookkeeping of the layer around the weight.
-        layers = {inner for module in changes.fields for inner in (module, *module.children())}
-        for key in list(self.lane.copies.memory):
-            if any(slot.module in layers and slot.streams for weight in key[0].weights for slot in weight.slots):
-                self.lane.copies.freshen([key], force=True)
-        self._bind_copies(True)
-        for module, names in changes.fields.items():
-            fields = vars(self.mirror.of[module])
-            for name in (names & fields.keys()) - {"_forward_pre_hooks", "_forward_hooks"}:
-                fields[name] = trees.map_tensors(fields[name], self._localized)
+        self.mirror.follow()
+        root, streamed = self.modules[""], model.streamed
+        extras = {
+            path: value
+            for path, value in model.tensors.items()
+            if path not in self._slots or self._slots[path].weight.value is not value
+        }
+        made: dict[int, Any] = {}
+        for path, value in extras.items():
+            if id(value) not in made:
+                made[id(value)] = self._own_copy(value)
+                self._extras += zip(plain_tensors(value), plain_tensors(made[id(value)]))
+            trees.put_at(vars(self.mirror.of[model.modules[path[0]]]), path[1:], made[id(value)])
+        self._bind_copies(not self._cramped)
+        self.state, self._watches, self._source = ModelState(root, streamed), self._context.watches, model
 
-    def _localized(self, tensor: Tensor) -> Tensor:
-        return tensor if tensor.device == self.device else formats.copied_to(tensor, self.device, self._context.links)
+    def _own_copy(self, value: Any) -> Any:
+        in_ram = formats.carriers(value)[0].is_cpu and self._lead != devices.CPU
+        return copy_of(
+            value, devices.CPU if in_ram and not isinstance(value, nn.Parameter) else self.device, self._context.links
+        )
 
-    def receive(self, arguments: Arguments, lead: torch.device) -> tuple[Arguments, list[tuple[Tensor, Tensor, int]]]:
-        """Copies of the arguments here; also each original, its copy, and that copy's version.
+    def receive(self, arguments: Arguments) -> tuple[Arguments, dict[int, Tensor]]:
+        """Copies of the arguments here, and each tensor's copy by the id of the original.
 
         The caller's thread makes them before it starts computing, or they would queue behind its work.
         """
-        self._bind_copies(not self._cramped)
-        self.lane.copies.freshen()
         self._caller_stream = devices.current_stream(self.device)
         Moment(self._caller_stream).precede(self._stream)  # the weights were copied there
-        made: dict[int, tuple[Tensor, Tensor, int]] = {}
-        links = self._context.links
+        made: dict[int, Tensor] = {}
 
-        def bring(tensor: Tensor) -> Tensor:
-            if id(tensor) not in made:
-                target = self.device if tensor.device == lead else tensor.device
-                copy = (
-                    links.move(tensor, target) if type(tensor) is Tensor else formats.copied_to(tensor, target, links)
-                )
-                made[id(tensor)] = tensor, copy, 0 if copy.is_inference() else copy._version
-            return made[id(tensor)][1]
+        def bring(path: trees.Path, node: Any) -> Any:
+            if not isinstance(node, Tensor):
+                return node.copy() if trees.is_flat_container(node) else node
+            if id(node) not in made:
+                target = self.device if node.device == self._lead else node.device
+                made[id(node)] = copy_of(node, target, self._context.links)
+            return made[id(node)]
 
         with self.on_stream():
-            return trees.map_tensors(arguments, bring, fresh=True), list(made.values())
+            return trees.rebuild(arguments, bring, fresh=True), made
 
     def on_stream(self) -> contextlib.AbstractContextManager[None]:
         return devices.using(self._stream)
@@ -140,7 +181,7 @@ class Replica:
         """Call the replica on its thread, inside the context that ``within`` makes there."""
         self._stopping = False
         self._handed = [as_call(arguments, positional)]
-        self._job = self._worker.submit(self._run, _caller_modes(self.device), within)
+        self._job = self._worker.submit(contextvars.copy_context().run, self._run, _caller_modes(self.device), within)
 
     def _run(self, modes: _Scope, within: _Scope) -> None:
         (args, kwargs), root, completed = self._handed.pop(), self.modules[""], False
@@ -159,20 +200,28 @@ class Replica:
 
     def finish(self) -> tuple[Any, BaseException | None]:
         """Wait for the worker. Returns its output or its error."""
-        if self._job is None:
+        job = self._job
+        if job is None:
             return None, None
-        error = self._job.exception()
+        error = job.exception()
+        Moment(self._stream).precede(self._caller_stream)
         if error:
             traceback.clear_frames(error.__traceback__)  # they hold its activations, in a cycle with the job
         output, self._handed, self._job = None if error else self._handed[0], [], None
-        Moment(self._stream).precede(self._caller_stream)
-        self.lane.copies.accept([key for key in self._state if key in self.lane.copies.memory])
         return output, error
 
-    def send(self, output: Any, lead: torch.device) -> Any:
+    def recover(self) -> None:
+        """After an interrupt, which may have come between starting a job and recording it."""
+        self.stop()
+        self._worker.submit(lambda: None).result()
+        self._handed, self._job, self._cramped = [], None, False
+        devices.synchronize(self.device)
+        self.forget_source()
+
+    def send(self, output: Any) -> Any:
         move = self._context.links.move
         with self.on_stream():
-            return trees.map_tensors(output, lambda t: move(t, lead) if t.device == self.device else t)
+            return trees.map_tensors(output, lambda t: move(t, self._lead) if t.device == self.device else t)
 
     def close(self) -> None:
         self.stop()
@@ -181,9 +230,15 @@ class Replica:
         self._hooks.remove()
         self._bind_copies(False)
         self.lane.close()
-        self._state = []
+        self.forget_source()
+        self._updated, self._slots = [], {}
+        vars(self).pop("state", None)
         for twin in self.mirror.of.values():
             vars(twin).clear()
+
+
+def _refuse_shared_write() -> None:
+    raise SharedWrite
 
 
 def _caller_modes(device: torch.device) -> _Scope:

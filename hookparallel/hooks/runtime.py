@@ -14,14 +14,14 @@ from ..placement.layout import Layout
 from ..placement.outline import Outline, lineage
 from ..placement.table import Placement
 from ..placement.values import CPU, DISK
-from ..weights import formats
-from ..weights.inventory import MODULE_FIELDS, Inventory
-from ..weights.watch import HOOK_TABLES, Watch
+from ..weights import formats, tools
+from ..weights.inventory import Inventory, attributes
+from ..weights.watch import Changes, Watch
 from .batch import BatchSplit
 from .context import Context
+from .gate import Call
 from .lane import Lane
 from .replica import Replica
-from .rows import signature
 from .sequence import TokenSplit
 from .splitter import Splitter
 
@@ -45,6 +45,10 @@ class Runtime:
         self.replicas: list[Replica] = []
         self.splitter: Splitter | None = None
         self._watch: Watch | None = None
+        self._paths = {module: path for path, module in reversed(inventory.modules.items())}
+        self._watched: list[Tensor] = []
+        self._has_compiled_modules = False
+        self._note_compiled_modules()
         spare_ram = dict(placement.budgets).get(CPU, math.inf) - layout.footprint[CPU]
         spare_ram -= max(
             0, context.residence.pins.used - sum(len(p.flat) for p in context.residence.pieces.values() if p.pinned)
@@ -57,7 +61,9 @@ class Runtime:
         try:
             for index in range(1, len(layout.stages)):
                 try:
-                    self.replicas.append(Replica(inventory, functools.partial(build, index), context))
+                    self.replicas.append(
+                        Replica(inventory, functools.partial(build, index), self.lead.root.device, context)
+                    )
                 except torch.OutOfMemoryError:
                     raise ReplicaDoesNotFit(index) from None
             self._add_splitter()
@@ -69,8 +75,7 @@ class Runtime:
         split, group = self.placement.split, self.placement.group
         if split is None or (not self.replicas and group is None):
             return
-        dtypes = {weight.value.dtype for weight in self.inventory.weights if isinstance(weight.value, Tensor)}
-        given = split, self.lead, self.replicas, dtypes, self.context
+        given = split, self.lead, self.replicas, self.inventory, self.context
         self.splitter = BatchSplit(*given) if split.kind == "batch" else TokenSplit(*given, group=group)
 
     @property
@@ -84,41 +89,82 @@ class Runtime:
         return {modules[path]: path for path in reversed(modules) if path in paths}
 
     def start_watching(self) -> None:
-        self._watch = Watch(self.inventory, replicated=bool(self.replicas))
+        self._watch = Watch(self.inventory)
+        copied = (weight.value for lane in self.lanes for loan in lane.loans for weight in loan.weights)
+        self._watched = list({id(value): value for value in copied if type(value) in (Tensor, nn.Parameter)}.values())
+
+    def _note_compiled_modules(self) -> None:
+        self._has_compiled_modules = any(map(tools.is_compiled, self.inventory.modules.values()))
+        self.context.watches = not self._has_compiled_modules
+
+    def begin(self, call: Call) -> None:
+        """For the length of a call, a weight that has a second copy shows even edits through ``.data``."""
+        if self._watched:
+            self.context.watches = not (self._has_compiled_modules or call.is_compiled())
+            if self.context.watches:
+                formats.watch(self._watched)
+
+    def end(self, completed: bool) -> None:
+        try:
+            self.lead.end(completed)
+        finally:
+            formats.unwatch(self._watched)
+            if self.splitter:
+                self.splitter.end()
+            if self._watch:
+                self._watch.accept()  # what a call did to the model's own state is no change by the user
+
+    def recover(self) -> None:
+        """Do what the hooks would have done at the end of an interrupted call."""
+        try:
+            if self.splitter:
+                self.splitter.recover()
+        finally:
+            self.lead.recover()
+            formats.unwatch(self._watched)
 
     def catch_up(self) -> bool:
         """Take in what the user changed since the last call. False if the weights must be placed again."""
         assert self._watch is not None
-        changes = self._watch.take()
+        changes = self._watch.changes()
         if changes is None:
             return True
-        paths = {module: path for path, module in reversed(self.inventory.modules.items())}
-        held = [(module, name) for module, names in changes.fields.items() for name in names - MODULE_FIELDS]
-        with_tensors = [(module, name) for module, name in held if trees.tensors(vars(module).get(name))]
-        if changes.weights or any(not self.inventory.quantized.isdisjoint(lineage(paths[m])) for m, _ in with_tensors):
+        if changes.weights or any(self._changes_a_weight(module, names) for module, names in changes.fields.items()):
             return False
-        for module, name in with_tensors:
-            self._bring_attribute(module, name, torch.device(self.placement.where(paths[module])[0]))
-        for replica in self.replicas:
-            replica.follow(changes)
-        for module, names in changes.fields.items() if self.splitter else ():
-            for name in names:
-                value = vars(module).get(name)
-                setting = len(vars(module)[name]) if name in HOOK_TABLES else signature({name: value}, shapes=False)
-                self.context.settings[paths[module], name] = setting
+        self._bring_attributes(changes)
+        self._refresh_layers(changes)
+        self._note_compiled_modules()
         self._watch.accept()
         return True
 
-    def _bring_attribute(self, module: nn.Module, name: str, device: torch.device) -> None:
-        known = {id(weight.value) for weight in self.inventory.weights}
-        for path, found in list(trees.walk(vars(module)[name])):
-            if isinstance(found, Tensor) and found.device != device and id(found) not in known:
-                trees.put_at(vars(module), (name, *path), formats.copied_to(found, device, self.context.links))
+    def _changes_a_weight(self, module: nn.Module, names: set[str]) -> bool:
+        if "forward" in names and tools.storage_dtype(module):
+            return True
+        has_tensors = any(route[0] in names for route, _ in attributes(module))
+        return has_tensors and not self.inventory.quantized.isdisjoint(lineage(self._paths[module]))
 
-    def settle_up(self) -> None:
-        """What a call did to the model's own state is no change by the user."""
-        assert self._watch is not None
-        self._watch.accept()
+    def bring_new_attributes(self) -> None:
+        """In the middle of a call."""
+        if changes := self._watch and self._watch.changes():
+            with self.lead.aligning(False):
+                self._bring_attributes(changes)
+
+    def _refresh_layers(self, changes: Changes) -> None:
+        """A LoRA is fused through .data, which shows only in the bookkeeping of the layer around the weight."""
+        layers = {inner for module in changes.fields for inner in (module, *module.children())}
+        for lane in self.lanes:
+            for key in list(lane.copies.memory):
+                if any(slot.module in layers and slot.streams for weight in key[0].weights for slot in weight.slots):
+                    lane.copies.distrust([key])
+
+    def _bring_attributes(self, changes: Changes) -> None:
+        known = {id(weight.value) for weight in self.inventory.weights}
+        for module, names in changes.fields.items():
+            device = torch.device(self.placement.where(self._paths[module])[0])
+            for route, found in list(attributes(module)):
+                is_new = route[0] in names and isinstance(found, Tensor) and id(found) not in known
+                if is_new and found.device != device and not self.context.residence.leaves_alone(found):
+                    trees.put_at(vars(module), route, formats.copied_to(found, device, self.context.links))
 
     def extra_bytes(self) -> tuple[Counter[str], Counter[str]]:
         """By device: streaming buffers, and second copies of weights."""
@@ -145,3 +191,5 @@ class Runtime:
         self.lead.close()
         self.inventory.release()
         self.replicas, self.splitter, self._watch = [], None, None
+        formats.unwatch(self._watched)
+        self._watched = []

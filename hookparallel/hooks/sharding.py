@@ -56,6 +56,7 @@ class Sharder:
         self.active = False
         self.is_live = lambda: self.active and lane.is_live()
         self.tokens = 0
+        self.split_every_list = False  # in its last call; if not, that call says nothing about the plan
         self._split, self._transport, self._context = split, transport, lane.context
         self._mode = _Interceptor(self) if split.plan.kernel == "sdpa" else None
         self._hooks = Hooks(lane.context)
@@ -91,7 +92,7 @@ class Sharder:
 
     def begin(self) -> None:
         self._reset()
-        self.active = True
+        self.active, self.tokens, self.split_every_list = True, 0, True
 
     def end(self, completed: bool) -> None:
         """On the lane's own thread."""
@@ -102,7 +103,8 @@ class Sharder:
         self._reset()
         if completed and unfinished:
             raise _never_gathered(unfinished)
-        if completed and not blocks:
+        if completed and not blocks and self.split_every_list:
+            self.split_every_list = False
             reason = "none of the planned blocks ran through its hooks"
             self._context.events.emit("tokens_not_split", block="the model", reason=reason)
 
@@ -124,6 +126,7 @@ class Sharder:
             raise HookParallelError(f"{path} {found}. Use another mode for this call, or another token plan.")
         lengths, shares = [arguments[name].shape[1] for name in names], self._split.shares
         if min(lengths) < len(shares):
+            self.split_every_list = False
             self._context.events.emit("tokens_not_split", block=run.path, reason="there are fewer of them than cards")
             return None
         segments = [_counts(length, shares) for length in lengths]

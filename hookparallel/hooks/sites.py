@@ -19,8 +19,9 @@ from ..weights.inventory import Inventory, Slot, is_plain_fp8
 from ..weights.residence import groups_of
 from ..weights.watch import addresses
 from .context import Context
-from .loans import Copied, Copies, Streamed, Widened
+from .loans import BeforeWrite, Copied, Copies, Streamed, Widened
 from .streaming import Feed
+from .transients import Derived, Recast, transients_of
 
 
 @dataclass(eq=False, slots=True)
@@ -37,6 +38,7 @@ class Site:
     streamed: Streamed | None = None
     copied: list[Copied] = field(default_factory=list)
     widened: Widened | None = None
+    transients: list[Recast | Derived] = field(default_factory=list)
     safe_attention: bool = False
     quantized: list[Tensor] = field(default_factory=list)  # the tensors of resident quantized units
     addresses: list[int] = field(default_factory=list)
@@ -60,7 +62,13 @@ def split_unit_error(path: str, places: set[torch.device]) -> HookParallelError:
 
 
 def build_sites(
-    lane: int, modules: Mapping[str, nn.Module], inventory: Inventory, layout: Layout, copies: Copies, context: Context
+    lane: int,
+    modules: Mapping[str, nn.Module],
+    inventory: Inventory,
+    layout: Layout,
+    copies: Copies,
+    before_write: BeforeWrite,
+    context: Context,
 ) -> dict[str, Site]:
     """``modules`` are the lane's own, by path."""
     sites = {path: _site(path, modules[path], stage) for path, stage in layout.stages[lane].items()}
@@ -75,11 +83,13 @@ def build_sites(
     streamed: dict[str, Slots] = defaultdict(list)
     copied: dict[tuple[str, torch.device], Slots] = defaultdict(list)
     widened: dict[str, Slots] = defaultdict(list)
+    served: dict[str, Slots] = defaultdict(list)
     for path, unit, compute, _ in layout.uses[lane]:
         device, site = torch.device(compute), sites[path]
         slots = inventory.slots[unit.path]
         for slot in slots:
             leaves, module = slot.weight.leaves, modules[slot.owner]
+            served[path].append((slot, module))
             if path in feeds and all(leaf in feeds[path].offsets for leaf in leaves):
                 streamed[path].append((slot, module))
             elif any(leaf.tensor.device != device for leaf in leaves):
@@ -92,8 +102,9 @@ def build_sites(
 
     for path, site in sites.items():
         site.addresses = addresses(site.quantized)
+        site.transients = transients_of(served[path], lane > 0)
         if path in streamed:
-            site.streamed = Streamed(_distinct(streamed[path]), site.device, context, lane > 0)
+            site.streamed = Streamed(_distinct(streamed[path]), site.device, context, lane > 0, before_write)
             site.streamed.feed = feeds[path]
         if path in widened:
             site.widened = Widened(_distinct(widened[path]))
@@ -101,7 +112,7 @@ def build_sites(
             site.safe_attention = True
             context.events.emit("safe_attention", once=site.device, device=str(site.device))
     for (path, device), borrowed in copied.items():
-        sites[path].copied.append(loan := Copied(_distinct(borrowed), device, context, lane > 0))
+        sites[path].copied.append(loan := Copied(_distinct(borrowed), device, context, lane > 0, before_write))
         loan.copies = copies
         loan.prepare()
     return sites

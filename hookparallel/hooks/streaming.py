@@ -13,11 +13,12 @@ from .. import devices
 from ..devices import CPU, Moment
 from ..placement.outline import title
 from ..placement.values import DISK
-from ..weights import packing
+from ..weights import formats, packing
 from ..weights.checkpoint import Shard
 from ..weights.inventory import Leaf
 from ..weights.packing import Piece
 from .context import Context
+from .stand_ins import RingStandIns
 from .tracing import Span, labelled
 
 _MAX_ORDER = 100_000
@@ -42,6 +43,7 @@ class Feed:
     offsets: dict[Leaf, int] = field(default_factory=dict)
     witnesses: list[Tensor] = field(default_factory=list)
     nbytes: int = 0
+    fetched_version: int = 0
 
     def add(self, leaves: list[Leaf], piece: Piece | None) -> None:
         offsets, nbytes = packing.offsets_of([leaf.tensor for leaf in leaves])
@@ -50,9 +52,10 @@ class Feed:
         self.offsets.update({leaf: offset for offset, leaf in placed})
         self.witnesses += [tensor for leaf in leaves for weight in leaf.weights for tensor in weight.witnesses()]
         self.nbytes += nbytes
+        self.fetched_version = self.version()
 
     def version(self) -> int:
-        return sum([tensor._version for tensor in self.witnesses])
+        return formats.total_version(self.witnesses)
 
 
 @dataclass(eq=False)
@@ -65,6 +68,7 @@ class Buffer:
     feed: Feed | None = None
     version: int = 0
     users: int = 0
+    stand_ins: dict[Feed, RingStandIns] = field(default_factory=dict)
 
     def join(self) -> None:
         pending, self.pending = self.pending, None
@@ -93,6 +97,7 @@ class Streamer:
         self._staged = {donor for donor in donors if not context.links.is_direct(donor, device)}
         self._needs_staging = device != CPU and (bool(self._staged) or None in pieces)
         self._reads_pinned = any(piece and piece.pinned for piece in pieces)
+        self._reads_own_card = device != CPU and any(piece and piece.flat.device == device for piece in pieces)
         self.ring = [self._new_buffer() for _ in range(min(buffers, len(feeds)))]
         self._blocking = {feed for feed in feeds if any(map(self._blocks_the_host, feed.sources))}
         self._copier = devices.worker(device, f"copies to {device}") if self._blocking else None
@@ -122,16 +127,32 @@ class Streamer:
     def holds(self, tensor: Tensor) -> bool:
         address = tensor.data_ptr()
         return (
-            any(0 <= address - buffer.flat.data_ptr() < self._size for buffer in self.ring)
+            any(0 <= address - buffer.flat.data_ptr() < len(buffer.flat) for buffer in self.ring)
             and tensor.device == self.device
         )
 
     def begin(self, prefetch: bool) -> None:
         """Nothing is prefetched across calls: tools edit weights between them in ways that no counter shows."""
         self._position, self._taken, self.waits = 0 if prefetch else _MAX_ORDER, [], []
-        for donor, stream in self._donor_streams.items():
-            devices.now(donor).precede(stream)  # an edit of a donor's weights may still be queued there
+        self._follow_edits()
         self._prefetch()
+
+    def _follow_edits(self) -> None:
+        """An edit of weights that rest on a card may still be queued there, so copies wait for that card's stream."""
+        for donor, stream in self._donor_streams.items():
+            devices.now(donor).precede(stream)
+        if self._reads_own_card:
+            devices.now(self.device).precede(self._stream)
+
+    def drain(self) -> None:
+        """The resting weights may be edited or freed after this, so no copy may still be reading them."""
+        for buffer in self.ring:
+            if buffer.pending:
+                buffer.pending.exception()  # a block that needs this copy raises its error
+        if self._stream is not None:
+            Moment(self._stream).precede(None if self._reads_pinned else devices.current_stream(self.device))
+        for donor, stream in self._donor_streams.items():
+            Moment(stream).precede(devices.current_stream(donor))
 
     def acquire(self, feed: Feed) -> Buffer:
         if len(self._taken) < _MAX_ORDER:
@@ -151,22 +172,29 @@ class Streamer:
         return buffer
 
     def release(self, buffer: Buffer) -> None:
-        buffer.users -= 1
         buffer.free = devices.now(self.device)
+        buffer.users -= 1
         self._prefetch()
 
-    def end(self, learn: bool) -> None:
+    def give_up(self, buffer: Buffer) -> None:
+        """Leave the buffer's memory to a view of it. See Note [References that outlive a block]."""
+        if stream := devices.current_stream(self.device):
+            buffer.flat.record_stream(stream)  # it may be freed while this stream still reads it
+        buffer.feed, buffer.stand_ins, buffer.flat = None, {}, packing.allocate(0, self.device)
+        self._context.events.emit("buffer_given_up", once=self.device, device=str(self.device), nbytes=self._size)
+
+    def stop_prefetching(self) -> None:
+        self._position = _MAX_ORDER
+
+    def end(self, learn: bool, interrupted: bool = False) -> None:
+        if interrupted:  # any record of a copy or a reader may be missing
+            if self._copier:
+                self._copier.submit(lambda: None).result()
+            for device in (self.device, *self._donor_streams):
+                devices.synchronize(device)
+        self.drain()
         for buffer in self.ring:
-            buffer.feed, buffer.users = None, 0
-            if buffer.pending:
-                buffer.pending.exception()  # a block that needed this copy has raised its error already
-                buffer.pending = None
-        if self._stream is not None:
-            # The caller may edit or free weights as soon as the call returns, so no copy may still be reading them.
-            copied = Moment(self._stream)
-            copied.precede(None if self._reads_pinned else devices.current_stream(self.device))
-        for donor, stream in self._donor_streams.items():
-            Moment(stream).precede(devices.current_stream(donor))
+            buffer.feed, buffer.users, buffer.pending = None, 0, None
         if learn and self._taken and self._taken != self._order:
             self._order = self._taken
             self._context.events.emit("order_learned", once=self.device, device=str(self.device))
@@ -208,6 +236,12 @@ class Streamer:
         if buffer.pending:
             buffer.pending.exception()
         buffer.feed, buffer.pending, buffer.version = None, None, feed.version()
+        if len(buffer.flat) < self._size:
+            buffer.flat = packing.allocate(self._size, self.device)
+            buffer.free = devices.now(self.device)
+        if feed.fetched_version != buffer.version:
+            self._follow_edits()
+        feed.fetched_version = buffer.version
         if self._copier and feed in self._blocking:
             buffer.pending = self._copier.submit(self._copy, buffer, feed)
         else:

@@ -57,11 +57,23 @@ def check_features(outline: Outline, layout: Layout, machine: Machine, remedied:
                     yield Note("card_lacks_feature", fields)
 
 
-def within_budgets(outline: Outline, placement: Placement) -> Placement:
-    """The placement, fitted again if the model has outgrown its budgets, as it does when a LoRA adds layers."""
-    footprint = Layout(outline, placement).footprint
-    if all(footprint[name] <= budget for name, budget in placement.budgets):
+def within_budgets(outline: Outline, placement: Placement, staged: Collection[tuple[str, str]]) -> Placement:
+    """The placement, fitted again if it has outgrown its budgets, as when a LoRA adds layers or a link is staged."""
+    if not placement.budgets:
         return placement
+    layout, budgets = Layout(outline, placement, staged), dict(placement.budgets)
+    if all(layout.footprint[name] <= budget for name, budget in budgets.items()):
+        return placement
+    if staged and budgets.get(CPU):
+        staging = layout.staging - Layout(outline, placement).staging
+        if staging > budgets[CPU]:
+            raise DoesNotFit(
+                f"Copies from the donor go through {readable(staging)} of buffers in RAM, but the budget of cpu is "
+                f"{readable(budgets[CPU])}. Raise it."
+            )
+        budgets[CPU] -= staging
     lanes = [{row.module: row.compute for row in rows} for rows in placement._tables]
-    refitted = fit(outline, lanes, dict(placement.budgets), placement.split)
-    return dataclasses.replace(refitted, prediction=placement.prediction, group=placement.group)
+    refitted = fit(outline, lanes, budgets, placement.split)
+    return dataclasses.replace(
+        refitted, budgets=placement.budgets, prediction=placement.prediction, group=placement.group
+    )

@@ -112,6 +112,8 @@ def checked(placement: Placement) -> Placement:
             raise HookParallelError(
                 "A split needs one share above zero, and one device, for the rows and each replica."
             )
+        for lead, share in zip(leads, split.shares):
+            values.shares({lead: share})
         if split.timeout <= 0 or (split.kind == "tokens" and split.plan is None):
             raise HookParallelError("A split needs a timeout above zero, and a split of tokens needs a plan.")
     return dataclasses.replace(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -81,7 +81,10 @@ def _find_stages(
 class Layout:
     """A lane is the model or one replica of it. A tensor has one home, and other lanes and devices borrow from it."""
 
-    def __init__(self, outline: Outline, placement: Placement) -> None:
+    def __init__(self, outline: Outline, placement: Placement, staged: Collection[tuple[str, str]] = ()) -> None:
+        """``staged`` are the pairs of cards, in both orders, whose copies go through RAM."""
+        self._staged = staged
+        self.staging = 0  # the RAM that streamed weights pass through
         self.notes: list[Note] = []
         self.stages: list[dict[str, Stage]] = []
         self.uses: list[list[Use]] = []
@@ -109,7 +112,7 @@ class Layout:
         }
         lane = len(self.uses)
         slices: dict[str, Counter[str]] = defaultdict(Counter)
-        reading_disk = set()
+        through_ram = set()
         for use in uses:
             for key, nbytes, _, on_disk in use.unit.parts:
                 if (key, use.compute) in resident or (lane, use.stage) in self.readers[key]:
@@ -122,13 +125,14 @@ class Layout:
                         self.footprint[use.store] += aligned(nbytes)
                 self.readers[key].add((lane, use.stage))
                 slices[use.compute][use.stage] += aligned(nbytes)
-                if self.homes[key] == DISK and use.compute != CPU:
-                    reading_disk.add(use.compute)
+                if (self.homes[key] == DISK and use.compute != CPU) or (self.homes[key], use.compute) in self._staged:
+                    through_ram.add(use.compute)
         for device, sizes in slices.items():
             ring = min(buffers, len(sizes)) * max(sizes.values())
             self.footprint[device] += ring
-            if device in reading_disk:
+            if device in through_ram:
                 self.footprint[CPU] += ring
+                self.staging += ring
         self.stages.append(stages)
         self.uses.append(uses)
         return list(resident)

@@ -65,7 +65,9 @@ def shares(given: object) -> dict[str, float]:
     named = _by_device(given, "Shares", "{'cuda:0': 40, 'cuda:1': 60}", storage=False)
     for name, value in named.items():
         if isinstance(value, bool) or not isinstance(value, numbers.Real) or not 0 <= value <= MAX_BYTES:  # type: ignore[operator]
-            raise HookParallelError(f"The share of {name} is {quoted(value)}. Give a number that is zero or more.")
+            raise HookParallelError(
+                f"The share of {name} is {quoted(value)}. Give a number that is zero or more, such as 40."
+            )
     if not math.fsum(named.values()):
         raise HookParallelError("The shares sum to zero. Give at least one device a share above zero.")
     return {name: float(value) for name, value in named.items()}

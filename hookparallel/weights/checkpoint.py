@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import hashlib
 import io
 import math
 import mmap
@@ -24,6 +25,7 @@ from ..placement import files
 
 _SMALLEST_SHARE = 4 << 20  # of a read, for a thread of its own
 _MOST_READERS, _MOST_HANDLES = 4, 64
+_SAMPLES, _SAMPLE_BYTES = 64, 64 << 10
 _DTYPES = {
     "BOOL": torch.bool,
     "BF16": torch.bfloat16,
@@ -53,6 +55,8 @@ class Shard:
         self.close = weakref.finalize(self, handles.close)
         self._file = handles.enter_context(path.open("rb", buffering=0))
         self._opened = os.fstat(self._file.fileno())
+        self._change_time = self._opened.st_ctime_ns
+        self._digest: bytes | None = None  # from when its tensors are first used
         self._idle: queue.SimpleQueue[io.FileIO] = queue.SimpleQueue()  # a handle each, since Windows has no pread
         self._idle.put(self._file)
         for _ in range(1, readers):
@@ -77,9 +81,23 @@ class Shard:
     def is_intact(self) -> bool:
         """Whether the file that was opened, wherever it is now, is as it was."""
         now = os.fstat(self._file.fileno())
-        # A rewrite can restore the modification time, but not the change time. Unlinking alters that too.
-        same_change_time = now.st_ctime_ns == self._opened.st_ctime_ns or now.st_nlink != self._opened.st_nlink
-        return _identity(now) == _identity(self._opened) and same_change_time
+        if _identity(now) != _identity(self._opened):
+            return False
+        # A rewrite can restore the modification time, but not the change time. chmod and unlinking alter that too.
+        if now.st_ctime_ns != self._change_time and self._digest not in (None, self._sample()):
+            return False
+        self._change_time = now.st_ctime_ns
+        return True
+
+    def _sample(self) -> bytes:
+        """A digest of evenly spaced stretches, from the first byte to the last. They cover a small file whole."""
+        length = min(_SAMPLE_BYTES, self._opened.st_size)
+        starts = {(self._opened.st_size - length) * index // (_SAMPLES - 1) for index in range(_SAMPLES)}
+        digest, buffer = hashlib.sha256(), memoryview(bytearray(length))
+        for start in sorted(starts):
+            self._read([(start, buffer)])
+            digest.update(buffer)
+        return digest.digest()
 
     def check(self) -> None:
         try:
@@ -104,6 +122,7 @@ class Shard:
         One thread cannot copy as fast as the file cache or an NVMe drive delivers. Each gets a run in the file's order,
         which the system then reads ahead of.
         """
+        self._digest = self._digest or self._sample()
         pending = sorted(targets, key=lambda pair: pair[0])
         quota = max(-(-sum(target.nbytes for _, target in pending) // self._readers), _SMALLEST_SHARE)
         runs: list[list[tuple[int, memoryview]]] = [[] for _ in range(self._readers)]
@@ -137,6 +156,7 @@ class Shard:
 
     def map(self) -> mmap.mmap:
         """A private mapping: edits never reach the file."""
+        self._digest = self._digest or self._sample()
         return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
 
 

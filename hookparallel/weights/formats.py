@@ -6,7 +6,8 @@ hold their own bytes and keep the rest in attributes. Anything else is described
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def register_format(
 
 
 class _Watched:
-    """A weight mapped from a file. Its ``.data`` shares its version counter, so that no edit goes unseen."""
+    """A weight whose ``.data`` shares its version counter, so that no edit goes unseen."""
 
     __slots__ = ()
 
@@ -44,18 +45,51 @@ class _Watched:
     def data(self, value: Tensor) -> None:
         _set_data(self, value)
 
+    def detach(self: Any) -> Tensor:
+        plain = Tensor.detach(self)
+        # nn.Parameter(weight) refuses a subclass whose detach() gives another class. Everyone else wants a plain one.
+        if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+            plain.__class__ = type(self)
+        return plain
 
-class MappedParameter(_Watched, nn.Parameter):
+
+class WatchedParameter(_Watched, nn.Parameter):
     pass
 
 
-class MappedTensor(_Watched, Tensor):
+class WatchedTensor(_Watched, Tensor):
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
 
-_WATCHED: dict[type, type] = {nn.Parameter: MappedParameter, Tensor: MappedTensor}
+_WATCHED: dict[type, type] = {nn.Parameter: WatchedParameter, Tensor: WatchedTensor}
 _UNWATCHED = {watched: plain for plain, watched in _WATCHED.items()}
 _set_data = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def watch(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.__class__ = _WATCHED.get(type(tensor), type(tensor))
+
+
+def unwatch(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.__class__ = _UNWATCHED.get(type(tensor), type(tensor))
+
+
+def version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def total_version(tensors: Sequence[Tensor]) -> int:
+    """It changes when any of them is edited in place."""
+    return sum([tensor._version for tensor in tensors])
+
+
+def point_at(carriers: Sequence[Tensor], memory: Sequence[Tensor]) -> None:
+    """Give each carrier other memory. It keeps its identity, class and version counter."""
+    with unhooked(), torch._C._DisableTorchDispatch():
+        for carrier, tensor in zip(carriers, memory):
+            _set_data(carrier, tensor)
 
 
 def _format_of(value: object) -> _Format | None:
@@ -171,14 +205,14 @@ def alias(tensor: Tensor) -> Tensor:
 def become(value: Tensor, rebuilt: Tensor, *, watched: bool = False) -> Tensor:
     """Give ``value`` the memory of ``rebuilt``, keeping its identity, and return it.
 
-    Assigning ``.data`` cannot cross to or from meta, or change the class. A swap can, but is refused for a tensor
+    Assigning ``.data`` cannot cross to or from meta or inference mode. A swap can, but is refused for a tensor
     with views or weak references; a meta tensor is then replaced instead.
     """
-    if watched and type(rebuilt) in _WATCHED:
-        attributes = vars(rebuilt)
-        rebuilt = Tensor._make_subclass(_WATCHED[type(rebuilt)], rebuilt, rebuilt.requires_grad)
-        rebuilt.__dict__.update(attributes)
+    if watched:
+        watch([rebuilt])
     crosses = value.is_meta != rebuilt.is_meta or value.is_inference() != rebuilt.is_inference()
+    if not crosses and is_plain(value):
+        value.__class__ = type(rebuilt)
     if crosses or type(value) is not type(rebuilt):
         try:
             torch.utils.swap_tensors(value, rebuilt)
@@ -187,8 +221,14 @@ def become(value: Tensor, rebuilt: Tensor, *, watched: bool = False) -> Tensor:
             if crosses:
                 return rebuilt
     with torch.inference_mode(value.is_inference()), unhooked(), torch._C._DisableTorchDispatch():
-        _set_data(value, rebuilt)
-        if (grad := value.grad if value.is_leaf else None) is not None and grad.device != rebuilt.device:
+        try:
+            _set_data(value, rebuilt)
+        except RuntimeError:
+            if value._base is None:
+                raise
+            return rebuilt  # autograd refuses to touch a view that was made under no_grad, once its base is edited
+        grad = value.grad if value._base is None and value.is_leaf else None
+        if grad is not None and grad.device != rebuilt.device:
             _set_data(grad, grad.to(rebuilt.device))
     if not is_plain(value) or vars(value):
         stale = [name for name, held in vars(value).items() if isinstance(held, Tensor) and name not in vars(rebuilt)]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import re
 import statistics
-from collections.abc import Callable, Iterator
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,7 +16,7 @@ from torch import Tensor, nn
 from .. import trees
 from ..errors import HookParallelError
 from ..placement.outline import Outline, Part, Unit, lineage, title
-from . import formats, structure
+from . import aliases, formats, structure, tools
 
 MAX_MODULES = 1_000_000
 MAX_NESTING = 100
@@ -43,16 +44,24 @@ class Weight:
     value: Any
     leaves: list[Leaf]
     slots: list[Slot] = field(default_factory=list)
+    window: aliases.Window | None = None  # for a view of a part of its one leaf
+    is_alias: bool = False  # a parameter or buffer shares its memory
 
     @property
     def is_attribute(self) -> bool:
         """Code outside the model may share a plain attribute, so it is replaced by a copy, and not itself moved."""
-        return all(slot.kind == "attribute" for slot in self.slots)
+        return not self.is_alias and all(slot.kind == "attribute" for slot in self.slots)
+
+    def over(self, memory: Mapping[Leaf, Tensor]) -> list[Tensor]:
+        """Its tensors, if the leaves in ``memory`` were there."""
+        tensors = [memory.get(leaf, leaf.tensor) for leaf in self.leaves]
+        return tensors if self.window is None else [self.window.onto(tensors[0])]
 
     def witnesses(self) -> list[Tensor]:
         """The tensors whose version counters show edits."""
         candidates = [leaf.tensor for leaf in self.leaves]
-        if isinstance(self.value, Tensor) and formats.is_wrapper(self.value):
+        shares_a_leaf = formats.is_plain(self.value) and len(self.leaves[0].weights) > 1
+        if shares_a_leaf or (isinstance(self.value, Tensor) and formats.is_wrapper(self.value)):
             candidates.append(self.value)
         return [tensor for tensor in candidates if not tensor.is_inference()]
 
@@ -89,20 +98,31 @@ def attributes(module: nn.Module) -> Iterator[tuple[trees.Path, Any]]:
     """The tensors that a module keeps outside its parameters and buffers, inside containers and objects too."""
     fields = vars(module)
     for name in sorted(fields.keys() - MODULE_FIELDS):
-        if type(fields[name]) not in _SCALARS:
+        if type(fields[name]) not in _SCALARS and name not in tools.derived_weights(module):
             yield from _weights_below(fields[name], (name,))
 
 
 def _weights_below(node: Any, route: trees.Path) -> Iterator[tuple[trees.Path, Any]]:
     if formats.is_weight(node):
         yield route, node
-    elif len(route) < ATTRIBUTE_DEPTH:
+    elif len(route) < ATTRIBUTE_DEPTH and not trees.holds_a_module(node):
         for key, child in trees.children(node):
             yield from _weights_below(child, (*route, key))
 
 
+def is_on_a_card(model: nn.Module) -> bool:
+    first = next(model.parameters(), None)
+    return first is not None and not (first.is_cpu or first.is_meta)
+
+
+def is_in_ram(value: Any) -> bool:
+    return formats.is_plain(value) and value.is_cpu
+
+
 class Inventory:
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, left_alone: Callable[[Any], bool] | None = None) -> None:
+        """``left_alone`` says which attributes are not placed. By default, what ``model.to(card)`` left on the CPU."""
+        self._left_alone = left_alone or (is_in_ram if is_on_a_card(model) else lambda attribute: False)
         self.modules: dict[str, nn.Module] = {}
         self.slots: dict[str, list[Slot]] = {}  # by module path
         self.leaves: list[Leaf] = []
@@ -112,6 +132,7 @@ class Inventory:
         self._by_memory: dict[object, dict[str | None, Leaf]] = {}
         self._visit("", model, (), None)
         del self._by_memory
+        self._join_views()
 
     def release(self) -> None:
         """Leaves, weights and slots refer to each other, and would hold old memory until the next collection."""
@@ -124,6 +145,16 @@ class Inventory:
     @property
     def weights(self) -> list[Weight]:
         return list(self._weights.values())
+
+    def usual_dtype(self) -> torch.dtype:
+        """The one that the model most likely computes in."""
+        dtypes = Counter(weight.value.dtype for weight in self.weights if isinstance(weight.value, Tensor))
+        wide = (dtype for dtype, _ in dtypes.most_common() if dtype.is_floating_point and dtype.itemsize > 1)
+        return next(wide, torch.float16)
+
+    def slots_by_route(self) -> dict[trees.Path, Slot]:
+        """By the path of their module, and their route in it."""
+        return {(slot.owner, *slot.route): slot for slots in self.slots.values() for slot in slots}
 
     def _visit(self, path: str, module: nn.Module, above: tuple[int, ...], unit: str | None) -> None:
         if len(self.modules) >= MAX_MODULES or len(above) > MAX_NESTING:
@@ -139,7 +170,7 @@ class Inventory:
         home = path if unit is None else unit
         found = [("parameter", ("_parameters", name), t) for name, t in module._parameters.items() if t is not None]
         found += [("buffer", ("_buffers", name), t) for name, t in module._buffers.items() if t is not None]  # type: ignore[misc]
-        found += [("attribute", route, value) for route, value in attributes(module)]
+        found += [("attribute", route, value) for route, value in attributes(module) if not self._left_alone(value)]
         if found:
             slots = [
                 Slot(home, path, module, route, kind, self._weight(home, value, kind)) for kind, route, value in found
@@ -180,6 +211,40 @@ class Inventory:
             weight.leaves.append(leaf)
         return weight
 
+    def _join_views(self) -> None:
+        """Give the plain tensors that overlap one leaf, so that they go on sharing their memory wherever it is."""
+        plain = [leaf for leaf in self.leaves if leaf.tensor.numel() and all(map(_is_one_tensor, leaf.weights))]
+        for indexes in aliases.overlapping([leaf.tensor for leaf in plain]):
+            group = [plain[index] for index in indexes]
+            joined = Leaf(0, aliases.covering([leaf.tensor for leaf in group]))
+            for leaf in group:
+                for weight in leaf.weights:
+                    weight.leaves, weight.window = [joined], aliases.window_of(leaf.tensor, joined.tensor)
+                joined.weights += leaf.weights
+            joined.weights.sort(key=lambda weight: (weight.window is not None, weight.is_attribute))
+        self.leaves = list(dict.fromkeys(leaf for weight in self._weights.values() for leaf in weight.leaves))
+        for key, leaf in enumerate(self.leaves):
+            leaf.key = key
+            if len(leaf.weights) > 1 and all(map(_is_one_tensor, leaf.weights)):
+                self._follow_owner(leaf)
+
+    def _follow_owner(self, leaf: Leaf) -> None:
+        """A view that a layer, or a module above it, keeps of the layer's weight is part of that layer's unit."""
+        slots = [slot for weight in leaf.weights for slot in weight.slots]
+        owner = next((slot for slot in slots if slot.kind != "attribute"), None)
+        if owner is None:
+            return
+        for slot in slots:
+            if slot.weight is owner.weight or slot.kind == "parameter":
+                continue
+            slot.weight.is_alias = True
+            if slot.path in lineage(owner.path) and not isinstance(slot.holder(), tuple):
+                self.slots[slot.path].remove(slot)
+                self.slots[owner.path].append(slot)
+                if not self.slots[slot.path]:
+                    del self.slots[slot.path]
+                slot.path, slot.streams = owner.path, owner.streams
+
     def _classify(self, path: str, slots: list[Slot]) -> None:
         """Buffers and attributes are state, which stays where it is used, unless they are a layer's weights."""
         scales = [slot for slot in slots if _names_a_scale(slot.name)]
@@ -195,10 +260,10 @@ class Inventory:
 
     def outline(self, on_disk: Callable[[Leaf], bool]) -> Outline:
         first_paths: dict[int, str] = {}
-        aliases = {}
+        later_paths = {}
         for path, module in self.modules.items():
             if (first := first_paths.setdefault(id(module), path)) != path:
-                aliases[path] = first
+                later_paths[path] = first
         shapes = [weight.value.shape for weight in self._weights.values() if isinstance(weight.value, Tensor)]
         floats = [leaf.tensor.element_size() for leaf in self.leaves if leaf.tensor.is_floating_point()]
         attention = {path: m for path, m in self.modules.items() if structure.is_attention(path, m)}
@@ -208,7 +273,7 @@ class Inventory:
             {path: self._unit(path, slots, on_disk) for path, slots in self.slots.items()},
             [],
             frozenset(path for path, module in self.modules.items() if path and structure.is_container(module)),
-            aliases,
+            later_paths,
             frozenset(above for path in attention for above in lineage(path)),
             tuple(f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(self.modules[""]).__mro__),
             statistics.median_low([min(shape[0], shape[1]) for shape in shapes if len(shape) > 1] or [1]),
@@ -230,6 +295,10 @@ class Inventory:
                     tied |= streams and any(other.path != path and other.module is not slot.module for other in users)
                 parts[leaf.key] = Part(leaf.key, leaf.tensor.nbytes, streams, on_disk(leaf))
         return Unit(path, tuple(parts.values()), tuple([s.name for s in slots if s.owner == path]), tied, _needs(slots))
+
+
+def _is_one_tensor(weight: Weight) -> bool:
+    return len(weight.leaves) == 1 and formats.is_plain(weight.value)
 
 
 def _is_payload(slot: Slot, scales: list[Slot]) -> bool:

@@ -20,17 +20,20 @@ from .inventory import Inventory, Leaf, Slot
 def match(inventory: Inventory, checkpoint: Checkpoint, prefix: str | None, events: Events) -> dict[Leaf, Extent]:
     """Where each leaf's bytes are. A tied weight needs only one of its names."""
     names: dict[Leaf, list[str]] = {leaf: [] for leaf in inventory.leaves}
-    required = set()
+    required, known = set(), set()
     for slots in inventory.slots.values():
         for slot in slots:
             saved = slot.kind != "attribute" and slot.name not in slot.module._non_persistent_buffers_set
             for leaf, keys in zip(slot.weight.leaves, _keys(slot)):
-                names[leaf] += keys
+                known.update(keys)
+                if slot.weight.window is None:
+                    names[leaf] += keys
                 if leaf.tensor.is_meta or (
                     saved and (leaf is slot.weight.leaves[0] or formats.is_wrapper(slot.weight.value))
                 ):
                     required.add(leaf)
-    known = {key for keys in names.values() for key in keys}
+    if unnamed := next((leaf for leaf in required if not names[leaf]), None):
+        raise _overlap_error(unnamed)
     prefix = _find_prefix(known, checkpoint) if prefix is None else prefix and prefix.rstrip(".") + "."
     extents = {key.removeprefix(prefix): found for key, found in checkpoint.extents.items() if key.startswith(prefix)}
     where = quoted(str(checkpoint.path))
@@ -47,6 +50,14 @@ def match(inventory: Inventory, checkpoint: Checkpoint, prefix: str | None, even
             "quantized layers were built with their scales."
         )
     return _checked(matched, where, events)
+
+
+def _overlap_error(leaf: Leaf) -> HookParallelError:
+    names = _some([weight.slots[0].full_name for weight in leaf.weights])
+    return HookParallelError(
+        f"{names} share memory, and the checkpoint has no tensor that covers it in the model's dtype. "
+        "Load the weights with load_state_dict, then install without weights=."
+    )
 
 
 def _is_ignored(key: str, inventory: Inventory) -> bool:
@@ -96,6 +107,8 @@ def _checked(matched: dict[Leaf, Extent], where: str, events: Events) -> dict[Le
             )
         if dtype == extent.dtype:
             continue
+        if any(weight.window for weight in leaf.weights):
+            raise _overlap_error(leaf)
         if dtype.is_floating_point and extent.dtype.is_floating_point and formats.is_plain(leaf.weights[0].value):
             differing.append((extent, dtype))
         elif dtype.itemsize == extent.dtype.itemsize == 1 and not extent.dtype.is_signed:

@@ -13,8 +13,9 @@ from torch import nn
 
 from .. import devices, trees
 from ..placement.outline import lineage
+from . import tools
 from .checkpoint import Extent
-from .inventory import Inventory, Leaf, Slot, Weight
+from .inventory import Inventory, Leaf, Slot, Weight, is_on_a_card
 
 
 @dataclass
@@ -31,6 +32,8 @@ class Origins:
     def __init__(self, inventory: Inventory) -> None:
         self._by_module: weakref.WeakKeyDictionary[nn.Module, dict[trees.Path, _Origin]] = weakref.WeakKeyDictionary()
         self._usual: weakref.WeakKeyDictionary[nn.Module, torch.device] = weakref.WeakKeyDictionary()
+        self.from_a_card = is_on_a_card(inventory.modules[""])
+        self._derived: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.device]] = weakref.WeakKeyDictionary()
         tallies: dict[str, Counter[torch.device]] = {}
         for path, slots in inventory.slots.items():
             for slot in slots:
@@ -69,7 +72,22 @@ class Origins:
                     before, devices=[devices.CPU] * len(found), extents=found
                 )
         after._usual.clear()
+        after.from_a_card = False
         return after
+
+    def rest_derived_weights(self, inventory: Inventory) -> None:
+        """They are computed anew for each forward, so they need not take a card's memory meanwhile."""
+        for module in inventory.modules.values():
+            for name in tools.derived_weights(module):
+                tensor = vars(module).get(name)
+                if tensor is not None and not (tensor.is_cpu or tensor.is_meta):
+                    self._derived.setdefault(module, {})[name] = tensor.device
+                    vars(module)[name] = tensor.detach().cpu()
+
+    def return_derived_weights(self, to: torch.device | None) -> None:
+        for module, origins in self._derived.items():
+            for name in origins.keys() & vars(module).keys():
+                vars(module)[name] = vars(module)[name].to(to or origins[name])
 
     def replace_attribute(self, slot: Slot, old: Any, new: Any) -> None:
         if origin := self._by_module.get(slot.module, {}).get(slot.route):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from .. import devices
 from ..events import Events
@@ -20,7 +20,7 @@ from ..placement.layout import Layout
 from ..placement.values import CPU, DISK
 from . import formats, packing
 from .checkpoint import Extent, Shard
-from .inventory import Inventory, Leaf, Weight
+from .inventory import Inventory, Leaf, Weight, is_in_ram
 from .origins import Origins
 from .packing import Piece, Pins
 
@@ -62,6 +62,17 @@ class Residence:
         self._shards: set[Shard] = set()  # those that weights rest in
         self._waste = 0.0
         self._packed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # each keeps a whole buffer alive
+        self._put_in_ram: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+
+    def inventory(self, model: nn.Module) -> Inventory:
+        return Inventory(model, self.leaves_alone)
+
+    def leaves_alone(self, attribute: object) -> bool:
+        """A model that came from a card keeps tensors in RAM on purpose, apart from those that were put there here."""
+        if not (self.origins.from_a_card and is_in_ram(attribute)):
+            return False
+        assert isinstance(attribute, Tensor)
+        return attribute.untyped_storage() not in self._put_in_ram
 
     def piece_of(self, tensors: Sequence[Tensor]) -> Piece | None:
         piece = self.pieces.get((tensors[0].device, tensors[0].data_ptr()))
@@ -84,7 +95,7 @@ class Residence:
     def continue_from(self, other: Residence) -> None:
         """Take over weights that another installation placed."""
         self.origins, self.pieces, self.mapped = other.origins, other.pieces, other.mapped
-        self._packed, self._shards = other._packed, other._shards
+        self._packed, self._put_in_ram, self._shards = other._packed, other._put_in_ram, other._shards
         self.pins.continue_from(other.pins)
 
     def forget(self) -> None:
@@ -92,6 +103,7 @@ class Residence:
 
     def settle(self, inventory: Inventory, layout: Layout, ram: float, loading: Mapping[Leaf, Extent]) -> None:
         """Bring every tensor to its home, moving only what differs. ``ram`` bounds what pinning wastes."""
+        self.origins.rest_derived_weights(inventory)
         jobs = [_Job(layout.homes[leaves[0].key], leaves, packed=True) for leaves in groups_of(inventory, layout)]
         grouped = {leaf for job in jobs for leaf in job.leaves}
         singles: dict[tuple[str, Weight], list[Leaf]] = defaultdict(list)
@@ -112,6 +124,7 @@ class Residence:
         self._run(inventory, [_Job(store, leaves) for (store, _), leaves in jobs.items()], {})
         for weight in inventory.weights:
             self._release(weight)
+        self.origins.return_derived_weights(to)
         self.forget()
 
     def abandon_changed_files(self, inventory: Inventory) -> None:
@@ -248,10 +261,8 @@ class Residence:
         fresh = dict(zip(leaves, tensors))
         weights = list(dict.fromkeys(weight for leaf in leaves for weight in leaf.weights))
         # All are built before any changes, so that a failure leaves no weight apart from its scales.
-        rebuilt = [
-            formats.with_memory(w.value, [fresh.get(leaf, leaf.tensor) for leaf in w.leaves], versioned=watched)
-            for w in weights
-        ]
+        rebuilt = [formats.with_memory(weight.value, weight.over(fresh), versioned=watched) for weight in weights]
+        self._put_in_ram.update(tensor.untyped_storage() for tensor in tensors if tensor.is_cpu)
         for weight, new in zip(weights, rebuilt):
             old = weight.value
             if weight.is_attribute:
@@ -265,7 +276,7 @@ class Residence:
                     slot.put(weight.value)
             for leaf, carrier in zip(weight.leaves, formats.carriers(weight.value)):
                 if weight is leaf.weights[0]:
-                    leaf.tensor = formats.bare(carrier)
+                    leaf.tensor = formats.bare(carrier) if weight.window is None else fresh[leaf]
 
     def _release(self, weight: Weight) -> None:
         """Leave no trace on a weight that is back in its place."""
@@ -274,7 +285,7 @@ class Residence:
         original = self.origins.replaced_attribute(weight) if weight.is_attribute else None
         if original is None:
             return
-        pairs = list(zip((leaf.tensor for leaf in weight.leaves), map(formats.bare, formats.carriers(original))))
+        pairs = list(zip(weight.over({}), map(formats.bare, formats.carriers(original))))
         if all((new.device, new.shape, new.dtype) == (old.device, old.shape, old.dtype) for new, old in pairs):
             for new, old in pairs:
                 if not same_bytes(new, old):

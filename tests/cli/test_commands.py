@@ -45,6 +45,17 @@ def test_the_doctor_fails_when_a_self_test_does():
     assert "FAILED" in run("doctor", code=1)
 
 
+def test_the_doctor_fails_when_a_split_is_refused(monkeypatch):
+    def drawing_forward(block, x):
+        torch.rand(1)  # which no split may repeat
+        return x + block.norm.weight
+
+    monkeypatch.setattr("hookparallel.cli.sample._Block.forward", drawing_forward)
+    outcomes = run("doctor", "--json", code=1)["self_tests"]
+    assert all("not split" in outcomes[f"{kind} split with {B}"] for kind in ("batch", "token"))
+    assert outcomes[f"pipeline with {B}"] == "passed"
+
+
 @pytest.fixture
 def files(tmp_path):
     model = Toy(count=12)
@@ -92,8 +103,10 @@ def test_a_log_becomes_a_diagnosis(tmp_path, monkeypatch):
     hp.install(Toy(), hp.Offload(A, {A: "1GB", B: "*"}))
     text = run("report", log, code=1)
     assert f"{B} was named as donor and holds nothing, because" in text
-    log.write_text(log.read_text(), encoding="utf-8-sig", newline="\r\n")
-    assert run("report", log, code=1) == text
+    lines = log.read_text()
+    for encoding in ("utf-16", "utf-16-be", "utf-8-sig"):
+        log.write_text(lines, encoding=encoding, newline="\r\n")
+        assert run("report", log, code=1) == text
     with log.open("a") as file:
         file.write(json.dumps({"event": "x", "level": "error", "message": "\x1b[2J[red]"}) + '\n{"event": "cut sh')
     text = run("report", log, code=1)

@@ -17,7 +17,7 @@ import hookparallel as hp
 from hookparallel.comfy import nodes, place, report
 from hookparallel.comfy.arguments import ComfyRows, exchanging
 from tests.models import WIDTH, Block, Toy, sample
-from tests.rig import A, B, assert_same, places, reference, weight_bytes
+from tests.rig import A, B, assert_same, places, reference, vgpu, weight_bytes
 
 PACK = Path(__file__).parents[2] / "comfyui_pack"
 
@@ -222,6 +222,14 @@ def test_the_donor_node_frees_its_donor_first(asked, expert, share):
     held = report(patcher)["devices"][B]["weight_bytes"]
     assert held == pytest.approx(share * size, abs=weight_bytes(Block().up))
     assert asked[0] == "models" and asked[1][0] == B and asked[1][1] >= held
+
+
+@pytest.mark.virtual
+def test_automatic_frees_only_the_cards_that_it_will_use(asked):
+    vgpu.configure(vgpu.Card(flops=1e9), *[vgpu.Card(flops=1e5, link=1e5)] * 3)
+    (patcher,) = nodes.Place().run(model=Patcher(Toy()))
+    patcher.run(sample())
+    assert list(report(patcher)["devices"]) == [A] and asked == []
 
 
 def test_every_input_has_a_tooltip_and_the_workflows_use_only_those():

@@ -303,12 +303,12 @@ def test_an_error_or_cancel_costs_one_call(device, error, message):
 
 
 @pytest.mark.virtual
-def test_shares_follow_measured_speed():
+def test_shares_follow_measured_speed(events):
     vgpu.configure(vgpu.Card(flops=1e6), vgpu.Card(flops=3e6))
     model = Toy()
-    installation = hp.install(model, hp.Replicate({A: 1, B: 1}, adapt=True))
+    installation = hp.install(model, hp.Replicate({A: 1, B: 1}, adapt=True), on_event=events)
     with torch.no_grad():
         for _ in range(4):
             model(sample(8))
     assert rows_of(installation) == [2, 6]
-    assert "rows" in str(installation.report())
+    assert "rows" in str(installation.report()) and events.named("shares_changed")[-1]["rows"] == "[2, 6]"

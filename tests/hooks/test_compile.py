@@ -3,7 +3,7 @@ import torch
 from torch import nn
 
 import hookparallel as hp
-from tests.models import EXACT_MODES, Toy, place, sample
+from tests.models import EXACT_MODES, WIDTH, Block, Toy, place, sample
 from tests.rig import A, B, assert_same, reference
 from tests.weights.layers import LAYERS
 
@@ -99,7 +99,37 @@ def test_hooks_skipped_through_another_instances_cache_are_noticed(events):
     expected = reference(model, x)
     installation = hp.install(model, {"": A}, on_event=events)
     with torch.no_grad():
-        torch.compile(Toy().to(A), backend="eager")(x)
+        other = Toy().to(A)
+        other.register_forward_hook(lambda *_: None)  # so that its forward is compiled by itself, as the model's is
+        torch.compile(other, backend="eager")(x)
         compiled = torch.compile(model, backend="eager")
         assert_same([compiled(x), compiled(x)], [expected] * 2)
-    assert block_calls(installation) == 12 or (events.warnings, block_calls(installation)) == (["hook_never_fired"], 6)
+    assert (events.warnings, block_calls(installation)) == (["hook_never_fired"], 6)
+
+
+@pytest.mark.parametrize("mode", ["pipeline", "all streamed"])
+def test_calls_that_a_step_cache_skips_compile_nothing_again(mode, events):
+    model, backend = Toy(body=lambda m, x, skip: x if skip else nn.Sequential.forward(m.blocks, x)), Counting()
+    place(mode, model, on_event=events)
+    for block in model.blocks:
+        block.compile(backend=backend, fullgraph=True)
+    with torch.no_grad():
+        for step in range(10):
+            model(sample(), step % 2)
+    assert backend.graphs == (2 if mode == "pipeline" else 1) and not events.warnings
+
+
+class CompiledInside(Block):
+    def forward(self, x):
+        return super().forward(x) + compiled_linear(x, self.down.weight[:, :WIDTH], self.down.bias)
+
+
+compiled_linear = torch.compile(lambda x, weight, bias: x @ weight + bias.data, backend="aot_eager", fullgraph=True)
+
+
+@pytest.mark.parametrize("mode", ["ram", "batch"])
+def test_a_block_may_hand_its_weights_to_a_compiled_function(mode):
+    model, x = Toy(CompiledInside), sample()
+    expected = reference(model, x)
+    with place(mode, model, strict=True), torch.no_grad():
+        assert_same([model(x), model(x)], [expected] * 2, exact=False)

@@ -398,3 +398,74 @@ def test_a_block_whose_layers_all_compute_elsewhere():
     expected = reference(model, x)
     hp.install(model, {"": A, "blocks.2": B, "blocks.2.*": A})
     assert_same(model(x).detach(), expected)
+
+
+@pytest.mark.parametrize("name", ["features", "qkv_features", "pasted", "cached_features"])
+def test_only_the_whole_name_of_a_cache_makes_an_argument_one(name):
+    def body(model, x, **lists):
+        lists[name].extend(x := block(x) for block in model.blocks)
+        return x
+
+    model, found = Toy(body=body), []
+    hp.install(model, ALTERNATING)
+    model(sample(), **{name: found})
+    assert {str(tensor.device) for tensor in found} == {A}
+
+
+class WithHelper:
+    def __init__(self, helper, shifts):
+        self.helper, self.shifts = helper, shifts
+
+
+@pytest.mark.parametrize("mode", ["pipeline", "batch"])
+def test_an_argument_that_holds_a_module_brings_its_tensors(mode):
+    class Helped(Block):
+        def forward(self, x, side):
+            return side.helper(super().forward(x)) + side.shifts["rows"]
+
+    model, x, side = Toy(Helped), sample(), WithHelper(nn.Tanh(), {"rows": sample()})
+    expected = reference(model, x, side)
+    with place(mode, model, strict=True), torch.no_grad():
+        assert_same(model(x, side), expected, exact=False)
+
+
+def test_a_block_mask_follows_its_block():
+    from torch.nn.attention.flex_attention import BlockMask
+
+    class Masked(Block):
+        def forward(self, x, mask):
+            return super().forward(x) * mask.kv_num_blocks.sum(-1)[0]
+
+    counts, indexes = torch.ones(1, 1, 2, dtype=torch.int32), torch.zeros(1, 1, 2, 2, dtype=torch.int32)
+    model, x, mask = Toy(Masked), sample(), BlockMask.from_kv_blocks(counts, indexes).to(A)
+    expected = reference(model, x, mask)
+    hp.install(model, ALTERNATING)
+    assert_same(model(x, mask).detach(), expected)
+    assert str(mask.kv_num_blocks.device) == A
+
+
+@pytest.mark.parametrize("mode", ["pipeline", "donor", "all streamed", "batch"])
+def test_a_model_on_a_card_keeps_its_cpu_attributes(mode):
+    class Scheduled(Block):
+        def forward(self, x):
+            return super().forward(x) * float(self.sigmas.numpy()[1])
+
+    model, x = Toy(Scheduled).to(A), sample()
+    for block in model.blocks:
+        block.sigmas = torch.rand(3)
+    plain = copy.deepcopy(model)
+    for _ in range(2):
+        place(mode, model, strict=True)
+        model.blocks[4].sigmas = plain.blocks[4].sigmas = torch.rand(3)
+        assert_same(model(x).detach(), plain(x).detach(), exact=False)
+
+
+@pytest.mark.virtual
+def test_a_link_whose_test_ran_out_of_memory_is_tested_again(events):
+    model, x = Toy(), sample()
+    expected = reference(model, x)
+    with vgpu.failing(1):
+        place("pipeline", model, on_event=events)
+    with vgpu.measure() as reading:
+        assert_same(model(x).detach(), expected)
+    assert events.warnings == ["probe_failed"] and events.named("link_verified") and f"{A}>{B}" in reading.bytes

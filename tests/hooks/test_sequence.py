@@ -205,3 +205,57 @@ def test_two_gloo_processes_under_torchrun(tmp_path):
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stdout.count("matched") == 2 * len(models.TOKEN_FAMILIES)
     assert "rank 0 was told while its peer was alive" in result.stdout
+
+
+class Hungry(Layer):
+    """Runs out of memory on over 16 tokens."""
+
+    def forward(self, x, table):
+        if x.shape[1] > 16:
+            raise torch.OutOfMemoryError("too many tokens")
+        return super().forward(x, table)
+
+
+@pytest.mark.parametrize(("tokens", "warning"), [(24, "split_unchecked"), (1, "tokens_not_split")])
+def test_a_call_that_could_not_be_checked_does_not_pass_for_checked(tokens, warning, events, no_gradients):
+    model = Toy(Hungry, body=mixes_tokens)
+    hp.install(model, hp.SequenceParallel({A: 1, B: 1}, plan=PLAN), on_event=events)
+    model(*inputs(tokens)), model(*inputs(tokens))
+    assert events.warnings == [warning] and not events.named("split_checked")
+    with pytest.raises(hp.HookParallelError, match="does not match"):
+        model(*inputs(11))
+
+
+def test_a_small_call_vouches_for_larger_ones(events, no_gradients):
+    model = Toy(Hungry)
+    hp.install(model, hp.SequenceParallel({A: 1, B: 1}, plan=PLAN), on_event=events)
+    model(*inputs(11)), model(*inputs(24))
+    assert len(events.named("split_checked")) == 1 and not events.warnings
+
+
+def test_a_warm_up_call_of_zeros_does_not_hide_a_wrong_plan():
+    model = Toy(Layer, body=mixes_tokens)
+    split(model)
+    with pytest.raises(hp.HookParallelError, match="does not match"):
+        model(*(torch.zeros_like(tensor) for tensor in inputs()))
+
+
+def keeps_a_middle_result(self, x, table):
+    for block in self.blocks:
+        self.last = x
+        x = block(x, table)
+    return x
+
+
+def adds_noise(self, x, table):
+    return [x := block(x + torch.randn_like(x), table) for block in self.blocks][-1]
+
+
+@pytest.mark.parametrize("body", [keeps_a_middle_result, adds_noise])
+def test_a_call_with_effects_that_a_split_would_change_runs_whole(body, events, no_gradients):
+    model, given = Toy(Layer, body=body), inputs()
+    plain = copy.deepcopy(model).to(A)
+    hp.install(model, hp.SequenceParallel({A: 1, B: 1}, plan=PLAN), on_event=events)
+    results = [(torch.manual_seed(1) and each(*given), getattr(each, "last", None)) for each in (model, plain)]
+    assert_same(*results)
+    assert events.warnings == ["tokens_not_split"]

@@ -163,7 +163,7 @@ def test_pinning_is_optional_capped_and_allowed_to_fail(pin, capacity, warnings,
         place("all streamed", model, pin=pin, on_event=events)
         assert_same(model(x), expected)
     assert reading.pinned_peak - idle.pinned_peak <= (capacity if pin is True else pin)
-    assert events.warnings == warnings
+    assert events.warnings == warnings and events.named("pinned")[0]["pageable"] > 0
 
 
 def test_pinned_slabs_waste_little_and_are_released():
@@ -266,4 +266,19 @@ def test_a_card_streams_a_tied_weight_that_rests_on_itself():
     model.blocks[1].up.weight = model.blocks[0].up.weight
     expected = reference(model, x)
     hp.install(model, {"": A, "blocks.0": {"compute": B, "store": A}, "blocks.1": {"store": "cpu"}})
+    assert_same(model(x).detach(), expected)
+
+
+@pytest.mark.virtual
+def test_buffers_for_a_staged_donor_count_against_the_budget_of_ram():
+    vgpu.configure(broken_links=((1, 0),))
+    model, x = Toy(count=24), sample()
+    expected, block = reference(model, x), weight_bytes(model.blocks[0]) + 2048
+    budgets = {A: 4 * block, B: 4 * block}
+    with pytest.raises(hp.HookParallelError, match="budget"):
+        hp.install(model, hp.Offload(A, {**budgets, "cpu": 18 * block}))
+    with pytest.raises(hp.HookParallelError, match="buffers in RAM"):
+        hp.install(model, hp.Offload(A, {A: 4 * block, B: "*", "cpu": 1000}))
+    held = hp.install(model, hp.Offload(A, {**budgets, "cpu": 21 * block})).report()["devices"]["cpu"]
+    assert held["buffer_bytes"] and held["weight_bytes"] + held["buffer_bytes"] <= 21 * block
     assert_same(model(x).detach(), expected)

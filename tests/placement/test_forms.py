@@ -118,3 +118,11 @@ def test_a_bad_file_is_named(edit, message, tmp_path):
 def test_a_table_prints_runs_of_blocks_as_one_line():
     lines = str(planned(hp.Pipeline({"cuda:0": 40, "cuda:1": 60}))).splitlines()
     assert [line.split()[:2] for line in lines[-2:]] == [["blocks.0-15", "cuda:0"], ["blocks.16-39", "cuda:1"]]
+
+
+@pytest.mark.parametrize("shares", [[1e308, 1e308], [1e19, 1]])
+def test_shares_in_a_file_have_the_limit_that_others_have(shares):
+    content = json.loads(planned(hp.Replicate({"cuda:0": 1, "cuda:1": 1}), MODEL).to_json())
+    content["split"]["shares"] = shares
+    with pytest.raises(hp.HookParallelError, match="share of cuda:0"):
+        hp.Placement.from_json(json.dumps(content))

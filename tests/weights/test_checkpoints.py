@@ -182,6 +182,25 @@ def test_a_file_that_shrinks_during_a_call_does_not_kill_the_process(tmp_path, e
     assert (places(model), events.warnings) == ({"meta"}, ["weights_lost"])
 
 
+@pytest.mark.parametrize("touch", [lambda path: path.chmod(0o444), lambda path: os.link(path, path.with_name("link"))])
+def test_a_change_of_metadata_is_no_change_of_the_file(touch, tmp_path, events):
+    source, model, x = Toy(), empty(), sample()
+    path = save(source, tmp_path / "model.safetensors")
+    with hp.install(model, ON_DISK, weights=path, on_event=events), torch.no_grad():
+        for _ in range(2):
+            assert_same(model(x), reference(source, x))
+            path.chmod(0o644)
+        touch(path)
+    assert_same(model.state_dict(), source.state_dict(), exact=True)
+    assert not events.warnings
+
+
+def test_a_weight_on_disk_can_be_wrapped_in_a_new_parameter(tmp_path):
+    source, model = Toy(), empty()
+    hp.install(model, ON_DISK, weights=save(source, tmp_path / "model.safetensors"))
+    assert nn.Parameter(model.blocks[0].up.weight).tolist() == source.blocks[0].up.weight.tolist()
+
+
 def test_uninstall_maps_what_is_unchanged_and_keeps_what_was_edited(tmp_path):
     import psutil
 

@@ -189,6 +189,7 @@ def test_fp8_is_widened_only_on_request_and_only_for_the_older_card(widen, event
     assert [block.seen == torch.float32 for block in model.blocks] == [False, False, widen, widen]
     assert {block.weight.dtype for block in model.blocks} == {torch.float8_e4m3fn}
     assert bool(events.warnings) != widen
+    assert [event["device"] for event in events.named("fp8_widened")] == [B] * widen
 
 
 @pytest.mark.virtual
@@ -206,3 +207,4 @@ def test_safe_attention_serves_only_the_older_card(monkeypatch, events):
     hp.install(model, RESTING["pipeline"], safe_attention=True, on_event=events)
     assert_same(model(x), expected, exact=False)
     assert (seen, events.warnings) == ([B, B], [])
+    assert [event["device"] for event in events.named("safe_attention")] == [B]
