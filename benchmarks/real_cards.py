@@ -11,7 +11,7 @@ import torch
 
 import hookparallel as hp
 from benchmarks import common
-from hookparallel import devices
+from hookparallel.devices import backend
 from hookparallel.errors import summary
 
 DEADLINE, STEPS = 400, 3  # no row starts after this many seconds, so that the run ends within eight minutes
@@ -47,12 +47,12 @@ class Bench:
         try:
             with torch.inference_mode():
                 for _ in range(2 + STEPS):
-                    devices.synchronize(lead)
-                    devices.peak_memory(lead, restart=True)
-                    start = devices.now(lead, timed=True)
+                    backend.synchronize(lead)
+                    backend.peak_memory(lead, restart=True)
+                    start = backend.now(lead, timed=True)
                     output = model(**inputs).sample.float().cpu()
-                    times.append(devices.now(lead, timed=True).seconds_since(start))
-            peak = devices.peak_memory(lead)
+                    times.append(backend.now(lead, timed=True).seconds_since(start))
+            peak = backend.peak_memory(lead)
         finally:
             hp.uninstall(model)
         expected = self.expected.setdefault(batch, output)
@@ -91,11 +91,11 @@ def main():
     if options.virtual:
         vgpu = importlib.import_module("tests.vgpu")
         vgpu.configure(*[vgpu.Card(1e9, 1e9, 6e6)] * vgpu.COUNT)
-    cards = devices.accelerators()[: options.virtual or None]
+    cards = backend.accelerators()[: options.virtual or None]
     if not cards:
         parser.error("there is no GPU; rehearse with --virtual 2")
     bench, lead = Bench(options.virtual, options.depth), torch.device(cards[0])
-    budget = int(min(0.6 * bench.nbytes, 0.7 * devices.memory(lead)[0]))
+    budget = int(min(0.6 * bench.nbytes, 0.7 * backend.memory(lead)[0]))
 
     def rows():
         for name, batch, set_up in contenders(cards, budget, bench.nbytes):
@@ -117,9 +117,9 @@ def main():
                 yield name, batch, summary(problem)[:80]
                 failures.extend([name] if name.startswith("hookparallel") else [])
             gc.collect()
-            devices.release_caches()
+            backend.release_caches()
 
-    names = ", ".join(devices.label(torch.device(card)) for card in cards)
+    names = ", ".join(backend.label(torch.device(card)) for card in cards)
     print(f"{names}; torch {torch.__version__}; {bench.nbytes / 1e9:.3g} GB model, {budget / 1e9:.3g} GB budget\n")
     seconds = "simulated s" if options.virtual else "s"
     header = "Set-up", "Batch", f"Step ({seconds})", "Setting up (s)", "First card's peak, of model", "Difference"

@@ -3,9 +3,9 @@
 import torch
 
 from benchmarks import common
-from hookparallel.placement.costs import Costs, Workload
+from hookparallel.model.index import Inventory
 from hookparallel.placement.machine import described
-from hookparallel.weights.inventory import Inventory
+from hookparallel.placement.solver.cost_model import Costs, Workload
 
 FLOPS = 1e14
 LINKS = {"1 Gbit Ethernet": 0.12, "10 Gbit Ethernet": 1.2, "PCIe 4 x4": 6, "PCIe 4 x16": 24, "NVLink": 200}

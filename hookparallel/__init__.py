@@ -1,15 +1,19 @@
 """Run a torch model across the GPUs, RAM and disk that you have, with forward hooks only."""
 
+from .api import Installation, install, installation_of, plan, uninstall
 from .errors import HookParallelError
-from .installation import Installation, install, installation_of, plan, uninstall
-from .placement.auto import Auto
-from .placement.requests import Offload, Pipeline, Replicate, SequenceParallel
-from .placement.rules import from_device_map
-from .placement.table import Placement
+from .model.formats import register_format
+from .placement.plan import Placement
+from .placement.strategies.auto import Auto
+from .placement.strategies.device_map import from_device_map
+from .placement.strategies.offload import Offload
+from .placement.strategies.pipeline import Pipeline
+from .placement.strategies.replicate import Replicate
+from .placement.strategies.sequence import SequenceParallel
 from .placement.token_plans import TokenBlocks, TokenPlan
-from .weights.formats import register_format
 
 __version__ = "0.1.0"
+
 __all__ = [
     "Auto",
     "HookParallelError",

@@ -2,8 +2,6 @@
 
 import reprlib
 
-import torch
-
 
 class HookParallelError(RuntimeError):
     """Something cannot be done. The message names the cause and the fix."""
@@ -13,11 +11,8 @@ class DoesNotFit(HookParallelError):
     """A plan needs more memory than a budget or a device has."""
 
 
-class OutOfMemory(HookParallelError, torch.OutOfMemoryError):
-    """A device ran out of memory. Handlers for torch's own error catch this too."""
-
-
 _quoting = reprlib.Repr()
+
 _quoting.maxstring = _quoting.maxother = 200
 
 

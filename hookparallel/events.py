@@ -17,7 +17,9 @@ import wrapt
 from .errors import HookParallelError, quoted
 
 Event = dict[str, Any]
+
 LOG_VARIABLE = "HOOKPARALLEL_LOG"
+
 LOG_VERSION = 1
 
 
@@ -119,7 +121,9 @@ CATALOGUE = {
     ),
 }
 
+
 _standard_logger = logging.getLogger("hookparallel")
+
 # No processors and no handler: the application's configuration applies, and without one warnings reach stderr.
 _logger = structlog.wrap_logger(_standard_logger, wrapper_class=structlog.stdlib.BoundLogger)
 

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ..errors import HookParallelError
-from ..placement.printing import printable
+from ..utils.text import printable
 from . import demo, diagnosis, doctor, plan
 from .result import Result
 
@@ -19,6 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
+
 _Json = Annotated[bool, typer.Option("--json", help="Print JSON instead of text.")]
 
 

@@ -4,15 +4,18 @@ from __future__ import annotations
 
 from pathlib import Path
 
-from .. import devices
-from ..placement.requests import Offload, Pipeline, Request
-from ..placement.values import CPU, DISK, readable
+from ..devices import backend
+from ..placement.strategies.base import Request
+from ..placement.strategies.offload import Offload
+from ..placement.strategies.pipeline import Pipeline
+from ..placement.values import CPU, DISK
+from ..utils.sizes import readable
 from . import sample
 from .result import Result
 
 
 def run(timeline: Path | None) -> Result:
-    cards, total = devices.accelerators(), sample.weight_bytes()
+    cards, total = backend.accelerators(), sample.weight_bytes()
     lead, budget = cards[0] if cards else CPU, total // 3
     request: Request
     if len(cards) > 1:

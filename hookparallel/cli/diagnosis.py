@@ -9,11 +9,11 @@ from pathlib import Path
 
 from ..errors import HookParallelError, quoted
 from ..events import LOG_VERSION, Event
-from ..placement import files
-from ..placement.printing import printable
+from ..utils.text import parse_json, printable, read_file
 from .result import Result
 
 MAX_LINES = 200_000
+
 _STORY = (
     "auto_chose",
     "planned",
@@ -39,7 +39,7 @@ def read_log(data: bytes) -> tuple[list[Event], list[int]]:
         if not line.strip():
             continue
         try:
-            event = files.parse(line, "A line")
+            event = parse_json(line, "A line")
         except HookParallelError:
             event = None
         if not (isinstance(event, dict) and all(isinstance(event.get(key), str) for key in ("event", "level"))):
@@ -52,7 +52,7 @@ def read_log(data: bytes) -> tuple[list[Event], list[int]]:
 
 
 def run(path: Path) -> Result:
-    events, unreadable = read_log(files.read(path))
+    events, unreadable = read_log(read_file(path))
     if not events:
         raise HookParallelError(
             f"{quoted(str(path))} holds no events. A log has one JSON event a line; write one with log= or "

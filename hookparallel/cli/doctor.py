@@ -8,23 +8,29 @@ from typing import Any
 
 import torch
 
-from .. import __version__, devices, survey
+from .. import __version__
+from ..devices import backend
+from ..devices.transfer import Links
+from ..engine.report import Report
 from ..errors import summary
 from ..events import CATALOGUE, Events
-from ..links import Links
-from ..placement.printing import columns, printable
-from ..placement.requests import Offload, Pipeline, Replicate, SequenceParallel
-from ..placement.values import CPU, DISK, readable
-from ..report import Report
+from ..memory import probe
+from ..placement.strategies.offload import Offload
+from ..placement.strategies.pipeline import Pipeline
+from ..placement.strategies.replicate import Replicate
+from ..placement.strategies.sequence import SequenceParallel
+from ..placement.values import CPU, DISK
+from ..utils.sizes import readable
+from ..utils.text import columns, printable
 from . import sample
 from .result import Result
 
 
 def run() -> Result:
-    events, cards = Events(), devices.accelerators()
+    events, cards = Events(), backend.accelerators()
     links = Links(events)
-    machine = survey.measured(
-        survey.survey(cards, {}), torch.float16 if cards else torch.float32, True, None, links, events
+    machine = probe.measured(
+        probe.survey(cards, {}), torch.float16 if cards else torch.float32, True, None, links, events
     )
     versions = {
         "hookparallel": __version__,
@@ -34,7 +40,7 @@ def run() -> Result:
     }
     found: dict[str, dict[str, Any]] = {
         name: {
-            "name": devices.label(torch.device(name)),
+            "name": backend.label(torch.device(name)),
             "memory": device.memory,
             "free": device.free,
             "flops": device.flops if name in (cards or [CPU]) else None,
@@ -61,7 +67,7 @@ def run() -> Result:
 
 def _advertised(first: torch.device, second: torch.device) -> bool | None:
     try:
-        return devices.advertises_peer_access(first, second)
+        return backend.advertises_peer_access(first, second)
     except RuntimeError:
         return None
 

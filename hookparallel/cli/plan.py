@@ -6,20 +6,21 @@ import json
 import os
 from pathlib import Path
 
+from ..checkpoint.safetensors import Checkpoint
+from ..devices.transfer import Links
+from ..engine.planner import Planner
 from ..errors import HookParallelError, quoted
 from ..events import Events
 from ..hooks.context import Options
-from ..links import Links
-from ..placement.auto import Auto
+from ..model.index import Inventory
 from ..placement.layout import Layout
 from ..placement.machine import described
-from ..placement.printing import columns
-from ..placement.values import DISK, readable
-from ..planning import Planner
-from ..weights.checkpoint import Checkpoint
-from ..weights.inventory import Inventory
-from ..weights.matching import skeleton
+from ..placement.strategies.auto import Auto
+from ..placement.values import DISK
+from ..utils.sizes import readable
+from ..utils.text import columns
 from .result import Result
+from .skeleton import skeleton
 
 _BAR = 30
 

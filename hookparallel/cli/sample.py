@@ -13,12 +13,13 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ..hooks import compare
-from ..installation import install
+from ..api import install
+from ..engine.report import Report
+from ..hooks.parallel.verify import compare
 from ..placement.token_plans import TokenBlocks, TokenPlan
-from ..report import Report
 
 _WIDTH, _HEADS, _BLOCKS = 128, 4, 12
+
 TOKEN_PLAN = TokenPlan((TokenBlocks("blocks", "", ("x",)),))
 
 

@@ -9,12 +9,13 @@ from typing import Any
 
 from torch import Tensor
 
-from .. import trees
-from ..hooks.arguments import Arguments
-from ..hooks.rows import Rows
-from ..hooks.sharding import exchanging_attention
+from ..hooks.parallel.sequence.hooks import exchanging_attention
+from ..model.batch_spec import Rows
+from ..utils import trees
+from ..utils.arguments import Arguments
 
 OPTIONS = "transformer_options"
+
 _PER_COND = ("cond_or_uncond", "uuids")
 
 

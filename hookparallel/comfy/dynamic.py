@@ -8,8 +8,8 @@ from torch import nn
 
 from ..errors import summary
 from ..events import Events
-from ..hooks.mirror import Mirror
-from ..weights import formats
+from ..hooks.parallel.replicate import Mirror
+from ..model import formats
 
 
 def leave_dynamic_vram(patcher: Any, events: Events) -> Any | None:

@@ -9,18 +9,19 @@ from typing import Any
 import torch
 from torch import nn
 
-from .. import devices, survey
+from ..devices import backend
+from ..devices.transfer import Links
 from ..errors import DoesNotFit, summary
 from ..events import Events
-from ..links import Links
-from ..placement.auto import Auto
+from ..memory import probe
+from ..model import formats
+from ..model.index import Inventory
 from ..placement.layout import Layout
 from ..placement.machine import Machine
-from ..placement.requests import Request
-from ..placement.table import resolve
+from ..placement.rows import resolve
+from ..placement.strategies.auto import Auto
+from ..placement.strategies.base import Request
 from ..placement.values import CPU, DISK
-from ..weights import formats
-from ..weights.inventory import Inventory
 
 _PREFIX = "diffusion_model"
 
@@ -49,10 +50,10 @@ class Estimate:
     def of(network: nn.Module, request: Request) -> Estimate:
         inventory, events = Inventory(network), Events()
         outline = inventory.outline(lambda leaf: False)
-        machine = survey.survey(request._devices(), {})
+        machine = probe.survey(request._devices(), {})
         requests = [request]
         if isinstance(request, Auto):
-            machine = survey.measured(machine, inventory.usual_dtype(), True, None, Links(events), events)
+            machine = probe.measured(machine, inventory.usual_dtype(), True, None, Links(events), events)
             # It plans again for the calls that come, which have one row or, with a negative prompt, two.
             requests = [request._with(dataclasses.replace(request._workload, batch=n)) for n in {1, request.batch or 2}]
         emptied = {name: dataclasses.replace(found, free=found.memory) for name, found in machine.devices.items()}
@@ -95,9 +96,9 @@ def bake_patches(patcher: Any, estimate: Estimate, events: Events) -> None:
         parameters = model.get_submodule(owner)._parameters
         if parameters.get(name) is not None:
             try:
-                parameters[name] = _on(parameters[name], devices.CPU if store == DISK else torch.device(store), links)
+                parameters[name] = _on(parameters[name], backend.CPU if store == DISK else torch.device(store), links)
             except torch.OutOfMemoryError:
-                parameters[name] = _on(parameters[name], devices.CPU, links)  # the real plan will say what fits
+                parameters[name] = _on(parameters[name], backend.CPU, links)  # the real plan will say what fits
 
 
 def _on(weight: Any, device: torch.device, links: Links) -> Any:

@@ -4,25 +4,31 @@ from __future__ import annotations
 
 from typing import Any, ClassVar
 
-from .. import devices
+from ..devices import backend
 from ..errors import HookParallelError
-from ..placement.auto import Auto
-from ..placement.chains import Chain, chain_shares
-from ..placement.requests import Offload, Pipeline, Replicate, SequenceParallel
+from ..placement.strategies.auto import Auto
+from ..placement.strategies.chain import Chain, chain_shares
+from ..placement.strategies.offload import Offload
+from ..placement.strategies.pipeline import Pipeline
+from ..placement.strategies.replicate import Replicate
+from ..placement.strategies.sequence import SequenceParallel
 from ..placement.values import ALL, CPU
 from .patcher import place, report
 
 _Inputs = dict[str, dict[str, Any]]
+
 _MODES = ["automatic", "pipeline", "offload", "batch split", "token split"]
+
 _MODE_HELP = (
     "automatic measures the machine and picks. pipeline adds the cards' memory. offload computes on the first card and "
     "streams the rest in. batch split and token split make the cards compute at once."
 )
+
 _CHAIN_HELP = "The devices and their shares; the first leads. ParallelAnything's chains work too."
 
 
 def _devices() -> list[str]:
-    return [*devices.accelerators(), CPU]
+    return [*backend.accelerators(), CPU]
 
 
 def _input(kind: object, tooltip: str, **options: object) -> tuple[object, dict[str, object]]:
@@ -40,8 +46,8 @@ def _link(device: str, percentage: float) -> dict[str, object]:
 
 
 def _request(mode: str, chain: list[Any] | None) -> object:
-    cards = devices.accelerators() or [CPU]
-    shares = chain_shares(chain) if chain else {name: float(devices.memory(devices.require(name))[1]) for name in cards}
+    cards = backend.accelerators() or [CPU]
+    shares = chain_shares(chain) if chain else {name: float(backend.memory(backend.require(name))[1]) for name in cards}
     budgets = {**dict.fromkeys(shares, ALL), CPU: ALL}
     if mode == "automatic":
         return Auto(budgets)
@@ -253,5 +259,7 @@ _NODES = {
     "HookParallelDeviceList": (DeviceList, "Device List"),
     "HookParallelReport": (ShowReport, "Report"),
 }
+
 NODE_CLASS_MAPPINGS = {key: node for key, (node, _) in _NODES.items()}
+
 NODE_DISPLAY_NAME_MAPPINGS = {key: f"{name} (hookparallel)" for key, (_, name) in _NODES.items()}

@@ -10,25 +10,28 @@ from typing import Any
 
 from torch import nn
 
-from .. import devices
+from ..api import Installation, install, install_with, installation_of, uninstall
+from ..devices import backend
+from ..engine.report import Report
 from ..errors import HookParallelError, quoted
 from ..events import Events
 from ..hooks.context import Options
-from ..installation import Installation, install, install_with, installation_of, uninstall
-from ..placement.forms import as_request
-from ..placement.requests import Request, SequenceParallel
+from ..placement.strategies.base import Request
+from ..placement.strategies.parse import as_request
+from ..placement.strategies.sequence import SequenceParallel
 from ..placement.values import CPU, DISK
-from ..report import Report
 from . import loading
 from .arguments import ComfyRows, exchanging
 from .dynamic import leave_dynamic_vram
 
 _KEY = "hookparallel"
+
 _RELIED_ON = (
     "add_wrapper_with_key", "remove_wrappers_with_key", "detach", "get_attachment", "set_attachments", "partially_load",
     "partially_unload", "patch_weight_to_device", "unpatch_model", "model_patches_models", "use_ejected", "patch_hooks",
     "get_additional_models_with_key", "weight_wrapper_patches", "force_cast_weights", "patches_uuid",
 )  # fmt: skip
+
 _OPTIONS = set(inspect.signature(install).parameters) - {"model", "placement", "weights", "prefix"}
 
 
@@ -74,7 +77,7 @@ def place(model_patcher: Any, placement: object, **options: Any) -> Any:
         )
     if model_patcher.get_additional_models_with_key("multigpu"):
         raise _two_ways_to_split()
-    request = as_request(placement)._bound(devices.accelerators())
+    request = as_request(placement)._bound(backend.accelerators())
     _require_visible(request)
     if getattr(model_patcher, "is_dynamic", bool)():
         clone = leave_dynamic_vram(model_patcher, _events(options))
@@ -104,7 +107,7 @@ def _splits_tokens(placement: object) -> bool:
 
 
 def _require_visible(request: Request) -> None:
-    visible = [*devices.accelerators(), CPU, DISK]
+    visible = [*backend.accelerators(), CPU, DISK]
     for name in request._devices():
         if name not in visible:
             raise HookParallelError(

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from .. import trees
 from ..errors import HookParallelError
+from ..utils import trees
 
 
 def graph_position() -> int:

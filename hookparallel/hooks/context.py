@@ -4,15 +4,13 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from ..devices.trace import Tracer
+from ..devices.transfer import Links
 from ..events import Events
-from ..links import Links
-from ..weights.residence import Residence
-from .tracing import Tracer
-
-if TYPE_CHECKING:
-    from .rows import Rows
+from ..memory.store import Residence
+from ..model.batch_spec import Rows
 
 
 @dataclass(frozen=True)

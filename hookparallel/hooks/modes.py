@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch.overrides import TorchFunctionMode
 
-from .. import devices
+from ..devices import backend
 
 _depth = torch._C._len_torch_function_stack
+
 _push_mode, _pop_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
 
 
@@ -39,7 +40,7 @@ class HookMode(TorchFunctionMode):
         try:
             return self.handle(func, args, kwargs or {})
         except (KeyboardInterrupt, SystemExit):
-            devices.leave_streams_after_interrupt()
+            backend.leave_streams_after_interrupt()
             raise
 
 

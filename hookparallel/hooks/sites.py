@@ -9,19 +9,20 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor, nn
 
-from .. import devices
+from ..devices import backend
 from ..errors import HookParallelError
-from ..placement.checks import FLASH_SINCE, FP8_SINCE
+from ..memory.prefetch import Feed
+from ..memory.store import groups_of
+from ..model import formats
+from ..model.formats import addresses
+from ..model.index import Inventory, Slot, is_plain_fp8
 from ..placement.layout import Layout, Stage
-from ..placement.outline import title
-from ..weights import formats
-from ..weights.inventory import Inventory, Slot, is_plain_fp8
-from ..weights.residence import groups_of
-from ..weights.watch import addresses
+from ..placement.solver.validate import FLASH_SINCE, FP8_SINCE
+from ..utils.fqn import title
+from .blocks.param_groups import BeforeWrite, Copied, Copies, Streamed
+from .blocks.transients import Derived, Recast, transients_of
+from .blocks.upcast import Widened
 from .context import Context
-from .loans import BeforeWrite, Copied, Copies, Streamed, Widened
-from .streaming import Feed
-from .transients import Derived, Recast, transients_of
 
 
 @dataclass(eq=False, slots=True)
@@ -122,7 +123,7 @@ def _site(path: str, module: nn.Module, stage: Stage) -> Site:
     device = torch.device(stage.device)
     indexes = (vars(inner).get("layer_idx") for inner in ([] if stage.encloses else module.modules()))
     layer = next((index for index in indexes if isinstance(index, int)), None)
-    card = device.index if devices.has_streams(device) else None
+    card = device.index if backend.has_streams(device) else None
     return Site(path, module, device, card, stage.is_block, stage.encloses, layer)
 
 

@@ -7,9 +7,12 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from .outline import Outline, Unit, lineage, parent, title
-from .table import Note, Placement, Row, resolve
-from .values import CPU, DISK, aligned
+from ..utils.fqn import lineage, parent, title
+from ..utils.sizes import aligned
+from .model_spec import Outline, Unit
+from .plan import Placement
+from .rows import Note, Row, resolve
+from .values import CPU, DISK
 
 
 @dataclass

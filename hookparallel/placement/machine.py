@@ -9,10 +9,12 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import HookParallelError, quoted
-from . import files
-from .values import ALL, CPU, DISK, MAX_BYTES, MAX_DEVICES, device_name, size
+from ..utils.sizes import MAX_BYTES, parse_size
+from ..utils.text import parse_json, read_file
+from .values import ALL, CPU, DISK, MAX_DEVICES, device_name
 
 WORKING_ROOM = 0.15  # of a device's memory, left for activations until they have been measured
+
 MAX_WORKING_ROOM = 4 << 30
 
 
@@ -65,7 +67,7 @@ class Machine:
 
 def described(description: Mapping[str, Any] | str | os.PathLike[str]) -> Machine:
     """Read ``{"cuda:0": {"memory": "16GiB", "flops": 5e13, "link": "12GB"}, "cpu": {"memory": "32GiB"}}``."""
-    data = description if isinstance(description, Mapping) else files.parse(files.read(description), "The machine")
+    data = description if isinstance(description, Mapping) else parse_json(read_file(description), "The machine")
     if not isinstance(data, Mapping) or not 0 < len(data) <= MAX_DEVICES:
         raise HookParallelError(f"A machine maps 1 to {MAX_DEVICES} devices to their figures; got {quoted(data)}.")
     found = {}
@@ -83,12 +85,12 @@ def _device(name: str, figures: Any) -> Device:
         raise HookParallelError(f"{name} is described by {quoted(figures)}. Give 'memory', and any of {known[1:]}.")
 
     def speed(value: Any, what: str) -> float:
-        number = value if type(value) is float and math.isfinite(value) else size(value, f"{what} of {name}")
+        number = value if type(value) is float and math.isfinite(value) else parse_size(value, f"{what} of {name}")
         if number <= 0:
             raise HookParallelError(f"The {what} of {name} is {quoted(value)}. Give a speed above zero.")
         return number
 
-    memory = size(figures.get("memory", MAX_BYTES), f"memory of {name}")
+    memory = parse_size(figures.get("memory", MAX_BYTES), f"memory of {name}")
     peers, capability = figures.get("peers", {}), figures.get("capability")
     if not isinstance(peers, Mapping):
         raise HookParallelError(f"The peers of {name} must map cards to speeds, like {{'cuda:1': '10GB'}}.")
@@ -98,7 +100,7 @@ def _device(name: str, figures: Any) -> Device:
         raise HookParallelError(f"The capability of {name} is {quoted(capability)}. Write it like [8, 6].")
     return Device(
         memory,
-        size(figures.get("free", memory), f"free memory of {name}"),
+        parse_size(figures.get("free", memory), f"free memory of {name}"),
         speed(figures.get("flops", 2e11 if name == CPU else Device.flops), "flops"),
         speed(figures.get("link", UNMEASURED_DISK.link if name == DISK else Device.link), "link"),
         {device_name(peer): speed(value, "peer link") for peer, value in peers.items()},

@@ -2,44 +2,26 @@
 
 from __future__ import annotations
 
-import io
 import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from .outline import lineage, parent
-from .table import Placement, Row
-from .values import readable
-
-
-def printable(text: object) -> str:
-    """Control characters in a user's text must not reach a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
-
-
-def columns(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
-    from rich.console import Console
-    from rich.table import Table
-    from rich.text import Text
-
-    table = Table(*header, box=None, pad_edge=False)
-    for line in lines:
-        table.add_row(*(Text(printable(cell)) for cell in line))
-    output = io.StringIO()
-    Console(file=output, width=240, color_system=None, force_jupyter=False).print(table)
-    return "\n".join(line.rstrip() for line in output.getvalue().splitlines())
+from ..utils.fqn import lineage, parent
+from ..utils.sizes import readable
+from ..utils.text import columns
+from .rows import Prediction, Row, Split
 
 
 def by_device(sizes: Mapping[str, int]) -> str:
     return ", ".join(f"{readable(nbytes)} on {device}" for device, nbytes in sizes.items() if nbytes) or "no weights"
 
 
-def describe(placement: Placement) -> str:
-    lines = [line for rows in placement._tables for line in _lines(rows)]
-    text = [f"Placement: {placement.mode}", columns(("modules", "compute", "weights rest"), lines)]
-    if split := placement.split:
+def describe(mode: str, tables: Sequence[Sequence[Row]], split: Split | None, found: Prediction | None) -> str:
+    lines = [line for rows in tables for line in _lines(rows)]
+    text = [f"Placement: {mode}", columns(("modules", "compute", "weights rest"), lines)]
+    if split:
         text.append("Shares: " + " : ".join(f"{share:.3g}" for share in split.shares))
-    if found := placement.prediction:
+    if found:
         text.append(f"Chose {found.choice}: {found.seconds:.3g} s a step predicted, limited by {found.bottleneck}.")
         text += [f"  Not {choice}: {reason}." for choice, reason in found.alternatives]
     return "\n".join(text)

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ..errors import HookParallelError, quoted
-from .outline import Outline
+from .model_spec import Outline
 
 
 @dataclass(frozen=True)
@@ -45,10 +45,15 @@ class TokenPlan:
 
 
 _JOINT = ("encoder_hidden_states", "hidden_states")
+
 _QV = ("to_q", "to_v")
+
 _FLUX = TokenBlocks("transformer_blocks", "attn", _JOINT, tables={"image_rotary_emb": 0}, projections=_QV)
+
 _FLUX_SINGLE = replace(_FLUX, path="single_transformer_blocks")
+
 _QWEN_TABLES = {"image_rotary_emb": 0, "encoder_hidden_states_mask": 1, "modulate_index": 1}
+
 _Z_IMAGE = TokenBlocks("layers", "attention", ("x",), tables={"freqs_cis": 1, "noise_mask": 1}, projections=_QV)
 
 

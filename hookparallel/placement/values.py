@@ -1,4 +1,4 @@
-"""Device names, sizes and shares, as people type them."""
+"""Device names, budgets and shares, as people type them."""
 
 from __future__ import annotations
 
@@ -9,14 +9,14 @@ from collections.abc import Mapping
 from typing import Any
 
 from ..errors import HookParallelError, quoted
+from ..utils.sizes import MAX_BYTES, parse_size
 
 CPU, DISK, ALL = "cpu", "disk", "*"
-ALIGNMENT = 512  # as CUDA's allocator aligns, so that a streamed tensor gets the same kernels as a resident one
-MAX_BYTES = 1 << 60
+
 MAX_DEVICES = 1024
 
+
 _DEVICE = re.compile(r"([a-z][a-z_]{0,30})(?:\s*:\s*([0-9]{1,3}))?")
-_SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{0,19})?|\.[0-9]{1,19})\s*(?:([kmgt])(i?)b|b)")
 
 
 def device_name(value: object, *, storage: bool = False) -> str:
@@ -27,17 +27,6 @@ def device_name(value: object, *, storage: bool = False) -> str:
     if match[1] == DISK and not storage:
         raise HookParallelError("'disk' can store weights but not compute. Name a GPU or 'cpu' there.")
     return match[1] if match[1] in (CPU, DISK) else f"{match[1]}:{int(match[2] or 0)}"
-
-
-def size(value: object, what: str = "size") -> int:
-    if isinstance(value, numbers.Real) and not isinstance(value, bool) and 0 <= value <= MAX_BYTES:  # type: ignore[operator]
-        return int(value)  # type: ignore[call-overload]
-    if isinstance(value, str) and (match := _SIZE.fullmatch(value.strip().lower())):
-        power = " kmgt".index(match[2] or " ")
-        return min(MAX_BYTES, round(float(match[1]) * (1024 if match[3] else 1000) ** power))
-    raise HookParallelError(
-        f"{quoted(value)} is not a valid {what}. Give a number of bytes, or a size like '14GiB' or '2.5GB'."
-    )
 
 
 def _by_device(given: Any, what: str, example: str, storage: bool) -> dict[str, Any]:
@@ -56,7 +45,7 @@ def _by_device(given: Any, what: str, example: str, storage: bool) -> dict[str, 
 def budgets(given: object) -> dict[str, int | str]:
     named = _by_device(given, "Budgets", "{'cuda:0': '14GiB', 'cpu': '*'}", storage=True)
     return {
-        name: ALL if isinstance(value, str) and value.strip() == ALL else size(value, f"budget for {name}")
+        name: ALL if isinstance(value, str) and value.strip() == ALL else parse_size(value, f"budget for {name}")
         for name, value in named.items()
     }
 
@@ -71,13 +60,3 @@ def shares(given: object) -> dict[str, float]:
     if not math.fsum(named.values()):
         raise HookParallelError("The shares sum to zero. Give at least one device a share above zero.")
     return {name: float(value) for name, value in named.items()}
-
-
-def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
-
-
-def readable(nbytes: float) -> str:
-    from rich.filesize import decimal
-
-    return decimal(int(nbytes), precision=2)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import hookparallel as hp
-from hookparallel import survey
+from hookparallel.memory import probe
 from tests import models
 from tests.models import Block, Toy, sample
 from tests.placement.machines import MACHINE, planned, resting
@@ -79,8 +79,8 @@ def test_a_probe_that_fails_is_a_warning(events, monkeypatch):
     def broken(*args):
         raise RuntimeError("driver fault")
 
-    for probe in ("_flops", "_upload", "_between"):
-        monkeypatch.setattr(survey, probe, broken)
+    for name in ("_flops", "_upload", "_between"):
+        monkeypatch.setattr(probe, name, broken)
     model, x = Toy(), sample(1)
     expected = reference(model, x)
     hp.install(model, hp.Auto({A: "*", B: "*"}), on_event=events)

@@ -9,11 +9,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import hookparallel as hp
-from hookparallel import trees
 from hookparallel.cli.diagnosis import read_log
-from hookparallel.placement import values
+from hookparallel.model.index import Inventory
 from hookparallel.placement.layout import Layout
-from hookparallel.weights.inventory import Inventory
+from hookparallel.utils import sizes, trees
 from tests.placement.machines import FIXTURE, MACHINE, model, planned, resting
 
 MODEL = model(4, 2)
@@ -86,7 +85,7 @@ def test_rules_and_device_maps(rules):
 @plans
 def test_sizes(value):
     try:
-        assert 0 <= values.size(value) <= values.MAX_BYTES
+        assert 0 <= sizes.parse_size(value) <= sizes.MAX_BYTES
         outcomes["accepted"] += 1
     except hp.HookParallelError:
         outcomes["refused"] += 1

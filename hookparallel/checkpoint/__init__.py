@@ -1,0 +1,1 @@
+"""Reading checkpoints, and matching their keys to a model."""

@@ -1,0 +1,1 @@
+"""Streams, copies and timing, for any kind of device."""

@@ -1,0 +1,199 @@
+"""Streams, events and memory queries. CUDA, ROCm, XPU and MPS are all reached through ``torch.accelerator``."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import torch
+
+from ..errors import HookParallelError
+
+
+class OutOfMemory(HookParallelError, torch.OutOfMemoryError):
+    """A device ran out of memory. Handlers for torch's own error catch this too."""
+
+
+CPU = torch.device("cpu")
+
+
+def accelerators() -> list[str]:
+    kind = torch.accelerator.current_accelerator(check_available=True)
+    return [f"{kind.type}:{index}" for index in range(torch.accelerator.device_count())] if kind else []
+
+
+def require(name: str) -> torch.device:
+    if name != "cpu" and name not in (found := accelerators()):
+        raise HookParallelError(
+            f"There is no device {name}; this process sees {', '.join([*found, 'cpu'])}. "
+            "Name one of those, or make the card visible (CUDA_VISIBLE_DEVICES)."
+        )
+    return torch.device(name)
+
+
+def memory(device: torch.device) -> tuple[int, int]:
+    """Free and total bytes. What torch's allocator has cached counts as free."""
+    if device.type == "cpu":
+        ram = psutil.virtual_memory()
+        return ram.available, ram.total
+    if device.type == "mps":
+        total = torch.mps.recommended_max_memory()
+        return total - torch.mps.current_allocated_memory(), total
+    # The allocator's own query, unlike its statistics, fails until the backend has been initialised.
+    torch.accelerator.current_stream(device)
+    free, total = torch.accelerator.get_memory_info(device)
+    return free + torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device), total
+
+
+def allocated(device: torch.device) -> int:
+    return torch.accelerator.memory_allocated(device) if has_streams(device) else 0
+
+
+def peak_memory(device: torch.device, *, restart: bool = False) -> int:
+    """The most bytes that torch has held on a card."""
+    if not has_streams(device):
+        return 0
+    if restart:
+        torch.accelerator.reset_peak_memory_stats(device)
+    return torch.accelerator.max_memory_allocated(device)
+
+
+def capability(device: torch.device) -> tuple[int, int] | None:
+    """NVIDIA's compute capability. Other makers' numbers mean something else."""
+    query = getattr(torch.get_device_module(device), "get_device_capability", None)
+    found = query(device) if query and not torch.version.hip else None
+    return found if isinstance(found, tuple) else None
+
+
+def label(device: torch.device) -> str:
+    query = getattr(torch.get_device_module(device), "get_device_name", None)
+    return query(device) if query else device.type
+
+
+def advertises_peer_access(source: torch.device, target: torch.device) -> bool | None:
+    query = getattr(torch.get_device_module(source), "can_device_access_peer", None)
+    return query(source.index, target.index) if query else None
+
+
+def may_round_float32(device: torch.device) -> bool:
+    """cuDNN uses TF32 by default, and picks its kernels by shape."""
+    return device.type == "cuda"
+
+
+def release_caches() -> None:
+    """Hand freed device and pinned memory back, so that other programs and libraries can have it."""
+    if torch.accelerator.is_available():
+        torch.accelerator.empty_cache()
+        if torch.cuda.is_initialized():
+            torch._C._host_emptyCache()  # torch 2.11 has no public name for it
+
+
+def has_streams(device: torch.device) -> bool:
+    return device.type not in ("cpu", "mps", "meta")
+
+
+def select(index: int) -> int:
+    """Make a card this thread's current device, and return the one that was."""
+    previous = torch.accelerator.current_device_index()
+    if previous != index:
+        torch.accelerator.set_device_index(index)
+    return previous
+
+
+def worker(device: torch.device, name: str) -> ThreadPoolExecutor:
+    """A thread for one device. It would start on card 0, and each return there would open a CUDA context on it."""
+    return ThreadPoolExecutor(1, f"hookparallel {name}", lambda: has_streams(device) and select(device.index))
+
+
+@functools.cache
+def side_stream(device: torch.device, purpose: str) -> torch.Stream | None:
+    """One for the life of the process: CUDA keeps a cuBLAS workspace and cached memory for each stream ever used."""
+    return torch.Stream(device) if has_streams(device) else None
+
+
+def current_stream(device: torch.device) -> torch.Stream | None:
+    return torch.accelerator.current_stream(device.index) if has_streams(device) else None
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+class _Switches(threading.local):
+    def __init__(self) -> None:
+        self.undo: list[tuple[int, list[torch.Stream]]] = []  # the device and the streams that were current
+
+
+_switches = _Switches()
+
+
+class using:
+    """Make each stream current on its card. Setting a stream also switches the device, so that is restored too."""
+
+    def __init__(self, *streams: torch.Stream | None) -> None:
+        self._streams = [stream for stream in streams if stream is not None]
+
+    def __enter__(self) -> None:
+        self._depth = len(_switches.undo)
+        if self._streams:
+            before = [torch.accelerator.current_stream(stream.device_index) for stream in self._streams]
+            _switches.undo.append((torch.accelerator.current_device_index(), before))
+        for stream in self._streams:
+            torch.accelerator.set_stream(stream)
+
+    def __exit__(self, *error: object) -> None:
+        leave_streams(self._depth)
+
+
+def leave_streams(depth: int = 0) -> None:
+    """Undo this thread's ``using``, even one that was interrupted inside its own entry or exit."""
+    while len(_switches.undo) > depth:
+        device, streams = _switches.undo[-1]
+        for stream in streams:
+            torch.accelerator.set_stream(stream)
+        select(device)
+        _switches.undo.pop()
+
+
+def leave_streams_after_interrupt() -> None:
+    """For the entry points that torch calls. Signals reach only the main thread, and workers keep their own streams."""
+    if threading.current_thread() is threading.main_thread():
+        leave_streams()
+
+
+class Moment:
+    """A point in a stream's work. Without a stream, work is done when it is issued, and this is the wall clock."""
+
+    __slots__ = ("_event", "_wall")
+
+    def __init__(self, stream: torch.Stream | None, timed: bool = False) -> None:
+        self._wall = time.perf_counter()
+        self._event = None
+        if stream is not None:
+            self._event = torch.Event(stream.device, enable_timing=timed)
+            self._event.record(stream)
+
+    def precede(self, stream: torch.Stream | None) -> None:
+        """Hold back the stream's later work until this moment; without a stream, hold back the host."""
+        if self._event is None:
+            return
+        if stream is None:
+            self._event.synchronize()
+        else:
+            stream.wait_event(self._event)
+
+    def seconds_since(self, earlier: Moment) -> float:
+        """Waits for both moments, which must be timed and on one device."""
+        if self._event is None or earlier._event is None:
+            return self._wall - earlier._wall
+        earlier._event.synchronize()
+        self._event.synchronize()
+        return earlier._event.elapsed_time(self._event) / 1000
+
+
+def now(device: torch.device, timed: bool = False) -> Moment:
+    return Moment(current_stream(device), timed)

@@ -1,0 +1,85 @@
+"""Timed spans of computing and copying, and their timeline in the Trace Event format, which Perfetto opens."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from typing import NamedTuple
+
+import torch
+
+from ..utils.text import write_file
+from . import backend
+from .backend import Moment
+
+
+@contextlib.contextmanager
+def recording(tracer: Tracer, computing: list[torch.device], path: str | os.PathLike[str]) -> Iterator[None]:
+    write_file(path, "")  # a bad path should fail before the step, not after
+    for device in computing:
+        backend.synchronize(device)
+    # Events on different cards cannot be compared, so each card has an origin, taken while all are idle.
+    origins = {device: backend.now(device, timed=True) for device in computing}
+    spans: list[Span] = []
+    tracer.recordings.append(spans)
+    try:
+        yield
+    finally:
+        tracer.stop(spans)
+        tracks = {track: index for index, track in enumerate(sorted({span.track for span in spans}))}
+        events: list[dict[str, object]] = []
+        for process, device in enumerate(computing, 1):
+            own = [span for span in spans if span.device == device]
+            events.append({"ph": "M", "pid": process, "name": "process_name", "args": {"name": str(device)}})
+            for track in sorted({span.track for span in own}):
+                events.append(
+                    {"ph": "M", "pid": process, "tid": tracks[track], "name": "thread_name", "args": {"name": track}}
+                )
+            for span in own:
+                start = span.start.seconds_since(origins[device])
+                times = {"ts": start * 1e6, "dur": span.seconds * 1e6}
+                events.append(
+                    {
+                        "ph": "X",
+                        "pid": process,
+                        "tid": tracks[span.track],
+                        "name": span.name,
+                        "cat": span.track,
+                        **times,
+                    }
+                )
+        write_file(path, json.dumps({"traceEvents": events}))
+
+
+class Span(NamedTuple):
+    track: str  # "compute", or the source of a copy
+    name: str
+    device: torch.device
+    start: Moment
+    end: Moment
+
+    @property
+    def seconds(self) -> float:
+        return self.end.seconds_since(self.start)
+
+
+class Tracer:
+    def __init__(self) -> None:
+        self.recordings: list[list[Span]] = []
+
+    def add(self, span: Span) -> None:
+        for spans in self.recordings:
+            spans.append(span)
+
+    def stop(self, spans: list[Span]) -> None:
+        self.recordings = [other for other in self.recordings if other is not spans]
+
+
+def labelled(name: str) -> AbstractContextManager[object]:
+    """A label in torch.profiler, at no cost while that is off."""
+    if torch.autograd.profiler._is_profiler_enabled:
+        return torch.profiler.record_function(f"hookparallel: {name}")
+    return contextlib.nullcontext()

@@ -1,0 +1,121 @@
+"""The one wrapper around every hook, and their registration."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+import wrapt
+from torch import nn
+from torch.utils.hooks import RemovableHandle
+
+from ..devices import backend
+from ..errors import HookParallelError
+from ..utils.fqn import title
+
+
+@wrapt.decorator
+def _naming_the_block(
+    wrapped: Callable[..., Any], instance: None, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> Any:
+    try:
+        return wrapped(*args)
+    except Exception as error:
+        if not isinstance(error, HookParallelError):
+            vars(error).setdefault("__notes__", []).append(f"hookparallel was serving {title(args[0].path)}.")
+        raise
+    except BaseException:
+        backend.leave_streams_after_interrupt()
+        raise
+
+
+class Hook:
+    """Opaque to torch.compile, names its block in errors, and cannot be copied."""
+
+    def __init__(self, function: Callable[..., Any], path: str, owner: object, inner: bool = False) -> None:
+        self.function, self.path, self.owner, self.inner = function, path, owner, inner
+
+    @torch.compiler.disable  # outermost, or a block compiled with fullgraph=True fails
+    @_naming_the_block
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+    def __reduce_ex__(self, protocol: object) -> NoReturn:
+        raise HookParallelError(
+            "A placed model cannot be copied or pickled, since the copy would drive the original's buffers. "
+            "Call hp.uninstall(model) first, or save model.state_dict()."
+        )
+
+
+class Hooks:
+    """A set of hooks that are removed together."""
+
+    def __init__(self, owner: object) -> None:
+        self._owner = owner
+        self._handles: list[RemovableHandle] = []
+
+    def around(
+        self,
+        module: nn.Module,
+        path: str,
+        before: Callable[..., Any],
+        after: Callable[..., Any],
+        *,
+        inner: bool = False,
+    ) -> None:
+        """Outside the user's own hooks, or with ``inner`` inside them. ``after`` runs on an error too."""
+        first, last = Hook(before, path, self._owner, inner), Hook(after, path, self._owner, inner)
+        self._handles += [
+            module.register_forward_pre_hook(first, prepend=not inner, with_kwargs=True),
+            module.register_forward_hook(last, prepend=inner, always_call=True),
+        ]
+
+    def on_state_dict(
+        self,
+        module: nn.Module,
+        before: Callable[[], object],
+        after: Callable[..., Any],
+        before_loading: Callable[[], object],
+    ) -> None:
+        self._handles += [
+            module.register_state_dict_pre_hook(Hook(lambda *_: before(), "", self._owner)),
+            module.register_state_dict_post_hook(Hook(after, "", self._owner)),
+            module._register_load_state_dict_pre_hook(Hook(lambda *_: before_loading(), "", self._owner)),
+        ]
+
+    def remove(self) -> None:
+        while self._handles:
+            self._handles.pop().remove()
+
+
+def owner_of(module: nn.Module) -> object:
+    return next((hook.owner for hook in module._forward_pre_hooks.values() if isinstance(hook, Hook)), None)
+
+
+def has_foreign_pre_hooks(module: nn.Module) -> bool:
+    return not all(isinstance(hook, Hook) for hook in module._forward_pre_hooks.values())
+
+
+def make_innermost(module: nn.Module) -> bool:
+    """Move the inner hooks inside those that were added since. False if it is too late for the call in progress."""
+    pre_hooks, post_hooks = module._forward_pre_hooks, module._forward_hooks
+    last = next(reversed(pre_hooks))
+    for table in (pre_hooks, post_hooks):
+        for key in [key for key, hook in table.items() if isinstance(hook, Hook) and hook.inner]:
+            table.move_to_end(key, last=table is pre_hooks)  # type: ignore[attr-defined]
+    return last == next(reversed(pre_hooks))  # torch lists the pre-hooks before it runs the first
+
+
+def forget_compiled_code(modules: list[nn.Module]) -> None:
+    """Code that was traced without hooks has no guard that would notice them, and is shared by a whole class."""
+    from torch._dynamo import external_utils, reset_code
+
+    functions = {
+        function for module in modules for cls in type(module).__mro__ if (function := vars(cls).get("forward"))
+    }
+    for function in [*functions, external_utils.wrap_inline(print)]:
+        while function is not None:
+            if hasattr(function, "__code__"):
+                reset_code(function.__code__)
+            function = getattr(function, "__wrapped__", None)

@@ -1,0 +1,1 @@
+"""The techniques that run around a block, one to a file."""

@@ -1,0 +1,242 @@
+"""Bringing a block's arguments to its device, as if there were one memory.
+
+A tensor is copied once per device per call. The original stays the truth: an edit of a copy is written back as soon as
+the block returns, and an edit of the original drops or refreshes its copies.
+"""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+from weakref import ref
+
+import torch
+from torch import Tensor, UntypedStorage
+from torch.nn.utils.rnn import PackedSequence
+
+from ...devices import backend
+from ...devices.transfer import Links
+from ...model import formats
+from ...model.formats import storages_of
+from ...utils import trees
+from ...utils.trees import OBJECT, OPAQUE, TENSOR, TUPLE, kind_of
+
+
+@dataclass(slots=True, eq=False)
+class Copy:
+    """Holds no strong reference to the original, which can then be freed as early as without hooks."""
+
+    tensor: Tensor
+    version: int
+    original_version: int | None  # None if it is not known, as for an inference tensor
+    geometry: tuple[Any, ...]
+    storage: UntypedStorage  # of the copy
+    device: torch.device
+    source: Callable[[], Tensor | None]  # a weak reference, which finds the copy faster than its geometry does
+    escaped: bool = False  # a block returned it, so it stands for the original in the parent's code
+
+    def matches(self, original: Tensor) -> bool:
+        return self.original_version is None or (
+            not original.is_inference() and original._version == self.original_version
+        )
+
+    def original(self, storage: UntypedStorage) -> Tensor:
+        return torch.empty(0, dtype=self.tensor.dtype, device=storage.device).set_(storage, *self.geometry)
+
+
+@dataclass(slots=True)
+class Visit:
+    """What one block was lent."""
+
+    device: torch.device
+    layer: int | None  # the block's index in a KV cache
+    swaps: trees.Swaps
+    originals: list[Tensor]  # which it may edit unseen
+    seen: set[int]
+    needs_aligning: bool = False
+
+
+def _is_cache(cls: type) -> bool:
+    """An object that each block keeps its own entries in. Moving it whole would move every block's, every time."""
+    return kind_of(cls) is OBJECT and any(base.__name__.lower().endswith("cache") for base in cls.__mro__)
+
+
+is_cache: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_cache)
+
+_NONE: dict[object, Copy] = {}
+
+_second = operator.itemgetter(1)
+
+
+class Mover:
+    def __init__(self, links: Links, weights_in_ram: bool) -> None:
+        self._links = links
+        self._weights_in_ram = weights_in_ram  # code that asks for a weight's device then makes tensors there too
+        # By the original's storage. Not a WeakKeyDictionary, whose lookups and iteration run in Python.
+        self._copies: dict[ref[UntypedStorage], dict[object, Copy]] = {}
+        self.has_copies = False
+        self.cpu_computes = False
+        self.staying: dict[int, Tensor] = {}  # lengths and the like, which the caller keeps on the CPU on purpose
+
+    def reset(self) -> None:
+        self._copies.clear()
+        self.has_copies = False
+        self.staying = {}
+
+    def stays(self, tensor: Tensor) -> bool:
+        if not tensor.is_cpu or self.cpu_computes:
+            return tensor.is_meta or id(tensor) in self.staying
+        return id(tensor) in self.staying or not (tensor.dim() and (self._weights_in_ram or tensor.is_floating_point()))
+
+    def _stays_in_output(self, tensor: Tensor) -> bool:
+        """The model has put it on the CPU on purpose, as far as anything tells."""
+        by_accident = self.cpu_computes or (self._weights_in_ram and tensor.is_floating_point())
+        return self.stays(tensor) or (tensor.is_cpu and not by_accident)
+
+    def lend(self, nodes: Iterable[Any], visit: Visit, depth: int = 0) -> list[Any] | None:
+        """What the block gets for each node, or None if that is the nodes themselves."""
+        lent, changed, device = [], False, visit.device
+        for node in nodes:
+            new, kind = node, kind_of(type(node))
+            if kind is TENSOR:
+                if node.device != device and not self.stays(node):
+                    new = self.fetch(node, device)
+                elif self.has_copies:
+                    visit.originals.append(node)
+            elif kind is not OPAQUE:
+                trees.check_depth(depth)
+                if type(node) is PackedSequence:
+                    self.staying[id(node.batch_sizes)] = node.batch_sizes
+                if kind is not TUPLE:
+                    self._lend_inside(node, visit, depth + 1)
+                elif items := self.lend(node, visit, depth + 1):
+                    new = trees.tuple_like(node, items)
+            changed |= new is not node
+            lent.append(new)
+        return lent if changed else None
+
+    def _lend_inside(self, container: Any, visit: Visit, depth: int) -> None:
+        """Containers keep their identity, so that what a block writes into them is kept."""
+        if id(container) in visit.seen:
+            return
+        visit.seen.add(id(container))
+        if is_cache(type(container)):
+            self._serve_cache(container, visit)
+            return
+        fields = trees.children(container)
+        if lent := self.lend(map(_second, fields), visit, depth):
+            for (key, old), new in zip(fields, lent):
+                if new is not old:
+                    trees.put_at(container, (key,), new, visit.swaps)
+
+    def _serve_cache(self, cache: Any, visit: Visit) -> None:
+        for key, child in trees.children(cache):
+            if key == "layers" and isinstance(child, list) and visit.layer is not None:
+                if visit.layer < len(child):
+                    self.move_inside(layer := child[visit.layer], visit.device, {})
+                    if isinstance(trees.vars_of(layer).get("device"), (torch.device, str)):
+                        layer.device = visit.device  # where a preallocated layer makes its indexes
+            elif is_cache(type(child)):
+                self.lend([child], visit)
+            elif any(tensor.device != visit.device for tensor in trees.tensors(child)):
+                visit.needs_aligning = True
+
+    def move_inside(self, node: Any, device: torch.device, leaving: dict[int, Tensor]) -> None:
+        """Move the tensors in a container for good."""
+        for path, found in list(trees.walk(node)):
+            if path and isinstance(found, Tensor) and found.device != device and id(found) not in leaving:
+                in_cache = any(is_cache(type(trees.get_at(node, path[:end]))) for end in range(1, len(path)))
+                if not in_cache and not self.stays(found):
+                    trees.put_at(node, path, self.fetch(found, device, remember=False))
+
+    def deliver(self, output: Any, device: torch.device) -> Any:
+        """The output on a device. A cache in it stays with its blocks."""
+        caches: list[trees.Path] = []
+
+        def replace(path: trees.Path, node: Any) -> Any:
+            if isinstance(node, Tensor):
+                cached = any(path[: len(start)] == start for start in caches)
+                return (
+                    node if node.device == device or cached or self._stays_in_output(node) else self.fetch(node, device)
+                )
+            if is_cache(type(node)):
+                caches.append(path)
+            return node
+
+        return trees.rebuild(output, replace)
+
+    def fetch(self, tensor: Tensor, device: torch.device, remember: bool = True) -> Tensor:
+        if type(tensor) is not Tensor:
+            return formats.moved(tensor, lambda inner: self.fetch(inner, device, remember))
+        known = self._copies.get(ref(tensor.untyped_storage()), _NONE) if tensor.layout is torch.strided else _NONE
+        for copy in known.values():
+            if copy.source() is tensor and copy.device == device and copy.matches(tensor):
+                return copy.tensor
+        if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
+            return (tensor if self._links.is_direct(tensor.device, device) else tensor.cpu()).to(device)
+        geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
+        key = device, geometry, tensor.dtype, tensor.is_conj(), tensor.grad_fn or tensor.requires_grad
+        if key in known and known[key].matches(tensor):
+            return known[key].tensor
+        moved = self._links.move(tensor, device)
+        if remember:
+            version = None if tensor.is_inference() else tensor._version
+            copy = Copy(moved, moved._version, version, geometry, moved.untyped_storage(), device, ref(tensor))
+            self._copies.setdefault(ref(tensor.untyped_storage(), self._forget), {})[key] = copy
+            self.has_copies = True
+        return moved
+
+    def _forget(self, original: ref[UntypedStorage]) -> None:
+        self._copies.pop(original, None)
+
+    def reconcile(self, exposed: list[Tensor], output: Any = None, surely: bool = False) -> None:
+        """After a block or an in-place operation: carry edits of copies home, and edits of originals out.
+
+        The ``exposed`` tensors may have been edited, or with ``surely`` were.
+        """
+        returned, edited = storages_of(trees.tensors(output)), []
+        for known in [*self._copies.values()]:
+            for copy in known.values():
+                if copy.storage in returned:
+                    copy.escaped = True
+                if copy.tensor._version != copy.version:
+                    edited.append(copy)
+        for copy in edited:
+            if copy.tensor._version != copy.version:
+                self._spread(copy.storage, homeward=True)
+        for tensor in exposed:
+            for storage in storages_of((tensor,)):
+                if known := self._copies.get(ref(storage), _NONE):
+                    version = None if surely or tensor.is_inference() else tensor._version
+                    if any(version is None or version != copy.original_version for copy in known.values()):
+                        self._spread(storage, homeward=False)
+
+    def _spread(self, storage: UntypedStorage, homeward: bool, source: Copy | None = None) -> None:
+        """Some memory has changed. Update its copies and, if it is itself one, its original."""
+        known = self._copies.get(ref(storage), _NONE)
+        for key, copy in list(known.items()):
+            copy.source = lambda: None  # the edit may have been one of shape
+            has_own_edit = copy.tensor._version != copy.version  # which it has yet to bring home
+            if copy is source or has_own_edit:
+                continue
+            if copy.escaped or ref(copy.storage) in self._copies:
+                self._links.overwrite(copy.original(storage), copy.tensor)
+                copy.version, copy.original_version = copy.tensor._version, None
+                self._spread(copy.storage, homeward=False)
+            else:
+                del known[key]
+        for reference, copies in list(self._copies.items()) if homeward else ():
+            for copy in list(copies.values()):
+                if copy.storage is storage and (original := reference()) is not None:
+                    self._links.overwrite(copy.tensor, copy.original(original))
+                    copy.version = copy.tensor._version
+                    self._spread(original, homeward=True, source=copy)
+
+
+def home_of(tensors: list[Tensor]) -> torch.device | None:
+    """The device that a call's inputs came from. Scalars and lengths beside them may be on the CPU."""
+    found = [tensor.device for tensor in tensors if not tensor.is_meta]
+    return next((device for device in found if device != backend.CPU), found[0] if found else None)

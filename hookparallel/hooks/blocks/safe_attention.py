@@ -1,0 +1,47 @@
+"""Attention by plain matrix products, for one card's blocks. ``sdpa_kernel`` would switch every card and thread."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ..modes import HookMode
+
+_SCORES_AT_ONCE = 1 << 26  # elements, which bounds the memory that long sequences take
+
+
+class SafeAttention(HookMode):
+    def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function is functional.scaled_dot_product_attention and self.is_live():
+            function = math_attention
+        return function(*args, **kwargs)
+
+
+def math_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    queries, keys = query.shape[-2], key.shape[-2]
+    if is_causal:
+        attn_mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril()
+    if attn_mask is not None and attn_mask.dtype is torch.bool:
+        attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, float("-inf"))
+    step = max(1, _SCORES_AT_ONCE // max(1, query.shape[:-2].numel() * keys))
+    parts = []
+    for start in range(0, max(queries, 1), step):
+        rows = slice(start, start + step)
+        per_query = attn_mask is not None and attn_mask.dim() > 1 and attn_mask.shape[-2] > 1
+        mask = attn_mask[..., rows, :] if attn_mask is not None and per_query else attn_mask
+        part, _ = torch.ops.aten._scaled_dot_product_attention_math(
+            query[..., rows, :], key, value, mask, dropout_p, **options
+        )
+        parts.append(part)
+    return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)

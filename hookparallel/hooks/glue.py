@@ -1,0 +1,139 @@
+"""Making a parent's own code work between blocks: each operation's operands are brought to one device."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..devices import backend
+from ..devices.transfer import Links
+from ..events import Events
+from ..utils import trees
+from .blocks.activations import Mover
+from .modes import HookMode
+
+_TRANSFERS = frozenset({"to", "type_as", "copy_", "cuda", "xpu"})
+
+_CROSS_DEVICE = _TRANSFERS | {"__set__", "view_as", "reshape_as", "expand_as", "is_same_size", "is_set_to"}
+
+_TAKE_CPU_LENGTHS = frozenset({"_pack_padded_sequence", "_pad_packed_sequence", "tensor_split", "lstm", "gru"})
+
+_AUGMENTED = frozenset(
+    f"__i{name}__" for name in ("add", "sub", "mul", "truediv", "floordiv", "div", "mod", "pow", "and", "or", "xor")
+) | {"__setitem__", "__ilshift__", "__irshift__"}
+
+
+class Aligner(HookMode):
+    def __init__(
+        self,
+        is_live: Callable[[], bool],
+        mover: Mover,
+        links: Links,
+        events: Events,
+        computing: Collection[torch.device],
+        borrowed: Collection[int],
+        before_write: Callable[[Sequence[Tensor]], None],
+    ) -> None:
+        super().__init__(is_live)
+        self.focus = backend.CPU  # where the latest block ran
+        self._mover, self._links, self._events = mover, links, events
+        self._computing, self._borrowed = computing, borrowed
+        self._before_write = before_write
+
+    def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        name = getattr(function, "__name__", "")
+        if name == "__get__":
+            return function(*args)
+        operands = _operands(args, [])
+        if kwargs:
+            _operands(kwargs.values(), operands)
+        written = _written(name, args, kwargs)
+        if written and self.is_live():
+            self._before_write(written)
+        if name in _TRANSFERS and self._links.any_staged and self.is_live():
+            args = self._staged(name, args, kwargs)
+        places = {tensor.device for tensor in operands}
+        if len(places) > 1 and name not in _CROSS_DEVICE and self.is_live():
+            result = self._aligned(function, name, args, kwargs, operands, written)
+        elif isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)) and operands:
+            result = _on_device(operands[0].device, function, args, kwargs)
+        else:
+            result = function(*args, **kwargs)
+        if (name == "cpu" or (name == "to" and _names_cpu(args[1:], kwargs))) and self.is_live():
+            self._mover.staying[id(result)] = result
+        if written and self._mover.has_copies and self.is_live():
+            self._mover.reconcile(written, surely=True)
+        return result
+
+    def _aligned(
+        self, function: Any, name: str, args: Any, kwargs: Any, operands: list[Tensor], written: list[Tensor]
+    ) -> Any:
+        lengths = name in _TAKE_CPU_LENGTHS
+        movable = [
+            t for t in operands if not (self._mover.stays(t) or (lengths and t.is_cpu and not t.is_floating_point()))
+        ]
+        target = written[0].device if written else self._target(movable)
+        foreign = {id(tensor): tensor for tensor in movable if tensor.device != target}
+        for tensor in foreign.values():
+            if isinstance(tensor, nn.Parameter):
+                self._events.emit("hook_bypassed", once=tensor.device, store=str(tensor.device), device=str(target))
+        # Not remembered: a residual is used once, and a weight would outstay its budget.
+        copies = {key: self._mover.fetch(tensor, target, remember=False) for key, tensor in foreign.items()}
+        args, kwargs = trees.map_tensors((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))
+        return _on_device(target, function, args, kwargs)
+
+    def _target(self, operands: list[Tensor]) -> torch.device:
+        candidates = [t for t in operands if t.device in self._computing and id(t) not in self._borrowed]
+        weights = [tensor.device for tensor in candidates if isinstance(tensor, nn.Parameter)]
+        if weights or not candidates:
+            return weights[0] if weights else self.focus
+        return self.focus if any(tensor.device == self.focus for tensor in candidates) else candidates[0].device
+
+    def _staged(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        """The model's own transfers must avoid an untrusted link too."""
+        position = 1 if name == "copy_" else 0
+        others = [value for index, value in enumerate([*args, *kwargs.values()]) if index != position]
+        target = next(
+            (v.device if isinstance(v, Tensor) else v for v in others if isinstance(v, (Tensor, torch.device, str))),
+            None,
+        )
+        if len(args) <= position or not isinstance(source := args[position], Tensor):
+            return args
+        if target is not None and self._links.is_direct(source.device, torch.empty(0, device=target).device):
+            return args
+        if target is None and name == "to":
+            return args
+        return (*args[:position], source.cpu(), *args[position + 1 :])
+
+
+def _names_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """In words, as opposed to the device of a weight that rests there."""
+    return any(type(value) is str and value == "cpu" for value in (*args, *kwargs.values()))
+
+
+def _operands(values: Any, found: list[Tensor]) -> list[Tensor]:
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, (tuple, list)):
+            _operands(value, found)
+    return found
+
+
+def _written(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    if kwargs.get("out") is not None:
+        return _operands([kwargs["out"]], [])
+    name = name.partition(".")[0]
+    in_place = name in _AUGMENTED or (name.endswith("_") and not name.endswith("__")) or kwargs.get("inplace")
+    return _operands(args[:1], []) if in_place and name != "requires_grad_" else []
+
+
+def _on_device(device: torch.device, function: Any, args: Any, kwargs: Any) -> Any:
+    """Kernels from other libraries launch on the current device, wherever their tensors are."""
+    if not backend.has_streams(device):
+        return function(*args, **kwargs)
+    with torch.accelerator.device_index(device.index):
+        return function(*args, **kwargs)

@@ -1,0 +1,1 @@
+"""Making several devices compute one call at once."""

@@ -1,0 +1,230 @@
+"""What splitting a batch and splitting tokens have in common."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from ...devices import backend
+from ...devices.backend import Moment
+from ...errors import HookParallelError
+from ...model import traits
+from ...model.batch_spec import Cuts, Rows
+from ...model.index import Inventory
+from ...placement.rows import Split
+from ...utils import trees
+from ...utils.arguments import Arguments, as_call
+from ...utils.trees import is_below
+from ..base import make_innermost
+from ..context import Context
+from ..executor import Lane
+from .joining import ResultLayout
+from .replicate import can_reflect
+from .verify import compare
+from .verify.baseline import Baseline
+from .verify.signature import ambient_signature
+from .verify.state import ModelState, State, display
+from .verify.trial import Outcome, Trial, copied
+from .worker import Replica, Stopped, worker_error
+
+_MAX_VERDICTS = 256
+
+SHARED_WRITE = "the model edits a weight that the cards stream from one copy"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """What the check of a call found: it may be split, it has an ``obstacle``, or it was left ``unchecked``."""
+
+    cuts: Cuts = ()
+    layout: ResultLayout | None = None
+    edits_rows: bool = False  # the model edits, in place, an argument that is cut
+    obstacle: str | None = None
+    unchecked: bool = False
+    conclusive: bool = True  # it holds for other values of the same signature
+
+
+class Splitter:
+    """``scatter`` is the root's last pre-hook and ``gather`` its first post-hook. The model computes one share.
+
+    Note [Trusting a split]
+    Replicas take their state from the model before every run. The first call of each signature is compared, in trials,
+    with the model's own unsplit result. Every later call is verified where that is cheap; if that fails, the call is
+    undone and runs whole.
+    """
+
+    def __init__(
+        self, split: Split, lead: Lane, replicas: list[Replica], inventory: Inventory, context: Context
+    ) -> None:
+        self.split, self.lead, self.replicas, self.context = split, lead, replicas, context
+        self.model, self.device = lead.root.module, lead.root.device
+        self.devices = [self.device, *(replica.device for replica in replicas)]
+        self.rows = context.options.rows or Rows(split.per_row)
+        self.dealt: Counter[torch.device] = Counter()  # rows or tokens, in the last call
+        self.busy: dict[torch.device, tuple[Moment, Moment]] = {}
+        # Told when the model starts to compute some samples by itself, and (with None) when it has.
+        self.observer: Callable[[int | None], object] = lambda samples: None
+        self._dtypes = {weight.value.dtype for weight in inventory.weights if isinstance(weight.value, torch.Tensor)}
+        self._streamed = {path for path, slot in inventory.slots_by_route().items() if slot.streams}
+        self._state: ModelState | None = None
+        self._tool: str | None = None  # what in that state keeps the model from being split
+        self._late_hooks = 0  # how many calls in a row have had a pre-hook that runs after ``scatter``
+        self._started: Moment | None = None
+        lead.on_shared_write = self._on_shared_write
+
+    def scatter(self, arguments: Arguments, positional: int) -> Arguments:
+        raise NotImplementedError
+
+    def gather(self, output: Any, error: BaseException | None) -> Any:
+        raise NotImplementedError
+
+    def _on_shared_write(self) -> None:
+        """The model is about to edit a weight that replicas may be streaming."""
+        raise NotImplementedError
+
+    def abandon(self) -> None:
+        for replica in self.replicas:
+            replica.stop()
+        for replica in self.replicas:
+            replica.finish()
+
+    def recover(self) -> None:
+        self.abandon()
+        for replica in self.replicas:
+            replica.recover()
+
+    def end(self) -> None:
+        """After each call. A snapshot that is out of date would keep the model's old caches alive."""
+        if self._state and not self._state.is_current():
+            self._state = None
+            for replica in self.replicas:
+                replica.forget_source()
+
+    def close(self) -> None:
+        self.abandon()
+        self._state = None
+
+    def _model_state(self) -> ModelState:
+        if self._state is None or not self._state.is_current():
+            state = ModelState(self.model, self._streamed)
+            self._tool = next(filter(None, map(self._tool_in, state.modules.values())), None)
+            self._state = state
+        return self._state
+
+    def _tool_in(self, module: torch.nn.Module) -> str | None:
+        if name := traits.step_cache(module):
+            return (
+                f"the step cache {name} keeps activations of the whole call. Call disable_cache(), or use a pipeline "
+                "or offload"
+            )
+        if self.replicas and "forward" in vars(module) and not can_reflect(module.forward):
+            return (
+                f"a tool has replaced the forward of a {type(module).__name__}, and its code would use the model's own "
+                "weights on every card. Remove it, or use a pipeline or offload"
+            )
+        return None
+
+    def _waits_for_hooks(self) -> bool:
+        """Whether this one call runs whole, since a new pre-hook on the root would see only the model's share."""
+        self._late_hooks = 0 if make_innermost(self.model) else self._late_hooks + 1
+        if self._late_hooks == 1:
+            self.dealt, self.busy = Counter(), {}
+            self.context.events.emit("split_deferred", once=True)
+        return self._late_hooks == 1
+
+    def _obstacle(self, arguments: Arguments) -> str | None:
+        """Why this call must not be split, as far as that is known without a trial."""
+        if self._late_hooks:
+            return "a pre-hook is added to the model before every call. Register it once"
+        if obstacle := self.rows.obstacle(arguments):
+            return obstacle
+        self._model_state()
+        return self._tool
+
+    def _circumstances(self) -> Hashable:
+        """What a verdict depends on, besides the arguments."""
+        return self._model_state().signature.now(), ambient_signature(self.devices)
+
+    def _remember(self, key: Hashable, verdict: Verdict) -> None:
+        verdicts = self.context.verdicts
+        if len(verdicts) >= _MAX_VERDICTS:
+            del verdicts[next(iter(verdicts))]
+        verdicts[key] = verdict
+
+    def _tolerance(self, arguments: Arguments) -> float:
+        cast = {traits.compute_dtype(module) for module in self._model_state().modules.values()}
+        dtypes = {*self._dtypes, *filter(None, cast), *(tensor.dtype for tensor in trees.tensors(arguments))}
+        return compare.tolerance(dtypes, self.devices)
+
+    def _new_trial(self) -> Trial:
+        self.context.trials += 1
+        return Trial(self._model_state(), [*self.lead.computing, *self.devices[1:]], self.context.links)
+
+    def _trial_on_model(self, arguments: Arguments, positional: int) -> Outcome:
+        def call() -> Any:
+            with trial.guard():
+                return self._call_again(copies, positional)
+
+        trial, copies = self._new_trial(), copied(arguments, self.context.links)
+        return trial.run(self._model_state(), self.device, copies, call)
+
+    def _baseline(self, arguments: Arguments, cuts: Cuts) -> Baseline:
+        given = State(dict(arguments))
+        rows = {path for path in given.tensors if is_below(path, cuts)}
+        return Baseline(self._model_state(), given, rows, [*self.lead.computing, *self.devices[1:]], self.context.links)
+
+    def _call_again(self, arguments: Arguments, positional: int) -> Any:
+        """Run the model's forward once more inside the present call."""
+        args, kwargs = as_call(arguments, positional)
+        self.lead.keep_on_cpu(arguments)
+        try:
+            with self.lead.aligning(True):
+                return self.model.forward(*args, **kwargs)
+        finally:
+            self.lead.start_over()
+
+    def _divergence(self, baseline: Baseline, working: Sequence[tuple[Replica, State]], cuts: Cuts) -> str | None:
+        """What the lanes did differently besides their results. The state is that of each replica's arguments."""
+        if baseline.random.was_used():
+            return "the model draws random numbers, and each card would draw others"
+        changed = baseline.model.assigned() | baseline.model.edited()
+        for replica, given in working:
+            allowed = compare.between([self.device, replica.device])
+            for path in changed | replica.state.assigned() | replica.state.edited():
+                if not compare.agree(baseline.model.at(path), replica.state.at(path), allowed):
+                    return f"the model sets {display(path)} from its share of the call"
+            edited = {path for path in baseline.arguments.edited() | given.edited() if not is_below(path, cuts)}
+            for path in edited | baseline.arguments.assigned() | given.assigned():
+                if is_below(path, self.rows.notes):
+                    continue
+                if is_below(path[:-1], cuts) or compare.difference(
+                    baseline.arguments.at(path), given.at(path), allowed
+                ):
+                    return f"the model edits {trees.dotted(path)} from its share of the call"
+        return None
+
+    def _undo(self, baseline: Baseline | None, reason: str) -> None:
+        if baseline is None or not baseline.can_undo():
+            raise HookParallelError(
+                f"The split of this call was wrong, because {reason}. The model has edited its weights or inputs, so "
+                "the call cannot be run again here. Make the call again."
+            )
+        baseline.undo()
+
+    def _clock_in(self) -> None:
+        self._started = backend.now(self.device, timed=True)
+
+    def _clock_out(self, working: list[Replica], ended: Moment) -> None:
+        assert self._started is not None
+        self.busy = {self.device: (self._started, ended)}
+        self.busy.update({replica.device: replica.busy for replica in working if replica.busy})
+
+
+def raise_first(results: list[tuple[Replica, BaseException | None]]) -> None:
+    for replica, error in results:
+        if error and not isinstance(error, Stopped):
+            raise worker_error(replica.device, error)

@@ -1,0 +1,328 @@
+"""Splitting a batch over replicas."""
+
+from __future__ import annotations
+
+import functools
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...devices import backend
+from ...errors import HookParallelError, quoted
+from ...utils import trees
+from ...utils.arguments import Arguments, accepts
+from ...utils.shares import deal, ranges
+from ...utils.trees import is_below
+from ..backward import graph_position, refuse_backward
+from .base import SHARED_WRITE, Splitter, Verdict, raise_first
+from .data_check import BatchCheck
+from .joining import Joiner, Unjoinable
+from .verify import compare
+from .verify.baseline import Baseline
+from .verify.signature import signature
+from .verify.state import State
+from .verify.trial import Outcome, Unsplittable, copied
+from .worker import Replica, SharedWrite, worker_error
+
+
+@dataclass
+class _Share:
+    """The rows of one replica."""
+
+    replica: Replica
+    rows: slice
+    given: State | None = None  # its copies of the arguments; None if they did not fit
+    cut: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)  # each original, its copy and its version
+
+
+@dataclass
+class _Flight:
+    """A call that is split."""
+
+    key: Hashable
+    verdict: Verdict
+    shapes: Hashable
+    counts: list[int]
+    arguments: Arguments
+    positional: int
+    pristine: Arguments  # for redoing rows: the model may edit what it is given
+    graph_position: int = field(default_factory=graph_position)
+    swaps: trees.Swaps = field(default_factory=list)
+    shares: list[_Share] = field(default_factory=list)
+    baseline: Baseline | None = None
+    wrote_shared_weights: bool = False
+
+    @property
+    def batch(self) -> int:
+        return sum(self.counts)
+
+
+class BatchSplit(Splitter):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self._speeds = list(self.split.shares)
+        self._caps: dict[object, list[int]] = {}  # the most rows that each device can take, by call signature
+        self._flight: _Flight | None = None
+        self._measured: tuple[object, list[int], list[int]] | None = None
+        for name in self.split.per_row or ():
+            if not accepts(self.model, name.partition(".")[0]):
+                raise HookParallelError(f"per_row names {quoted(name)}, which the model's forward lacks. Correct it.")
+
+    def scatter(self, arguments: Arguments, positional: int) -> Arguments:
+        batch, shapes = self.rows.batch(arguments), signature(arguments)
+        if self._waits_for_hooks():
+            self.observer(batch)
+            return arguments
+        self._adapt()
+        counts = deal(batch, self._speeds, most=self._caps.get(shapes, ())) if batch else [0]
+        if batch < 2:
+            alone = f"it has {batch} row, so {self.device} computes alone. Use Auto or SequenceParallel for one sample"
+            return self._run_whole(arguments, batch, alone)
+        if obstacle := self._obstacle(arguments):
+            return self._run_whole(arguments, batch, obstacle)
+        if counts[0] == batch:
+            alone = f"{self.device} ends soonest alone, by the shares. Use a larger batch or other shares"
+            return self._run_whole(arguments, batch, alone)
+        key = "batch", shapes, tuple(counts), self._circumstances()
+        verdict = self.context.verdicts.get(key) or self._check(key, arguments, positional, counts)
+        if verdict.obstacle:
+            return self._run_whole(arguments, batch, verdict.obstacle)
+        cut = self._cut_tensors(arguments, verdict)
+        pristine = trees.map_tensors(arguments, lambda t: t if id(t) in cut else t.clone(), fresh=True)
+        return self._launch(_Flight(key, verdict, shapes, counts, arguments, positional, pristine))
+
+    def _run_whole(self, arguments: Arguments, batch: int, reason: str) -> Arguments:
+        self.dealt, self.busy = Counter({self.device: batch}), {}
+        self.context.events.emit("batch_not_split", once=reason.partition(" (")[0], reason=reason)
+        self.observer(batch)
+        return arguments
+
+    @staticmethod
+    def _cut_tensors(arguments: Arguments, verdict: Verdict) -> dict[int, Tensor]:
+        return {id(t): t for t in trees.tensors([trees.get_at(arguments, path) for path in verdict.cuts])}
+
+    def _launch(self, flight: _Flight) -> Arguments:
+        """Start the replicas, and return the model's own share."""
+        self._flight, cuts, spans = flight, flight.verdict.cuts, ranges(flight.counts)
+        if self.split.adapt:
+            floors = [backend.peak_memory(device, restart=True) for device in self.devices]
+            self._measured = flight.shapes, flight.counts, floors
+        flight.shares = [_Share(*pair) for pair in zip(self.replicas, spans[1:]) if pair[1].stop > pair[1].start]
+        received = [self._hand_over(flight, share) for share in flight.shares]
+        own = self.rows.shard(flight.arguments, cuts, spans[0], flight.batch, flight.swaps)
+        self.lead.keep_on_cpu(own)
+        flight.baseline = self._baseline(own, cuts)
+        for share, arguments in zip(flight.shares, received):
+            if arguments is not None:
+                share.replica.start(arguments, flight.positional)
+        self._clock_in()
+        self.observer(flight.counts[0])
+        return own
+
+    def _hand_over(self, flight: _Flight, share: _Share) -> Arguments | None:
+        shard = self.rows.shard(flight.arguments, flight.verdict.cuts, share.rows, flight.batch)
+        try:
+            share.replica.follow(self._model_state())
+            received, copies = share.replica.receive(shard)
+        except torch.OutOfMemoryError:
+            return None
+        share.given = State(dict(received))
+        for key, original in self._cut_tensors(shard, flight.verdict).items():
+            if not copies[key].is_inference():
+                share.cut.append((original, copies[key], copies[key]._version))
+        return received
+
+    def _check(self, key: Hashable, arguments: Arguments, positional: int, counts: list[int]) -> Verdict:
+        if self.rows.declared:
+            cuts = next(self.rows.candidates(arguments, sum(counts)))
+            if all(is_below(path, cuts) for path in State(arguments).generators):
+                return Verdict(cuts)
+            return Verdict(
+                obstacle="the cards would draw from one generator at once. Pass a list with one for each row"
+            )
+        check = BatchCheck(self.rows, self._model_state(), functools.partial(self._trial, positional, counts))
+        verdict = check.run(copied(arguments, self.context.links), counts, self._tolerance(arguments))
+        if verdict.conclusive:
+            self._remember(key, verdict)
+        if verdict.obstacle:
+            self.context.unsplittable.add("batch")
+        else:
+            cut = ", ".join(map(trees.dotted, verdict.cuts))
+            self.context.events.emit("split_checked", once=key, what=f"a batch of {sum(counts)}", arguments=cut)
+        return verdict
+
+    def _trial(self, positional: int, counts: list[int], lane: int, arguments: Arguments) -> Outcome:
+        """What does not fit its lane, as the whole batch may not, runs on a replica that has given up its weights."""
+        replica = self.replicas[(lane or counts.index(max(counts[1:]), 1)) - 1]
+        try:
+            if lane:
+                return self._trial_on_replica(replica, arguments, positional)
+            return self._trial_on_model(arguments, positional)
+        except torch.OutOfMemoryError:
+            pass  # outside the handler, whose traceback holds the failed attempt's tensors
+        with replica.making_room():
+            return self._trial_on_replica(replica, arguments, positional)
+
+    def _trial_on_replica(self, replica: Replica, arguments: Arguments, positional: int) -> Outcome:
+        def call() -> Any:
+            replica.start(received, positional, trial.guard)
+            try:
+                output, error = replica.finish()
+            finally:
+                self.abandon()
+            if isinstance(error, SharedWrite):
+                raise Unsplittable(SHARED_WRITE)
+            if error:
+                raise error if isinstance(error, Exception) else worker_error(replica.device, error)
+            return output
+
+        trial = self._new_trial()
+        replica.follow(self._model_state())
+        received, _ = replica.receive(arguments)
+        with replica.on_stream():
+            return trial.run(replica.state, replica.device, received, call)
+
+    def _on_shared_write(self) -> None:
+        """The model runs to its end, since an edit that stopped halfway would leave its weights damaged."""
+        if self._flight:
+            self._flight.wrote_shared_weights = True
+            super().abandon()
+            for replica in self.replicas:
+                backend.synchronize(replica.device)
+
+    def gather(self, output: Any, error: BaseException | None) -> Any:
+        flight = self._flight
+        if flight is None:
+            return output
+        self.observer(None)
+        if error:
+            self.abandon()
+            if isinstance(error, torch.OutOfMemoryError):
+                self._lighten(flight, 0)
+            return output
+        try:
+            output = self._collect(flight, output)
+        finally:
+            trees.unswap(flight.swaps)
+        if torch.is_grad_enabled():
+            refuse_backward(output, flight.graph_position)
+        return output
+
+    def _collect(self, flight: _Flight, output: Any) -> Any:
+        ended = backend.now(self.device, timed=True)
+        results = [share.replica.finish() for share in flight.shares]
+        self._flight = None
+        errors = [(share.replica, error) for share, (_, error) in zip(flight.shares, results)]
+        raise_first([failure for failure in errors if not isinstance(failure[1], torch.OutOfMemoryError)])
+        if flight.wrote_shared_weights or any(isinstance(error, SharedWrite) for _, error in errors):
+            return self._run_again_whole(flight, SHARED_WRITE)
+        self._clock_out([share.replica for share in flight.shares], ended)
+        done = [
+            (share.replica, share.given)
+            for share, (_, error) in zip(flight.shares, results)
+            if share.given and not error
+        ]
+        assert flight.baseline is not None
+        if not self.rows.declared and (problem := self._divergence(flight.baseline, done, flight.verdict.cuts)):
+            return self._run_again_whole(flight, problem)
+        try:
+            return self._join(flight, output, results)
+        except Unjoinable as error:
+            if self.rows.declared:
+                raise
+            problem = str(error).rstrip(".")
+        return self._run_again_whole(flight, problem)
+
+    def _join(self, flight: _Flight, output: Any, results: list[tuple[Any, BaseException | None]]) -> Any:
+        # An argument that the model returns is about to hold the whole batch again.
+        given = {id(container) for container, *_ in flight.swaps}
+        returned = [(path, node) for path, node in trees.walk(output) if id(node) in given] if given else []
+        if returned:
+            output = trees.map_tensors(output, lambda tensor: tensor, fresh=True)
+        self.dealt = Counter({self.device: flight.counts[0]})
+        parts, edits = [(output, flight.counts[0])], []
+        for share, (result, failure) in zip(flight.shares, results):
+            if failure or share.given is None:
+                parts += self._redo(flight, share.replica, share.rows)
+                continue
+            self.dealt[share.replica.device] = share.rows.stop - share.rows.start
+            parts.append((share.replica.send(result), self.dealt[share.replica.device]))
+            edits += [(share.replica, copy, given) for given, copy, version in share.cut if copy._version != version]
+        outputs, counts = zip(*parts)
+        joined = Joiner(counts, flight.verdict.layout, compare.between(self.devices)).join(outputs)
+        for replica, copy, original in edits:
+            with replica.on_stream():
+                self.context.links.overwrite(copy, original)
+        if not self.rows.declared:  # the check has shown that nothing is stored in such an argument
+            for path, node in returned:
+                joined = trees.put_at(joined, path, node) if path else node
+        return joined
+
+    def _run_again_whole(self, flight: _Flight, reason: str) -> Any:
+        """See Note [Trusting a split]."""
+        self._remember(flight.key, Verdict(obstacle=reason))
+        self.context.unsplittable.add("batch")
+        self._measured = None
+        self._undo(None if flight.verdict.edits_rows else flight.baseline, reason)
+        trees.unswap(flight.swaps)
+        return self._call_again(self._run_whole(flight.arguments, flight.batch, reason), flight.positional)
+
+    def _redo(self, flight: _Flight, replica: Replica, rows: slice) -> list[tuple[Any, int]]:
+        """On the model itself, no more rows at a time than it has just shown it can take."""
+        self._lighten(flight, self.devices.index(replica.device))
+        self._measured = None
+        count = rows.stop - rows.start
+        self.context.events.emit("rows_redone", device=str(replica.device), rows=count, target=str(self.device))
+        self.dealt[self.device] += count
+        parts = []
+        for start in range(rows.start, rows.stop, flight.counts[0]):
+            some = slice(start, min(start + flight.counts[0], rows.stop))
+            shard = self.rows.shard(flight.pristine, flight.verdict.cuts, some, flight.batch)
+            own = self._cut_tensors(shard, flight.verdict)
+            shard = trees.map_tensors(shard, lambda t, own=own: t if id(t) in own else t.clone())  # type: ignore[misc]
+            # The rows start from the state that the call began with, and the model ends in the one that it has now.
+            ending = self._baseline({}, ())
+            assert flight.baseline is not None
+            flight.baseline.undo_state()
+            try:
+                parts.append((self._call_again(shard, flight.positional), some.stop - some.start))
+            finally:
+                ending.undo_state()
+        return parts
+
+    def _lighten(self, flight: _Flight, lane: int) -> None:
+        caps = self._caps.setdefault(flight.shapes, [flight.batch] * len(self.devices))
+        caps[lane] = flight.counts[lane] * 2 // 3
+        rows = str(deal(flight.batch, self._speeds, most=caps))
+        self.context.events.emit("shares_changed", rows=rows, reason=f"{self.devices[lane]} ran out of memory")
+
+    def _adapt(self) -> None:
+        """Follow the speed and the memory per row that the last call showed."""
+        measured, self._measured = self._measured, None
+        if measured is None or len(self.busy) < 2:
+            return
+        shapes, counts, floors = measured
+        lanes = [lane for lane, device in enumerate(self.devices) if device in self.busy and counts[lane]]
+        seconds = [end.seconds_since(start) for start, end in (self.busy[self.devices[lane]] for lane in lanes)]
+        if min(seconds) <= 0:
+            return
+        rates = [counts[lane] / busy for lane, busy in zip(lanes, seconds)]
+        scale = sum(self._speeds[lane] for lane in lanes) / sum(rates)
+        caps = self._caps.setdefault(shapes, [sum(counts)] * len(self.devices))
+        for lane, rate in zip(lanes, rates):
+            self._speeds[lane] = (self._speeds[lane] + 3 * rate * scale) / 4
+            if (taken := backend.peak_memory(self.devices[lane]) - floors[lane]) > 0:
+                fitting = int(0.9 * backend.memory(self.devices[lane])[0] * counts[lane] / taken)
+                caps[lane] = min(caps[lane], max(counts[lane], fitting))
+        if (dealt := deal(sum(counts), self._speeds, most=caps)) != counts:
+            self.context.events.emit("shares_changed", rows=str(dealt), reason="of measured speed and free memory")
+
+    def abandon(self) -> None:
+        super().abandon()
+        if self._flight:
+            trees.unswap(self._flight.swaps)
+        self._flight = self._measured = None

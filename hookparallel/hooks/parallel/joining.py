@@ -1,0 +1,118 @@
+"""Making one result from those of a batch's shares, and verifying at every call what is cheap to verify."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...errors import HookParallelError
+from ...utils import trees
+from ...utils.trees import Path
+from .verify import compare
+
+
+class Unjoinable(HookParallelError):
+    """The shares' results do not make one result."""
+
+
+@dataclass
+class ResultLayout:
+    """What the check saw of a result."""
+
+    rows: dict[Path, tuple[int, float]] = field(default_factory=dict)  # the axis, and its length for one sample
+    # A sum over the batch cannot be told from a constant while it is zero or empty.
+    zeros: set[Path] = field(default_factory=set)
+
+
+def layout_of(whole: Any, parts: Sequence[Any], batch: int) -> ResultLayout:
+    """Rows lie along the axis on which a share's result differs in length from the unsplit one."""
+    layout = ResultLayout()
+    for path, node in trees.walk(whole):
+        if any(path[:end] in layout.rows for end in range(len(path))):
+            continue
+        shapes = [_shape(trees.get_at(part, path)) for part in parts]
+        axes = [axis for axis, size in enumerate(_shape(node)) if any(s[axis : axis + 1] != (size,) for s in shapes)]
+        if axes:
+            layout.rows[path] = axes[0], _shape(node)[axes[0]] / batch
+        elif _is_zero(node):
+            layout.zeros.add(path)
+    return layout
+
+
+def _shape(node: Any) -> tuple[int, ...]:
+    if isinstance(node, Tensor):
+        return node.shape
+    return (len(node),) if isinstance(node, (list, tuple)) else ()
+
+
+def _is_zero(node: Any) -> bool:
+    if isinstance(node, Tensor):
+        return not node.cpu().bool().any()
+    return isinstance(node, (int, float, list, tuple)) and not node
+
+
+@dataclass
+class Joiner:
+    counts: Sequence[int]  # the rows of each share
+    layout: ResultLayout | None  # without one, rows are where the shares' sizes say
+    allowed: float  # between the shares' values of what has no rows
+
+    def join(self, parts: Sequence[Any], path: Path = ()) -> Any:
+        first, name = parts[0], trees.dotted(("the result", *path))
+        trees.check_depth(len(path))
+        if any(type(part) is not type(first) for part in parts):
+            raise Unjoinable(f"{name} has a different type in each share of the batch.")
+        axis = self._axis(parts, path, name)
+        if axis is not None:
+            return torch.cat(list(parts), axis) if isinstance(first, Tensor) else type(first)(itertools.chain(*parts))
+        if self.layout and path in self.layout.zeros and not _is_zero(first):
+            raise Unjoinable(f"{name} was zero or empty in the check, and may be a sum over the batch.")
+        children = trees.children(first)
+        if not children and not all(self._is_same(first, part) for part in parts[1:]):
+            remedy = "" if self.layout else " Remove per_row to have splits checked."
+            raise Unjoinable(f"{name} has no rows, and differs between the shares.{remedy}")
+        if any([key for key, _ in trees.children(part)] != [key for key, _ in children] for part in parts):
+            raise Unjoinable(f"{name} has a different structure in each share of the batch.")
+        joined = {key: self.join([trees.get(part, key) for part in parts], (*path, key)) for key, _ in children}
+        changed = {key: joined[key] for key, child in children if joined[key] is not child}
+        return trees.remade(first, changed) if changed else first
+
+    def _axis(self, parts: Sequence[Any], path: Path, name: str) -> int | None:
+        shapes = list(map(_shape, parts))
+        if self.layout is None:
+            return self._axis_by_size(parts, shapes)
+        if path not in self.layout.rows:
+            return None
+        axis, each = self.layout.rows[path]
+        for shape, count in zip(shapes, self.counts):
+            if shape != (*shapes[0][:axis], round(count * each, 6), *shapes[0][axis + 1 :]):
+                raise Unjoinable(f"The size of {name} depends on the values in the batch.")
+        return axis
+
+    def _axis_by_size(self, parts: Sequence[Any], shapes: list[tuple[int, ...]]) -> int | None:
+        if len(set(map(len, shapes))) > 1 or not (isinstance(parts[0], Tensor) or self._may_be_samples(parts[0])):
+            return None
+        return next((axis for axis, sizes in enumerate(zip(*shapes)) if list(sizes) == list(self.counts)), None)
+
+    def _may_be_samples(self, first: Any) -> bool:
+        """As opposed to a tuple of outputs that merely has as many members as each share has rows."""
+        if len(set(self.counts)) > 1:
+            return True
+        return isinstance(first, list) and all(t.shape[:1] != (self.counts[0],) for t in trees.tensors(first))
+
+    def _is_same(self, first: Any, other: Any) -> bool:
+        """Whether the first share's value may stand for the batch."""
+        if isinstance(first, (Tensor, float)):
+            return compare.difference(first, other, self.allowed) is None
+        is_empty = trees.kind_of(type(first)) is trees.OBJECT and not trees.vars_of(first)
+        if first is other or callable(first) or is_empty or isinstance(first, torch.device):
+            return True
+        try:
+            return (first == other) is True
+        except Exception:
+            return False

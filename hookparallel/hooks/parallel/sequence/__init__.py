@@ -1,0 +1,1 @@
+"""Splitting one sample's tokens."""

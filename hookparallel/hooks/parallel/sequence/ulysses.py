@@ -1,0 +1,104 @@
+"""Self-attention over split tokens: each lane trades its tokens of all heads for all tokens of its own heads."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from ....errors import HookParallelError
+from ....utils.shares import deal, ranges
+from .comm import Pending, Transport
+
+# (query, key, value, mask) -> result. All but the mask are (batch, heads, tokens, width).
+Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+
+@dataclass
+class Ulysses:
+    transport: Transport
+    shares: Sequence[float]
+    segments: list[list[int]]  # for each run of tokens that attention joins, each lane's count
+    overlap: bool
+
+    def __post_init__(self) -> None:
+        self.rank = self.transport.rank
+        self.counts = [sum(counts) for counts in zip(*self.segments)]
+
+    def _heads(self, count: int) -> list[slice]:
+        return ranges(deal(count, self.shares, least=()))
+
+    def spread(self, tensor: Tensor, counts: Sequence[int]) -> Pending:
+        """Send each lane its heads of this lane's tokens. ``counts`` are the tokens that each lane sends."""
+        heads = self._heads(tensor.shape[1])
+        own = heads[self.rank].stop - heads[self.rank].start
+        shapes = [(tensor.shape[0], own, count, tensor.shape[3]) for count in counts]
+        return self.transport.start([tensor[:, some] for some in heads], shapes)
+
+    def gather(self, tensor: Tensor, counts: Sequence[int], axis: int) -> Pending:
+        shapes = [(*tensor.shape[:axis], count, *tensor.shape[axis + 1 :]) for count in counts]
+        return self.transport.start([tensor] * len(counts), shapes)
+
+    def _in_order(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
+        """The tokens as the unsplit model has them, so that a mask over them applies as it is."""
+        split = [piece.split([counts[lane] for counts in self.segments], axis) for lane, piece in enumerate(pieces)]
+        return torch.cat([part for segment in zip(*split) for part in segment], axis)
+
+    def attend(
+        self,
+        kernel: Kernel,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        mask: Tensor | None,
+        early: tuple[Pending, list[int]] | None,
+    ) -> Tensor:
+        """``early`` is an exchange of the last tokens' values that is already under way, and each lane's count."""
+        if query.dim() != 4 or {query.shape[2], key.shape[2]} != {self.counts[self.rank]}:
+            raise HookParallelError(
+                f"Attention got queries {tuple(query.shape)} and keys {tuple(key.shape)}, where self-attention over "
+                f"{self.counts[self.rank]} tokens was expected. This attention cannot be split; use another mode."
+            )
+        if key.shape[1] != query.shape[1]:
+            key, value = (t.repeat_interleave(query.shape[1] // key.shape[1], dim=1) for t in (key, value))
+        heads = self._heads(query.shape[1])
+        mask = None if mask is None else self._key_mask(mask, heads[self.rank])
+        late = [count - sent for count, sent in zip(self.counts, early[1])] if early else self.counts
+        sending_keys = self.spread(key, self.counts)
+        sending_values = self.spread(value[:, :, : late[self.rank]], late) if any(late) else None
+        sending_queries = self.spread(query, self.counts)
+        keys = self._in_order(sending_keys(), 2)
+        parts = [pending() for pending in (sending_values, early and early[0]) if pending]
+        values = self._in_order([torch.cat(pieces, 2) if len(pieces) > 1 else pieces[0] for pieces in zip(*parts)], 2)
+
+        def run(queries: Tensor) -> Tensor:
+            if not queries.numel():  # a lane may have no head
+                return query.new_empty((*queries.shape[:3], value.shape[3]))
+            return kernel(queries, keys, values, mask).to(query.dtype)
+
+        shapes = [(query.shape[0], some.stop - some.start, query.shape[2], value.shape[3]) for some in heads]
+        if not self.overlap:
+            results = run(torch.cat(sending_queries(), 2)).split(self.counts, 2)
+            return torch.cat(self.transport.start(results, shapes)(), 1)
+        # This lane's own queries need no exchange: half of them hide the others' arrival, and half the results' return.
+        first, second = query[:, heads[self.rank]].tensor_split(2, dim=2)
+        own = run(first)
+        returning = self.transport.start(
+            [own if lane == self.rank else run(q) for lane, q in enumerate(sending_queries())], shapes
+        )
+        own = torch.cat([own, run(second)], 2)
+        return torch.cat([own if lane == self.rank else part for lane, part in enumerate(returning())], 1)
+
+    def _key_mask(self, mask: Tensor, heads: slice) -> Tensor:
+        mask = mask[(None,) * (4 - mask.dim())]
+        if mask.shape[2] > 1 and mask.stride(2):
+            raise HookParallelError(
+                f"The attention mask {tuple(mask.shape)} differs from query to query, and only a mask over keys can be "
+                "split. Use another mode for this call."
+            )
+        mask = mask[:, :, :1]
+        if mask.shape[3] == self.counts[self.rank]:
+            mask = self._in_order(self.gather(mask, self.counts, 3)(), 3)
+        return mask[:, heads] if mask.shape[1] > 1 else mask

@@ -1,0 +1,1 @@
+"""Telling whether a split gives what the model itself would."""

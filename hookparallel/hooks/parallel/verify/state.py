@@ -1,0 +1,154 @@
+"""Everything that a model or a call's arguments hold: what a call may read besides its inputs, and may change."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Collection, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ....model import formats, traits
+from ....model.changes import STRUCTURE
+from ....model.formats import addresses
+from ....model.index import MODULE_FIELDS
+from ....utils import trees
+from ....utils.snapshot import GONE, Snapshot, Table, tables_in
+from ....utils.trees import Path
+from .signature import ModelSignature
+
+HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
+
+HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
+
+_IGNORED = MODULE_FIELDS - {"training", "_compiled_call_impl", *STRUCTURE}
+
+
+class State:
+    """A snapshot of some roots and of all that they hold. A path starts with the name of its root."""
+
+    def __init__(self, roots: dict[str, Any]) -> None:
+        self._roots = roots
+        self.tensors: dict[Path, Any] = {}
+        self.generators: dict[Path, torch.Generator] = {}
+        self._leaves: list[tuple[Path, Any]] = []
+        self._seen: set[int] = set()
+        self._snapshot = Snapshot(self._tables())
+        found = [(path, carrier) for path, value in self.tensors.items() for carrier in formats.carriers(value)]
+        self._carriers = [(path, tensor) for path, tensor in found if tensor.layout is torch.strided]
+        self._tensors = [tensor for _, tensor in self._carriers]
+        self._memory = list(map(formats.bare, self._tensors))
+        self._addresses = addresses(self._tensors)
+        self._versions: list[int | None] = []
+        self.mark()
+
+    def _tables(self) -> Iterator[Table]:
+        for name, root in self._roots.items():
+            yield from self._below((name,), root)
+
+    def _below(self, path: Path, node: Any) -> Iterator[Table]:
+        self._leaves.append((path, node))
+        if formats.is_weight(node):
+            self.tensors[path] = node
+        elif isinstance(node, torch.Generator):
+            self.generators[path] = node
+        elif id(node) not in self._seen:
+            trees.check_depth(len(path))
+            for live in tables_in(node):
+                self._seen.add(id(node))
+                yield Table(path, live)
+            for key, child in trees.children(node):
+                yield from self._below((*path, key), child)
+
+    def _read_versions(self) -> list[int | None]:
+        with formats.unhooked():
+            return list(map(formats.version, self._tensors))
+
+    def mark(self) -> None:
+        """Count edits in place from now on."""
+        self._versions = self._read_versions()
+
+    def is_current(self) -> bool:
+        """Whether the same objects are held, over the same memory. Their values may have been edited."""
+        return self._snapshot.is_current() and addresses(self._tensors) == self._addresses
+
+    def assigned(self) -> set[Path]:
+        """Where something was added, replaced or removed."""
+        return {path if key is None else (*path, key) for path, key in self._snapshot.changes()}
+
+    def edited(self) -> set[Path]:
+        """The tensors that were edited in place since ``mark``, as far as their versions show, or given new memory."""
+        now, before = (self._read_versions(), addresses(self._tensors)), (self._versions, self._addresses)
+        if now == before:
+            return set()
+        return {path for (path, _), new, old in zip(self._carriers, zip(*now), zip(*before)) if new != old}
+
+    def at(self, path: Path) -> Any:
+        """What is there now, or ``GONE``."""
+        node = self._roots.get(path[0], GONE)
+        for key in path[1:]:
+            node = dict(trees.children(node)).get(key, GONE)
+        return node
+
+    def put(self, path: Path, value: Any) -> None:
+        trees.put_at(self._roots, path, value)
+
+    def restore(self) -> None:
+        """Put back what was assigned. Edited values stay as they are."""
+        self._snapshot.restore()
+        for tensor, memory, address in zip(self._tensors, self._memory, self._addresses):
+            if formats.address(tensor) != address:
+                formats.point_at([tensor], [memory])
+
+
+class ModelState(State):
+    """The roots are the modules' ``__dict__``, by their paths. ``streamed`` says which buffers are weights."""
+
+    def __init__(self, model: nn.Module, streamed: Collection[Path]) -> None:
+        self.modules = dict(model.named_modules())
+        self.streamed = streamed
+        super().__init__({name: vars(module) for name, module in self.modules.items()})
+
+    def _tables(self) -> Iterator[Table]:
+        for name, module in self.modules.items():
+            fields, ignored = vars(module), _IGNORED.union(traits.derived_weights(module))
+            yield Table((name,), fields, ignored)
+            for key in HOOK_FLAGS:
+                yield Table((name, key), fields[key])
+            for key, value in fields.items():
+                if key not in ignored or key in HOOK_TABLES:
+                    yield from self._below_field(name, key, value)
+
+    def _below_field(self, name: str, key: str, value: Any) -> Iterator[Table]:
+        if key not in HOOK_TABLES:
+            yield from self._below((name, key), value)
+            return
+        yield Table((name, key), value)
+        # Hooks are shared with the replicas, so what they hold is theirs. Their keys differ from call to call.
+        self._leaves += [((name, key, str(position)), hook) for position, hook in enumerate(value.values())]
+
+    def assigned(self) -> set[Path]:
+        """Hooks aside, which a model may add to itself, and derived weights."""
+        return {
+            path
+            for path in super().assigned()
+            if path[1] not in _IGNORED and path[1] not in traits.derived_weights(self.modules[path[0]])
+        }
+
+    def is_weight(self, path: Path) -> bool:
+        """As opposed to the buffers and attributes that a call may update, which are small enough to back up."""
+        return path[1] == "_parameters" or path in self.streamed
+
+    @functools.cached_property
+    def signature(self) -> ModelSignature:
+        return ModelSignature(self._leaves)
+
+
+def display(path: Path) -> str:
+    """A path in a model's state as its user would write it."""
+    return trees.dotted(tuple(key for key in path if key not in STRUCTURE)).lstrip(".")
+
+
+def plain_tensors(value: Any) -> list[Tensor]:
+    return [formats.bare(carrier) for carrier in formats.carriers(value) if carrier.layout is torch.strided]

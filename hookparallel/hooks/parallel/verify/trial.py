@@ -1,0 +1,143 @@
+"""Running the model or a replica once more inside a call, to see what it does, and leaving no trace."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from ....devices.backend import CPU
+from ....devices.transfer import Links
+from ....model import formats
+from ....model.formats import storages_of
+from ....utils import trees
+from ....utils.arguments import Arguments
+from ....utils.trees import Path
+from .baseline import Baseline
+from .state import ModelState, State, display
+
+
+class Unsplittable(Exception):
+    """A trial has shown why the call must run whole. The message completes "it was not split, because"."""
+
+
+@dataclass
+class Outcome:
+    """All that a trial produced, on the CPU."""
+
+    device: torch.device
+    output: Any
+    state: dict[Path, Any]  # what it changed in the model
+    assigned: dict[Path, Any]  # what it stored in its arguments
+    edited: dict[Path, Any]  # the arguments that it edited in place
+
+
+class _WeightGuard(TorchDispatchMode):
+    """Ends a trial before it writes to a weight. Backing the weights up would take a second copy of the model."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, weights: dict[torch.UntypedStorage, Path]) -> None:
+        super().__init__()
+        self._weights = weights
+        self.refused: Unsplittable | None = None  # kept, since the model may catch it
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        schema = getattr(func, "_schema", None)
+        if schema is not None and schema.is_mutable:
+            given = {**{formal.name: value for formal, value in zip(schema.arguments, args)}, **kwargs}
+            written = [given.get(formal.name) for formal in schema.arguments if formal.is_write]
+            for storage in storages_of(trees.tensors(written)):
+                if storage in self._weights:
+                    self.refused = _edits_a_weight(self._weights[storage])
+                    raise _edits_a_weight(self._weights[storage])
+        with formats.unhooked():  # a subclass has had its say already, above the dispatcher
+            return func(*args, **kwargs)
+
+
+def _edits_a_weight(path: Path) -> Unsplittable:
+    return Unsplittable(f"the model edits its weight {display(path)} in this call")
+
+
+class Trial:
+    """A context for one run. ``model`` is the user's, which is put back whichever lane runs."""
+
+    def __init__(self, model: ModelState, computing: list[torch.device], links: Links) -> None:
+        self._model, self._computing, self._links = model, computing, links
+        self._guards: list[_WeightGuard] = []
+        self._weights = {
+            storage: path
+            for path, value in model.tensors.items()
+            if model.is_weight(path)
+            for storage in storages_of([value])
+        }
+
+    def guard(self) -> _WeightGuard:
+        """For each thread that takes part."""
+        self._guards.append(_WeightGuard(self._weights))
+        return self._guards[-1]
+
+    def run(self, state: ModelState, device: torch.device, arguments: Arguments, call: Callable[[], Any]) -> Outcome:
+        """``state`` is that of the lane that ``call`` runs, and ``arguments`` are the copies that it is given."""
+        given = State(dict(arguments))
+        baselines = [
+            Baseline(each, given, given.tensors, self._computing, self._links)
+            for each in dict.fromkeys([self._model, state])
+        ]
+        try:
+            with _eagerly():
+                output = call()
+            changed = state.assigned() | state.edited() | baselines[-1].updated()
+            if weight := next(filter(state.is_weight, changed), None):
+                raise _edits_a_weight(weight)
+            if baselines[0].random.was_used():
+                raise Unsplittable("the model draws random numbers, and each card would draw others")
+            found = (
+                self._on_cpu(*pair) for pair in [(state, changed), (given, given.assigned()), (given, given.edited())]
+            )
+            return Outcome(device, self._copy(output), *found)
+        finally:
+            for baseline in baselines:
+                baseline.undo()
+            for guard in self._guards:
+                if guard.refused:
+                    raise guard.refused
+
+    def _on_cpu(self, state: State, paths: set[Path]) -> dict[Path, Any]:
+        return {path: self._copy(state.at(path)) for path in paths}
+
+    def _copy(self, value: Any) -> Any:
+        return copied(value, self._links, CPU)
+
+
+@contextlib.contextmanager
+def _eagerly() -> Iterator[None]:
+    """Compiled code would skip the guard, and be compiled for shapes that no real call has."""
+    with torch.compiler.set_stance("force_eager"), torch.no_grad():
+        yield
+
+
+def copied(value: Any, links: Links, device: torch.device | None = None) -> Any:
+    """A copy that shares nothing that a model could edit. Its tensors are on ``device``, or each where it was."""
+    made: dict[int, Any] = {}
+
+    def copy(path: Path, node: Any) -> Any:
+        if isinstance(node, Tensor):
+            if id(node) not in made:
+                made[id(node)] = copy_of(node, device or node.device, links)
+            return made[id(node)]
+        return node.copy() if trees.is_flat_container(node) else node
+
+    return trees.rebuild(value, copy, fresh=True)
+
+
+def copy_of(tensor: Any, device: torch.device, links: Links) -> Any:
+    if isinstance(tensor, Tensor) and tensor.layout is not torch.strided:
+        return tensor.to(device, copy=True)
+    return links.move(tensor, device) if type(tensor) is Tensor else formats.copied_to(tensor, device, links)

@@ -1,0 +1,1 @@
+"""The one owner of bytes: where weights rest, pinned RAM and prefetch buffers."""

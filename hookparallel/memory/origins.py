@@ -1,0 +1,109 @@
+"""Where a model's tensors came from, so that they can go back."""
+
+from __future__ import annotations
+
+import dataclasses
+import weakref
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from ..checkpoint.safetensors import Extent
+from ..devices import backend
+from ..model import traits
+from ..model.index import Inventory, Leaf, Slot, Weight, is_on_a_card
+from ..utils import trees
+from ..utils.fqn import lineage
+
+
+@dataclass
+class _Origin:
+    devices: list[torch.device]  # for each of the weight's tensors
+    extents: list[Extent | None]
+    attribute: weakref.ref[Any] | None = None  # the object that a copy stands in for, while others hold it
+    stand_in: weakref.ref[Any] | None = None
+
+
+class Origins:
+    """Kept by module and slot, since paths change when a LoRA wraps a layer, and objects when a weight is replaced."""
+
+    def __init__(self, inventory: Inventory) -> None:
+        self._by_module: weakref.WeakKeyDictionary[nn.Module, dict[trees.Path, _Origin]] = weakref.WeakKeyDictionary()
+        self._usual: weakref.WeakKeyDictionary[nn.Module, torch.device] = weakref.WeakKeyDictionary()
+        self.from_a_card = is_on_a_card(inventory.modules[""])
+        self._derived: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.device]] = weakref.WeakKeyDictionary()
+        tallies: dict[str, Counter[torch.device]] = {}
+        for path, slots in inventory.slots.items():
+            for slot in slots:
+                found = [_real(leaf.tensor.device) for leaf in slot.weight.leaves]
+                self._by_module.setdefault(slot.module, {})[slot.route] = _Origin(found, [None] * len(found))
+            if held := [slot.weight.leaves[0].tensor for slot in slots if slot.kind != "attribute"]:
+                for above in lineage(path):
+                    tallies.setdefault(above, Counter())[_real(held[0].device)] += held[0].nbytes
+        self._usual.update({inventory.modules[path]: tally.most_common(1)[0][0] for path, tally in tallies.items()})
+
+    def _find(self, weight: Weight) -> _Origin | None:
+        found = (self._by_module.get(slot.module, {}).get(slot.route) for slot in weight.slots)
+        return next((origin for origin in found if origin and len(origin.devices) == len(weight.leaves)), None)
+
+    def device(self, leaf: Leaf, inventory: Inventory) -> torch.device:
+        """A tensor that was added after install goes where its nearest relatives came from."""
+        weight = leaf.weights[0]
+        if origin := self._find(weight):
+            return origin.devices[weight.leaves.index(leaf)]
+        relatives = (inventory.modules[path] for path in lineage(weight.slots[0].path))
+        return next((self._usual[module] for module in relatives if module in self._usual), backend.CPU)
+
+    def extent(self, leaf: Leaf) -> Extent | None:
+        weight = leaf.weights[0]
+        origin = self._find(weight)
+        return origin.extents[weight.leaves.index(leaf)] if origin else None
+
+    def loaded(self, inventory: Inventory, extents: dict[Leaf, Extent]) -> Origins:
+        """The origins after loading a checkpoint, whose weights come from the CPU."""
+        after = Origins(inventory)
+        for weight in inventory.weights:
+            found = [extents.get(leaf) for leaf in weight.leaves]
+            before = self._find(weight) or _Origin([], [])
+            for slot in weight.slots:
+                after._by_module[slot.module][slot.route] = dataclasses.replace(
+                    before, devices=[backend.CPU] * len(found), extents=found
+                )
+        after._usual.clear()
+        after.from_a_card = False
+        return after
+
+    def rest_derived_weights(self, inventory: Inventory) -> None:
+        """They are computed anew for each forward, so they need not take a card's memory meanwhile."""
+        for module in inventory.modules.values():
+            for name in traits.derived_weights(module):
+                tensor = vars(module).get(name)
+                if tensor is not None and not (tensor.is_cpu or tensor.is_meta):
+                    self._derived.setdefault(module, {})[name] = tensor.device
+                    vars(module)[name] = tensor.detach().cpu()
+
+    def return_derived_weights(self, to: torch.device | None) -> None:
+        for module, origins in self._derived.items():
+            for name in origins.keys() & vars(module).keys():
+                vars(module)[name] = vars(module)[name].to(to or origins[name])
+
+    def replace_attribute(self, slot: Slot, old: Any, new: Any) -> None:
+        if origin := self._by_module.get(slot.module, {}).get(slot.route):
+            if origin.stand_in is None or origin.stand_in() is not old:
+                origin.attribute = weakref.ref(old)
+            origin.stand_in = weakref.ref(new)
+
+    def replaced_attribute(self, weight: Weight) -> Any:
+        origin = self._find(weight)
+        return (
+            origin.attribute()
+            if origin and origin.attribute and origin.stand_in and origin.stand_in() is weight.value
+            else None
+        )
+
+
+def _real(device: torch.device) -> torch.device:
+    return backend.CPU if device.type == "meta" else device

@@ -1,0 +1,1 @@
+"""Reading a live model. Nothing here decides where anything goes."""

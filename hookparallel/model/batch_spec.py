@@ -1,0 +1,122 @@
+"""Which arguments have one row per sample, and cutting them."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..errors import HookParallelError
+from ..utils import trees
+from ..utils.arguments import Arguments
+from ..utils.trees import is_below
+
+
+def size_of_call(arguments: Any, rows: Rows) -> tuple[int, int]:
+    """The batch, and a guess at the tokens of one sample."""
+    batch, tokens = max(rows.batch(arguments), 1), 0
+    for tensor in trees.tensors(arguments):
+        if tensor.dim() > 1 and tensor.shape[0] == batch:
+            is_sequence = tensor.dim() == 3 or (tensor.dim() == 2 and not tensor.is_floating_point())
+            tokens += tensor.shape[1] if is_sequence else math.prod(tensor.shape[2:]) // 4  # patches of two by two
+    return batch, max(tokens, 1)
+
+
+Cuts = tuple[trees.Path, ...]
+
+MAX_TRIALS = 24
+
+
+class Rows:
+    """What is known about a model's arguments. A host that knows more makes a subclass."""
+
+    cuts_lists = True  # a list may hold one entry for each sample
+
+    notes: Cuts = ()  # arguments in which the model jots down what it alone reads, such as the shape of its input
+
+    def __init__(self, declared: Sequence[str] | None = None) -> None:
+        self.declared = declared
+
+    def obstacle(self, arguments: Arguments) -> str | None:
+        """Why this call must not be split."""
+        return None
+
+    def brings_code(self, arguments: Arguments) -> bool:
+        """Whether blocks will run foreign code, whose own tensors may be on any device."""
+        return False
+
+    def is_uniform(self, path: trees.Path) -> bool:
+        """Whether this argument's rows are equal in every call, so that a model may rely on that."""
+        return False
+
+    def describe(self, shard: Arguments, rows: slice, batch: int, swaps: trees.Swaps | None) -> None:
+        """Rewrite, in a shard, the arguments that describe the batch."""
+
+    def data(self, arguments: Arguments) -> Iterator[tuple[trees.Path, Any]]:
+        """The nodes that may have rows."""
+        for path, node in trees.walk(arguments):
+            name = trees.dotted(path) + "."
+            if path and (self.declared is None or any(name.startswith(f"{known}.") for known in self.declared)):
+                yield path, node
+
+    def batch(self, arguments: Arguments) -> int:
+        """The length that most arguments have, and among equals that of the first."""
+        votes: Counter[int] = Counter()
+        voted: set[str] = set()
+        for path, node in self.data(arguments):
+            is_tensor = isinstance(node, Tensor) and node.dim() > 0
+            if path[0] not in voted and (is_tensor or (len(path) == 1 and isinstance(node, list) and node)):
+                # A list may hold the samples, or several batched tensors, so its length counts for less.
+                votes[len(node)] += 3 if is_tensor and len(path) == 1 else 2
+                voted.update(path[:1] if is_tensor else ())
+        if self.declared and len(votes) > 1:
+            votes.pop(1, None)  # a single row is broadcast
+        first = next((node for _, node in self.data(arguments) if isinstance(node, Tensor) and node.dim()), None)
+        if first is not None and len(first) in votes:
+            votes[len(first)] += 4 if any(first is value for value in arguments.values()) else 1
+        return max(votes, key=votes.__getitem__, default=1)
+
+    def candidates(self, arguments: Arguments, batch: int) -> Iterator[Cuts]:
+        """Ways to cut, likeliest first: everything as long as the batch, then all but one such thing, and so on."""
+        cuts: list[trees.Path] = []
+        for path, node in self.data(arguments):
+            if is_below(path, cuts):
+                continue
+            if isinstance(node, Tensor) and node.dim():
+                if node.shape[0] == batch:
+                    cuts.append(path)
+                elif self.declared and node.shape[0] != 1:
+                    raise HookParallelError(
+                        f"{trees.dotted(path)} is declared per row, but has {node.shape[0]} rows in a batch of "
+                        f"{batch}. Correct per_row."
+                    )
+            elif (
+                self.cuts_lists
+                and isinstance(node, (list, tuple))
+                and len(node) == batch
+                and not hasattr(node, "_fields")
+            ):
+                batched = any(tensor.shape[:1] == (batch,) for tensor in trees.tensors(node))
+                if not batched:
+                    cuts.append(path)
+        spare = cuts[:0:-1]
+        # A list or a vector is likelier to be a table than a larger tensor is.
+        spare.sort(key=lambda path: getattr(trees.get_at(arguments, path), "ndim", 0))
+        left_out = itertools.chain.from_iterable(
+            itertools.combinations(spare, count) for count in range(len(spare) + 1)
+        )
+        return itertools.islice((tuple(cut for cut in cuts if cut not in out) for out in left_out), MAX_TRIALS)
+
+    def shard(
+        self, arguments: Arguments, cuts: Cuts, rows: slice, batch: int, swaps: trees.Swaps | None = None
+    ) -> Arguments:
+        """With ``swaps``, nested containers are cut in place, so that what the model writes into them is kept."""
+        shard = dict(arguments) if swaps is not None else trees.map_tensors(arguments, lambda t: t, fresh=True)
+        for path, part in [(path, trees.get_at(arguments, path)[rows]) for path in cuts]:
+            trees.put_at(shard, path, part, swaps if len(path) > 1 else None)
+        self.describe(shard, rows, batch, swaps)
+        return shard

@@ -1,0 +1,71 @@
+"""Finding a model's blocks by its structure, not by names."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+
+from torch import nn
+
+from ..placement.model_spec import Outline
+
+_LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
+
+
+def is_container(module: nn.Module) -> bool:
+    """Whether it may never be called. UNets walk the children of their Sequentials themselves."""
+    return isinstance(module, _LISTS) or (type(module).forward is nn.Module.forward and "forward" not in vars(module))
+
+
+def is_attention(path: str, module: nn.Module) -> bool:
+    """A model that was made from a checkpoint's header has only its paths."""
+    return "attention" in type(module).__name__.lower() or path.endswith(("attn", "attention"))
+
+
+def find_blocks(outline: Outline, modules: Mapping[str, nn.Module]) -> list[str]:
+    sizes, tree = outline.subtree_bytes, _Tree(outline, modules)
+    lists = list(tree.lists_below("")) if sizes else []
+    heaviest = max((sizes[path] for path in lists), default=0)
+    main = [path for path in lists if tree.is_stack(path) or 4 * sizes[path] >= heaviest]
+    blocks = [block for path in main for block in tree.members(path)]
+    if 4 * sum(sizes[path] for path in blocks) < outline.nbytes and not any(map(tree.is_stack, lists)):
+        blocks = list(tree.without_lists("")) or [""]
+    return [path for path in blocks if path not in outline.aliases]
+
+
+class _Tree:
+    """The modules that have weights in or below them."""
+
+    def __init__(self, outline: Outline, modules: Mapping[str, nn.Module]) -> None:
+        self._outline, self._modules, self._sizes = outline, modules, outline.subtree_bytes
+
+    def children(self, path: str) -> list[str]:
+        return [child for child in self._outline.children[path] if child in self._sizes]
+
+    def is_stack(self, path: str) -> bool:
+        """A list of layers that each have layers, as opposed to the Sequential of an MLP."""
+        members = self.children(path)
+        return len(members) > 1 and all(map(self.children, members))
+
+    def lists_below(self, path: str) -> Iterator[str]:
+        if isinstance(self._modules[path], _LISTS):
+            yield path
+        else:
+            for child in self.children(path):
+                yield from self.lists_below(child)
+
+    def members(self, path: str) -> Iterator[str]:
+        for child in self.children(path):
+            if child in self._outline.containers:
+                yield from self.members(child)
+                continue
+            lists = list(self.lists_below(child))
+            if 2 * sum(self._sizes[inner] for inner in lists if self.is_stack(inner)) > self._sizes[child]:
+                yield from (block for inner in lists for block in self.members(inner))  # a stage of blocks
+            else:
+                yield child
+
+    def without_lists(self, path: str) -> Iterator[str]:
+        outline = self._outline
+        for child in (found for below in self.children(path) for found in outline.called(below)):
+            dominant = 2 * self._sizes[child] > outline.nbytes and child not in outline.units
+            yield from self.without_lists(child) if dominant else [child]

@@ -1,0 +1,270 @@
+"""Taking any weight apart into plain tensors, and putting it together again over other memory.
+
+Three kinds are known without being named: plain tensors, subclasses with ``__tensor_flatten__``, and subclasses that
+hold their own bytes and keep the rest in attributes. Anything else is described with ``register_format``.
+"""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, nn
+
+from ..devices.transfer import Links
+from ..errors import HookParallelError, quoted
+from ..utils import trees
+
+
+def storages_of(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
+    found = []
+    for tensor in tensors:
+        for inner in (tensor,) if type(tensor) is Tensor else carriers(tensor):
+            if inner.layout is torch.strided:
+                found.append(inner.untyped_storage())
+    return found
+
+
+def addresses(tensors: list[Tensor]) -> list[int]:
+    with unhooked():
+        return list(map(Tensor.data_ptr, tensors))
+
+
+_Format = tuple[Callable[[Any], Sequence[Tensor]], Callable[[Any, Sequence[Tensor]], Any]]
+
+_registered: dict[type, _Format] = {}
+
+unhooked = torch._C.DisableTorchFunctionSubclass  # subclasses must not reinterpret what is done to their bytes
+
+
+def register_format(
+    cls: type, *, tensors: Callable[[Any], Sequence[Tensor]], rebuild: Callable[[Any, Sequence[Tensor]], Any]
+) -> None:
+    """Describe a weight class: ``tensors(weight)`` lists its payload and scales, and ``rebuild(weight, tensors)``
+    returns a weight like it over those tensors, without copying them."""
+    if not (isinstance(cls, type) and callable(tensors) and callable(rebuild)) or cls in (Tensor, nn.Parameter):
+        raise HookParallelError(f"register_format takes your own weight class and two functions; got {quoted(cls)}.")
+    _registered[cls] = tensors, rebuild
+
+
+class _Watched:
+    """A weight whose ``.data`` shares its version counter, so that no edit goes unseen."""
+
+    __slots__ = ()
+
+    @property
+    def data(self) -> Tensor:
+        return Tensor.detach(self)  # type: ignore[arg-type]
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        _set_data(self, value)
+
+    def detach(self: Any) -> Tensor:
+        plain = Tensor.detach(self)
+        # nn.Parameter(weight) refuses a subclass whose detach() gives another class. Everyone else wants a plain one.
+        if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+            plain.__class__ = type(self)
+        return plain
+
+
+class WatchedParameter(_Watched, nn.Parameter):
+    pass
+
+
+class WatchedTensor(_Watched, Tensor):
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+
+_WATCHED: dict[type, type] = {nn.Parameter: WatchedParameter, Tensor: WatchedTensor}
+
+_UNWATCHED = {watched: plain for plain, watched in _WATCHED.items()}
+
+_set_data = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
+def watch(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.__class__ = _WATCHED.get(type(tensor), type(tensor))
+
+
+def unwatch(tensors: Iterable[Tensor]) -> None:
+    for tensor in tensors:
+        tensor.__class__ = _UNWATCHED.get(type(tensor), type(tensor))
+
+
+def version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def total_version(tensors: Sequence[Tensor]) -> int:
+    """It changes when any of them is edited in place."""
+    return sum([tensor._version for tensor in tensors])
+
+
+def point_at(carriers: Sequence[Tensor], memory: Sequence[Tensor]) -> None:
+    """Give each carrier other memory. It keeps its identity, class and version counter."""
+    with unhooked(), torch._C._DisableTorchDispatch():
+        for carrier, tensor in zip(carriers, memory):
+            _set_data(carrier, tensor)
+
+
+def _format_of(value: object) -> _Format | None:
+    return next((_registered[cls] for cls in type(value).__mro__ if cls in _registered), None) if _registered else None
+
+
+def is_weight(value: object) -> bool:
+    return isinstance(value, Tensor) or _format_of(value) is not None
+
+
+def is_plain(value: object) -> bool:
+    return type(value) in _WATCHED or type(value) in _UNWATCHED
+
+
+def is_wrapper(value: object) -> bool:
+    """Whether its memory is all in other tensors."""
+    return not is_plain(value) and (_format_of(value) is not None or hasattr(value, "__tensor_flatten__"))
+
+
+def named_carriers(value: Any) -> list[tuple[str, Tensor]]:
+    """The tensor objects that hold a weight's memory, each with its name inside the weight."""
+    inner: list[tuple[str, Any]]
+    if is_plain(value) and not vars(value):
+        return [("", value)]
+    if found := _format_of(value):
+        inner = [(str(index), tensor) for index, tensor in enumerate(found[0](value))]
+    elif is_wrapper(value):
+        inner = [(name, getattr(value, name)) for name in value.__tensor_flatten__()[0]]
+    else:
+        held = [
+            (trees.dotted(path), t) for path, t in trees.walk(vars(value)) if isinstance(t, Tensor) and t is not value
+        ]
+        return [("", value), *((name, tensor) for name, tensor in held if not is_wrapper(tensor))]
+    return [
+        (f"{name}.{deeper}".rstrip("."), carrier)
+        for name, tensor in inner
+        for deeper, carrier in ([("", value)] if tensor is value else named_carriers(tensor))
+    ]
+
+
+def carriers(value: Any) -> list[Tensor]:
+    if type(value) in _WATCHED and not value.__dict__:
+        return [value]
+    return [tensor for _, tensor in named_carriers(value)]
+
+
+def bare(carrier: Tensor) -> Tensor:
+    """A plain tensor over the same memory, with the same version counter."""
+    if type(carrier) in _WATCHED and carrier.is_inference() == torch.is_inference_mode_enabled():
+        return carrier.detach()
+    with unhooked(), torch.inference_mode(carrier.is_inference()):
+        return Tensor.detach(carrier)
+
+
+def address(carrier: Tensor) -> int:
+    with unhooked():
+        return Tensor.data_ptr(carrier)
+
+
+def with_memory(value: Any, memory: Sequence[Tensor], *, versioned: bool = False) -> Any:
+    """A weight like ``value`` over other memory, given in the order of its carriers.
+
+    It requires gradients and is an inference tensor if ``value`` does and is: kernel choice and torch.compile's
+    guards both depend on that.
+    """
+    return _rebuild(value, iter(memory), versioned)
+
+
+def _rebuild(value: Any, memory: Iterator[Tensor], versioned: bool) -> Any:
+    inference = isinstance(value, Tensor) and value.is_inference() and not versioned
+    with torch.inference_mode(inference), torch.no_grad():
+        if found := _format_of(value):
+            inner = [alias(next(memory)) if t is value else _rebuild(t, memory, versioned) for t in found[0](value)]
+            rebuilt = found[1](value, inner)
+        elif is_wrapper(value):
+            names, context = value.__tensor_flatten__()
+            named = {name: _rebuild(getattr(value, name), memory, versioned) for name in names}
+            rebuilt = type(value).__tensor_unflatten__(named, context, value.size(), value.stride())
+        else:
+            return _rebuild_packed(value, memory, versioned)
+        if isinstance(value, Tensor):
+            for name, held in vars(value).items():
+                if not isinstance(held, Tensor):
+                    rebuilt.__dict__.setdefault(name, held)
+            if rebuilt.requires_grad != value.requires_grad:
+                with unhooked():
+                    rebuilt.requires_grad_(value.requires_grad)
+        return rebuilt
+
+
+def _rebuild_packed(value: Tensor, memory: Iterator[Tensor], versioned: bool) -> Tensor:
+    cls = _UNWATCHED.get(type(value), type(value))
+    with unhooked():
+        rebuilt: Tensor = Tensor._make_subclass(cls, alias(next(memory)), value.requires_grad)
+
+    def replace(held: Tensor) -> Tensor:
+        if held is value or is_wrapper(held):
+            return rebuilt if held is value else held
+        with torch.inference_mode(held.is_inference() and not versioned), unhooked():
+            return Tensor._make_subclass(type(held), alias(next(memory)), held.requires_grad)
+
+    if vars(value):
+        vars(rebuilt).update(trees.map_tensors(vars(value), replace))
+    return rebuilt
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory under a new version counter, and an inference tensor exactly if that mode is on."""
+    fresh = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return fresh.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def become(value: Tensor, rebuilt: Tensor, *, watched: bool = False) -> Tensor:
+    """Give ``value`` the memory of ``rebuilt``, keeping its identity, and return it.
+
+    Assigning ``.data`` cannot cross to or from meta or inference mode. A swap can, but is refused for a tensor
+    with views or weak references; a meta tensor is then replaced instead.
+    """
+    if watched:
+        watch([rebuilt])
+    crosses = value.is_meta != rebuilt.is_meta or value.is_inference() != rebuilt.is_inference()
+    if not crosses and is_plain(value):
+        value.__class__ = type(rebuilt)
+    if crosses or type(value) is not type(rebuilt):
+        try:
+            torch.utils.swap_tensors(value, rebuilt)
+            return value
+        except RuntimeError:
+            if crosses:
+                return rebuilt
+    with torch.inference_mode(value.is_inference()), unhooked(), torch._C._DisableTorchDispatch():
+        try:
+            _set_data(value, rebuilt)
+        except RuntimeError:
+            if value._base is None:
+                raise
+            return rebuilt  # autograd refuses to touch a view that was made under no_grad, once its base is edited
+        grad = value.grad if value._base is None and value.is_leaf else None
+        if grad is not None and grad.device != rebuilt.device:
+            _set_data(grad, grad.to(rebuilt.device))
+    if not is_plain(value) or vars(value):
+        stale = [name for name, held in vars(value).items() if isinstance(held, Tensor) and name not in vars(rebuilt)]
+        for name in stale:
+            del vars(value)[name]
+        vars(value).update({name: value if held is rebuilt else held for name, held in vars(rebuilt).items()})
+    return value
+
+
+def is_watched(value: object) -> bool:
+    return type(value) in _UNWATCHED
+
+
+def copied_to(value: Any, device: torch.device, links: Links) -> Any:
+    return moved(value, lambda tensor: links.move(tensor, device))
+
+
+def moved(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
+    """A weight like ``value`` whose every tensor went through ``move``."""
+    return with_memory(value, [move(bare(carrier)) for carrier in carriers(value)])

@@ -1,0 +1,344 @@
+"""Every tensor that a model holds: in which slots, as which weights, over which memory."""
+
+from __future__ import annotations
+
+import functools
+import re
+import statistics
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..errors import HookParallelError
+from ..placement.model_spec import Outline, Part, Unit
+from ..utils import trees
+from ..utils.fqn import lineage, title
+from . import aliases, formats, traits
+from .blocks import find_blocks, is_attention, is_container
+
+MAX_MODULES = 1_000_000
+
+MAX_NESTING = 100
+
+MODULE_FIELDS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
+
+ATTRIBUTE_DEPTH = 5
+
+_SCALARS = frozenset({int, float, bool, str, type(None)})
+
+# A LoRA layer or a parametrization combines its children's tensors, so they are all one unit.
+_LAYER_WRAPPERS = frozenset({"base_layer", "parametrizations"})
+
+_names_a_scale = functools.lru_cache(maxsize=1024)(re.compile(r"scale|quant|zero|absmax", re.IGNORECASE).search)
+
+
+@dataclass(eq=False, slots=True)
+class Leaf:
+    """One stretch of memory."""
+
+    key: int
+    tensor: Tensor
+    weights: list[Weight] = field(default_factory=list)
+
+
+@dataclass(eq=False, slots=True)
+class Weight:
+    """One object in a model, such as a Parameter, with the memory of its payload and of any scales inside it."""
+
+    value: Any
+    leaves: list[Leaf]
+    slots: list[Slot] = field(default_factory=list)
+    window: aliases.Window | None = None  # for a view of a part of its one leaf
+    is_alias: bool = False  # a parameter or buffer shares its memory
+
+    @property
+    def is_attribute(self) -> bool:
+        """Code outside the model may share a plain attribute, so it is replaced by a copy, and not itself moved."""
+        return not self.is_alias and all(slot.kind == "attribute" for slot in self.slots)
+
+    def over(self, memory: Mapping[Leaf, Tensor]) -> list[Tensor]:
+        """Its tensors, if the leaves in ``memory`` were there."""
+        tensors = [memory.get(leaf, leaf.tensor) for leaf in self.leaves]
+        return tensors if self.window is None else [self.window.onto(tensors[0])]
+
+    def witnesses(self) -> list[Tensor]:
+        """The tensors whose version counters show edits."""
+        candidates = [leaf.tensor for leaf in self.leaves]
+        shares_a_leaf = formats.is_plain(self.value) and len(self.leaves[0].weights) > 1
+        if shares_a_leaf or (isinstance(self.value, Tensor) and formats.is_wrapper(self.value)):
+            candidates.append(self.value)
+        return [tensor for tensor in candidates if not tensor.is_inference()]
+
+
+@dataclass(eq=False, slots=True)
+class Slot:
+    """A place that holds a weight. ``route`` leads from the module's ``__dict__`` to it."""
+
+    path: str  # of its unit
+    owner: str  # the path of its module
+    module: nn.Module
+    route: trees.Path
+    kind: str  # "parameter", "buffer" or "attribute"
+    weight: Weight
+    streams: bool = True
+
+    @property
+    def name(self) -> str:
+        return trees.dotted(self.route) if self.kind == "attribute" else self.route[1]
+
+    @property
+    def full_name(self) -> str:
+        return f"{self.owner}.{self.name}".lstrip(".")
+
+    def holder(self) -> Any:
+        """The container that the last step of the route indexes."""
+        return trees.get_at(vars(self.module), self.route[:-1])
+
+    def put(self, value: Any, module: nn.Module | None = None) -> None:
+        trees.put_at(vars(self.module if module is None else module), self.route, value)
+
+
+def attributes(module: nn.Module) -> Iterator[tuple[trees.Path, Any]]:
+    """The tensors that a module keeps outside its parameters and buffers, inside containers and objects too."""
+    fields = vars(module)
+    for name in sorted(fields.keys() - MODULE_FIELDS):
+        if type(fields[name]) not in _SCALARS and name not in traits.derived_weights(module):
+            yield from _weights_below(fields[name], (name,))
+
+
+def _weights_below(node: Any, route: trees.Path) -> Iterator[tuple[trees.Path, Any]]:
+    if formats.is_weight(node):
+        yield route, node
+    elif len(route) < ATTRIBUTE_DEPTH and not trees.holds_a_module(node):
+        for key, child in trees.children(node):
+            yield from _weights_below(child, (*route, key))
+
+
+def is_on_a_card(model: nn.Module) -> bool:
+    first = next(model.parameters(), None)
+    return first is not None and not (first.is_cpu or first.is_meta)
+
+
+def is_in_ram(value: Any) -> bool:
+    return formats.is_plain(value) and value.is_cpu
+
+
+class Inventory:
+    def __init__(self, model: nn.Module, left_alone: Callable[[Any], bool] | None = None) -> None:
+        """``left_alone`` says which attributes are not placed. By default, what ``model.to(card)`` left on the CPU."""
+        self._left_alone = left_alone or (is_in_ram if is_on_a_card(model) else lambda attribute: False)
+        self.modules: dict[str, nn.Module] = {}
+        self.slots: dict[str, list[Slot]] = {}  # by module path
+        self.leaves: list[Leaf] = []
+        self.quantized: set[str] = set()
+        self._children: dict[str, list[str]] = {}
+        self._weights: dict[int, Weight] = {}
+        self._by_memory: dict[object, dict[str | None, Leaf]] = {}
+        self._visit("", model, (), None)
+        del self._by_memory
+        self._join_views()
+
+    def release(self) -> None:
+        """Leaves, weights and slots refer to each other, and would hold old memory until the next collection."""
+        for weight in self._weights.values():
+            weight.leaves, weight.slots = [], []
+        self.slots, self.leaves, self._weights = {}, [], {}
+
+    __del__ = release
+
+    @property
+    def weights(self) -> list[Weight]:
+        return list(self._weights.values())
+
+    def usual_dtype(self) -> torch.dtype:
+        """The one that the model most likely computes in."""
+        dtypes = Counter(weight.value.dtype for weight in self.weights if isinstance(weight.value, Tensor))
+        wide = (dtype for dtype, _ in dtypes.most_common() if dtype.is_floating_point and dtype.itemsize > 1)
+        return next(wide, torch.float16)
+
+    def slots_by_route(self) -> dict[trees.Path, Slot]:
+        """By the path of their module, and their route in it."""
+        return {(slot.owner, *slot.route): slot for slots in self.slots.values() for slot in slots}
+
+    def _visit(self, path: str, module: nn.Module, above: tuple[int, ...], unit: str | None) -> None:
+        if len(self.modules) >= MAX_MODULES or len(above) > MAX_NESTING:
+            raise HookParallelError(
+                f"The model has over {MAX_MODULES} modules, or nests them over {MAX_NESTING} deep. Place a part of it."
+            )
+        if isinstance(module, torch.jit.ScriptModule):
+            raise HookParallelError(f"{title(path)} is TorchScript, which takes no hooks. Place the eager module.")
+        self.modules[path] = module
+        self._children[path] = []
+        if unit is None and not _LAYER_WRAPPERS.isdisjoint(module._modules):
+            unit = path
+        home = path if unit is None else unit
+        found = [("parameter", ("_parameters", name), t) for name, t in module._parameters.items() if t is not None]
+        found += [("buffer", ("_buffers", name), t) for name, t in module._buffers.items() if t is not None]  # type: ignore[misc]
+        found += [("attribute", route, value) for route, value in attributes(module) if not self._left_alone(value)]
+        if found:
+            slots = [
+                Slot(home, path, module, route, kind, self._weight(home, value, kind)) for kind, route, value in found
+            ]
+            for slot in slots:
+                slot.weight.slots.append(slot)
+            self.slots.setdefault(home, []).extend(slots)
+            self._classify(home, slots)
+        above = (*above, id(module))
+        for name, child in module._modules.items():
+            if child is not None and id(child) not in above:
+                self._children[path].append(below := f"{path}.{name}" if path else name)
+                self._visit(below, child, above, unit)
+
+    def _weight(self, path: str, value: Any, kind: str) -> Weight:
+        if id(value) in self._weights:
+            return self._weights[id(value)]
+        if nn.parameter.is_lazy(value):
+            raise HookParallelError(f"{title(path)} has an uninitialized weight. Run the model once before placing it.")
+        weight = self._weights[id(value)] = Weight(value, [])
+        for carrier in formats.carriers(value):
+            if carrier.layout is not torch.strided or carrier.is_quantized or carrier.is_nested:
+                raise HookParallelError(
+                    f"{title(path)} holds a sparse, nested or torch.qint tensor, which cannot be placed. "
+                    "Make it dense, or wrap it in a class described with hp.register_format."
+                )
+            tensor = formats.bare(carrier)
+            # A lookup table that the scales of all layers share must not tie those layers to each other.
+            scope = None if carrier is value and kind != "attribute" else path
+            address = tensor.data_ptr()
+            memory = (tensor.device, address, tensor.shape, tensor.stride(), tensor.dtype) if address else id(carrier)
+            by_scope = self._by_memory.setdefault(memory, {})
+            leaf = by_scope.get(path) or by_scope.get(scope)
+            if leaf is None:
+                self.leaves.append(leaf := Leaf(len(self.leaves), tensor))
+            by_scope[path] = by_scope[scope] = leaf
+            leaf.weights.append(weight)
+            weight.leaves.append(leaf)
+        return weight
+
+    def _join_views(self) -> None:
+        """Give the plain tensors that overlap one leaf, so that they go on sharing their memory wherever it is."""
+        plain = [leaf for leaf in self.leaves if leaf.tensor.numel() and all(map(_is_one_tensor, leaf.weights))]
+        for indexes in aliases.overlapping([leaf.tensor for leaf in plain]):
+            group = [plain[index] for index in indexes]
+            joined = Leaf(0, aliases.covering([leaf.tensor for leaf in group]))
+            for leaf in group:
+                for weight in leaf.weights:
+                    weight.leaves, weight.window = [joined], aliases.window_of(leaf.tensor, joined.tensor)
+                joined.weights += leaf.weights
+            joined.weights.sort(key=lambda weight: (weight.window is not None, weight.is_attribute))
+        self.leaves = list(dict.fromkeys(leaf for weight in self._weights.values() for leaf in weight.leaves))
+        for key, leaf in enumerate(self.leaves):
+            leaf.key = key
+            if len(leaf.weights) > 1 and all(map(_is_one_tensor, leaf.weights)):
+                self._follow_owner(leaf)
+
+    def _follow_owner(self, leaf: Leaf) -> None:
+        """A view that a layer, or a module above it, keeps of the layer's weight is part of that layer's unit."""
+        slots = [slot for weight in leaf.weights for slot in weight.slots]
+        owner = next((slot for slot in slots if slot.kind != "attribute"), None)
+        if owner is None:
+            return
+        for slot in slots:
+            if slot.weight is owner.weight or slot.kind == "parameter":
+                continue
+            slot.weight.is_alias = True
+            if slot.path in lineage(owner.path) and not isinstance(slot.holder(), tuple):
+                self.slots[slot.path].remove(slot)
+                self.slots[owner.path].append(slot)
+                if not self.slots[slot.path]:
+                    del self.slots[slot.path]
+                slot.path, slot.streams = owner.path, owner.streams
+
+    def _classify(self, path: str, slots: list[Slot]) -> None:
+        """Buffers and attributes are state, which stays where it is used, unless they are a layer's weights."""
+        scales = [slot for slot in slots if _names_a_scale(slot.name)]
+        for slot in slots:
+            if _is_payload(slot, scales):
+                self.quantized.add(path)
+        for slot in slots:
+            if slot.kind != "parameter":
+                in_tuple = isinstance(slot.holder(), tuple)
+                saved = slot.kind == "buffer" and slot.name not in slot.module._non_persistent_buffers_set
+                is_matrix = saved and slot.weight.leaves[0].tensor.dim() > 1
+                slot.streams = not in_tuple and (path in self.quantized or is_matrix)
+
+    def outline(self, on_disk: Callable[[Leaf], bool]) -> Outline:
+        first_paths: dict[int, str] = {}
+        later_paths = {}
+        for path, module in self.modules.items():
+            if (first := first_paths.setdefault(id(module), path)) != path:
+                later_paths[path] = first
+        shapes = [weight.value.shape for weight in self._weights.values() if isinstance(weight.value, Tensor)]
+        floats = [leaf.tensor.element_size() for leaf in self.leaves if leaf.tensor.is_floating_point()]
+        attention = {path: m for path, m in self.modules.items() if is_attention(path, m)}
+        heads = [vars(module).get(name) for module in attention.values() for name in ("heads", "num_heads")]
+        outline = Outline(
+            self._children,
+            {path: self._unit(path, slots, on_disk) for path, slots in self.slots.items()},
+            [],
+            frozenset(path for path, module in self.modules.items() if path and is_container(module)),
+            later_paths,
+            frozenset(above for path in attention for above in lineage(path)),
+            tuple(f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(self.modules[""]).__mro__),
+            statistics.median_low([min(shape[0], shape[1]) for shape in shapes if len(shape) > 1] or [1]),
+            max(2, statistics.median_low(floats or [2])),
+            max((count for count in heads if type(count) is int and count > 0), default=None),
+        )
+        outline.blocks = find_blocks(outline, self.modules)
+        return outline
+
+    def _unit(self, path: str, slots: list[Slot], on_disk: Callable[[Leaf], bool]) -> Unit:
+        parts: dict[int, Part] = {}
+        tied = False
+        for slot in slots:
+            for leaf in slot.weight.leaves:
+                streams = slot.streams
+                if len(leaf.weights) > 1 or len(slot.weight.slots) > 1:
+                    users = [other for weight in leaf.weights for other in weight.slots]
+                    streams = all(other.streams for other in users if other.path == path)
+                    tied |= streams and any(other.path != path and other.module is not slot.module for other in users)
+                parts[leaf.key] = Part(leaf.key, leaf.tensor.nbytes, streams, on_disk(leaf))
+        return Unit(path, tuple(parts.values()), tuple([s.name for s in slots if s.owner == path]), tied, _needs(slots))
+
+
+def _is_one_tensor(weight: Weight) -> bool:
+    return len(weight.leaves) == 1 and formats.is_plain(weight.value)
+
+
+def _is_payload(slot: Slot, scales: list[Slot]) -> bool:
+    if len(slot.weight.leaves) != 1 or not formats.is_plain(slot.weight.value):
+        return True
+    if not scales or scales == [slot]:
+        return False
+    tensor = slot.weight.leaves[0].tensor
+    packed = tensor.dim() > 1 and (
+        tensor.element_size() == 1 or not (tensor.is_floating_point() or tensor.is_complex())
+    )
+    return slot.name == "weight" or (packed and slot.kind != "attribute")
+
+
+def is_fp8(tensor: Tensor) -> bool:
+    return tensor.element_size() == 1 and tensor.is_floating_point()
+
+
+def is_plain_fp8(slots: list[Slot]) -> bool:
+    """Whether a layer has fp8 weights and no scales."""
+    return all(formats.is_plain(slot.weight.value) and not _names_a_scale(slot.name) for slot in slots) and any(
+        is_fp8(slot.weight.value) for slot in slots
+    )
+
+
+def _needs(slots: list[Slot]) -> frozenset[str]:
+    tensors = [leaf.tensor for slot in slots for leaf in slot.weight.leaves]
+    needs = {"bf16" for slot in slots if getattr(slot.weight.value, "dtype", None) is torch.bfloat16}
+    if any(map(is_fp8, tensors)):
+        payload = max(tensors, key=lambda tensor: tensor.nbytes)
+        if payload.dtype in (torch.uint8, torch.float4_e2m1fn_x2):  # pairs of fp4, with fp8 block scales
+            needs.add("fp4")
+        elif is_fp8(payload):
+            needs.add("plain fp8" if is_plain_fp8(slots) else "fp8")
+    return frozenset(needs)

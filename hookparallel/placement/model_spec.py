@@ -1,0 +1,90 @@
+"""A model as the planner sees it: module paths, blocks and sizes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from ..utils.fqn import parent
+from ..utils.sizes import aligned
+
+
+class Part(NamedTuple):
+    """One stretch of memory. Units that are tied list the same key."""
+
+    key: int
+    nbytes: int
+    streams: bool  # False for state that a block updates, which stays where the block computes
+    on_disk: bool = False  # a checkpoint has it
+
+
+@dataclass(eq=False)
+class Unit:
+    """All the tensors that one module owns, such as a weight with its scales and bias. Never parted."""
+
+    path: str
+    parts: tuple[Part, ...]
+    tensor_names: tuple[str, ...] = ()
+    tied: bool = False
+    needs: frozenset[str] = frozenset()  # "fp8", "fp4", "bf16"
+    streamed_bytes: int = field(init=False, default=0)
+    packed_bytes: int = field(init=False, default=0)  # in a flat buffer
+    on_disk: bool = field(init=False, default=False)
+
+    def __post_init__(self) -> None:
+        for _, nbytes, streams, on_disk in self.parts:
+            if streams:
+                self.streamed_bytes += nbytes
+                self.packed_bytes += aligned(nbytes)
+                self.on_disk |= on_disk
+
+
+@dataclass(eq=False)
+class Outline:
+    children: dict[str, list[str]]  # every module by path, parents first; the root is ""
+    units: dict[str, Unit]
+    blocks: list[str]
+    containers: frozenset[str] = frozenset()  # modules that are never called
+    aliases: dict[str, str] = field(default_factory=dict)  # a module's later paths, to its first
+    attention: frozenset[str] = frozenset()
+    classes: tuple[str, ...] = ()  # the root's class and its bases
+    width: int = 1  # the typical hidden size
+    itemsize: int = 2  # of an activation
+    heads: int | None = None  # of its attention, if the modules say
+    last_stages: tuple[Any, Any] = (None, None)  # kept by stages_of
+
+    @cached_property
+    def own_bytes(self) -> dict[str, int]:
+        """Bytes by unit, with a tied tensor counted at its first owner."""
+        counted: set[int] = set()
+        sizes = {}
+        for path, unit in self.units.items():
+            sizes[path] = 0
+            for key, nbytes, _, _ in unit.parts:
+                if key not in counted:
+                    counted.add(key)
+                    sizes[path] += nbytes
+        return sizes
+
+    @cached_property
+    def subtree_bytes(self) -> dict[str, int]:
+        """Bytes by module, for the modules that have a unit in or below them."""
+        sizes = dict(self.own_bytes)
+        for path in reversed(self.children):
+            if path and path in sizes:
+                sizes[parent(path)] = sizes.get(parent(path), 0) + sizes[path]
+        return sizes
+
+    @property
+    def nbytes(self) -> int:
+        return self.subtree_bytes.get("", 0)
+
+    def called(self, path: str) -> Iterator[str]:
+        """The module if it has weights and can be called, or else the nearest such modules below it."""
+        if path in self.containers:
+            for child in self.children[path]:
+                yield from self.called(child)
+        elif path in self.subtree_bytes:
+            yield path

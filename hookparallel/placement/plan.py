@@ -1,0 +1,115 @@
+"""The finished plan, which is what every strategy produces."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..errors import HookParallelError, quoted
+from ..utils.fqn import lineage
+from ..utils.sizes import parse_size
+from ..utils.text import write_file
+from . import plan_file, printing, values
+from .rows import Note, Prediction, Row, Split, Where
+
+
+@dataclass(frozen=True, repr=False)
+class Placement:
+    """An immutable table of where each module computes and where its weights rest."""
+
+    rows: tuple[Row, ...]
+    split: Split | None = None
+    budgets: tuple[tuple[str, int], ...] = ()
+    buffers: int = 2  # streaming buffers on each device that computes
+    notes: tuple[Note, ...] = field(default=(), compare=False)
+    prediction: Prediction | None = field(default=None, compare=False)
+    group: Any = field(default=None, compare=False)  # a process group, which no file can hold
+
+    @property
+    def _tables(self) -> tuple[tuple[Row, ...], ...]:
+        return (self.rows, *(self.split.replicas if self.split else ()))
+
+    @property
+    def mode(self) -> str:
+        """``"resident"``, or those of ``batch split``, ``token split``, ``pipeline`` and ``offload`` that apply."""
+        applies = {
+            "batch split": self.split and self.split.kind == "batch",
+            "token split": self.split and self.split.kind == "tokens",
+            "pipeline": len({row.compute for row in self.rows}) > 1,
+            "offload": any(row.store != row.compute for rows in self._tables for row in rows),
+        }
+        return " + ".join(name for name, found in applies.items() if found) or "resident"
+
+    @property
+    def devices(self) -> list[str]:
+        """Every device that computes or stores."""
+        rows = [row for rows in self._tables for row in rows]
+        return list(dict.fromkeys([*(row.compute for row in rows), *(row.store for row in rows)]))
+
+    def where(self, module: str) -> Where:
+        """The device that computes a module, and the one on which its weights rest."""
+        by_path = {row.module: row for row in self.rows}
+        row = next(by_path[path] for path in lineage(module) if path in by_path)
+        return row.compute, row.store
+
+    def to_json(self) -> str:
+        """The text of a placement file."""
+        if self.group is not None:
+            raise HookParallelError(
+                "A placement over a process group cannot be saved. Build it in each process instead."
+            )
+        return plan_file.dumps(
+            plan_file.Content(plan_file.VERSION, self.rows, self.split, dict(self.budgets), self.buffers)
+        )
+
+    @staticmethod
+    def from_json(text: str | bytes) -> Placement:
+        """Read the text of a placement file. Raises ``HookParallelError`` if it is not a valid one."""
+        content = plan_file.loads(text)
+        budgets = [
+            (values.device_name(name, storage=True), parse_size(size, "budget"))
+            for name, size in content.budgets.items()
+        ]
+        return checked(Placement(content.rows, content.split, tuple(dict(budgets).items()), content.buffers))
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a placement file, which ``install`` accepts by its path."""
+        write_file(path, self.to_json())
+
+    def __repr__(self) -> str:
+        return printing.describe(self.mode, self._tables, self.split, self.prediction)
+
+
+def checked(placement: Placement) -> Placement:
+    """A table from outside the planner, with its device names cleaned."""
+    tables = [_checked_rows(rows) for rows in placement._tables]
+    split = placement.split
+    if not 1 <= placement.buffers <= 16:
+        raise HookParallelError(f"The placement asks for {quoted(placement.buffers)} buffers. Give 1 to 16.")
+    if split and placement.group is None:
+        leads = [rows[0].compute for rows in tables]
+        if len(split.shares) != len(tables) or len(set(leads)) != len(leads) or min(split.shares) <= 0:
+            raise HookParallelError(
+                "A split needs one share above zero, and one device, for the rows and each replica."
+            )
+        for lead, share in zip(leads, split.shares):
+            values.shares({lead: share})
+        if split.timeout <= 0 or (split.kind == "tokens" and split.plan is None):
+            raise HookParallelError("A split needs a timeout above zero, and a split of tokens needs a plan.")
+    return dataclasses.replace(
+        placement, rows=tables[0], split=split and dataclasses.replace(split, replicas=(*tables[1:],))
+    )
+
+
+def _checked_rows(rows: tuple[Row, ...]) -> tuple[Row, ...]:
+    by_module: dict[str, Row] = {}
+    for row in rows:
+        if row.module in by_module:
+            raise HookParallelError(f"The placement has two rows for {quoted(row.module)}. Remove one.")
+        compute, store = values.device_name(row.compute), values.device_name(row.store, storage=True)
+        by_module[row.module] = Row(row.module, compute, store, parse_size(row.nbytes), row.block)
+    if "" not in by_module:
+        raise HookParallelError('The placement has no row for the whole model. Add one with "module": "".')
+    return (by_module.pop(""), *by_module.values())

@@ -1,0 +1,84 @@
+"""Checking a whole plan against the machine, before anything moves."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Collection, Iterator
+
+from ...errors import DoesNotFit
+from ...utils.fqn import title
+from ...utils.sizes import readable
+from ..layout import Layout
+from ..machine import Machine
+from ..model_spec import Outline
+from ..plan import Placement
+from ..rows import Note
+from ..values import CPU, DISK
+from .fit import fit
+
+LOW_HEADROOM = 0.03  # of a card's memory
+
+_FEATURES = {  # the compute capability that brought it, its name, the remedy
+    "fp8": ((8, 9), "fp8 matrix units", "Place it on a newer card, or pass widen_fp8=True if its fp8 has no scales."),
+    "fp4": ((10, 0), "fp4 matrix units", "Place it on a newer card, or load it with dequantizing kernels."),
+    "bf16": ((8, 0), "bf16", "Place it on a newer card, or load the model in float16."),
+    "attention": ((8, 0), "flash attention", "Place it on a newer card, or pass safe_attention=True."),
+}
+
+FP8_SINCE, FLASH_SINCE = _FEATURES["fp8"][0], _FEATURES["attention"][0]
+
+
+def check_memory(layout: Layout, machine: Machine, lenient: bool) -> Iterator[Note]:
+    for name, nbytes in layout.footprint.items():
+        device = machine[name]
+        if nbytes > device.free:
+            problem = (
+                f"plan puts {readable(nbytes)} on {name}, which has {readable(device.free)} free of "
+                f"{readable(device.memory)}. Give it a smaller share or budget, and the rest to another device"
+            )
+            if not lenient:
+                raise DoesNotFit(f"The {problem}.")
+            yield Note("allocation_suspect", {"spot": name, "reason": f"it cannot be installed, since the {problem}"})
+        elif name not in (CPU, DISK) and device.free - nbytes < LOW_HEADROOM * device.memory:
+            fields = {"device": name, "free": device.free - nbytes, "total": device.memory, "when": "for activations"}
+            yield Note("low_headroom", fields)
+
+
+def check_features(outline: Outline, layout: Layout, machine: Machine, remedied: Collection[str]) -> Iterator[Note]:
+    said = set()
+    for stages in layout.stages:
+        for path, stage in stages.items():
+            capability = machine[stage.device].capability
+            if capability is None:
+                continue
+            needs = {need for unit in stage.units for need in unit.needs}
+            if path in outline.attention and not stage.encloses:
+                needs.add("attention")
+            for need in sorted(needs - set(remedied)):
+                since, feature, remedy = _FEATURES[need.removeprefix("plain ")]
+                if capability < since and (stage.device, feature) not in said:
+                    said.add((stage.device, feature))
+                    fields = {"device": stage.device, "feature": feature, "block": title(path), "remedy": remedy}
+                    yield Note("card_lacks_feature", fields)
+
+
+def within_budgets(outline: Outline, placement: Placement, staged: Collection[tuple[str, str]]) -> Placement:
+    """The placement, fitted again if it has outgrown its budgets, as when a LoRA adds layers or a link is staged."""
+    if not placement.budgets:
+        return placement
+    layout, budgets = Layout(outline, placement, staged), dict(placement.budgets)
+    if all(layout.footprint[name] <= budget for name, budget in budgets.items()):
+        return placement
+    if staged and budgets.get(CPU):
+        staging = layout.staging - Layout(outline, placement).staging
+        if staging > budgets[CPU]:
+            raise DoesNotFit(
+                f"Copies from the donor go through {readable(staging)} of buffers in RAM, but the budget of cpu is "
+                f"{readable(budgets[CPU])}. Raise it."
+            )
+        budgets[CPU] -= staging
+    lanes = [{row.module: row.compute for row in rows} for rows in placement._tables]
+    refitted = fit(outline, lanes, budgets, placement.split)
+    return dataclasses.replace(
+        refitted, budgets=placement.budgets, prediction=placement.prediction, group=placement.group
+    )

@@ -1,0 +1,1 @@
+"""The ways to ask for a placement, one to a file."""

@@ -1,0 +1,66 @@
+"""ParallelAnything's device chains: ``[{"device": "cuda:0", "percentage": 60}, ...]``."""
+
+from __future__ import annotations
+
+import copy
+import numbers
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ...errors import HookParallelError, quoted
+from ...utils.sizes import readable
+from .. import values
+from ..machine import Machine
+from ..model_spec import Outline
+from ..plan import Placement
+from ..rows import Note
+from .base import Request, with_notes
+from .pipeline import Pipeline
+from .replicate import Replicate
+
+
+def chain_shares(chain: Sequence[Any]) -> dict[str, float]:
+    """A device that is listed twice gets the sum."""
+    if not 0 < len(chain) <= values.MAX_DEVICES:
+        raise HookParallelError(f"A device chain needs 1 to {values.MAX_DEVICES} entries. Add a device to it.")
+    summed: dict[str, float] = {}
+    for index, entry in enumerate(chain):
+        percentage: Any = entry.get("percentage") if isinstance(entry, Mapping) and "device" in entry else None
+        if not isinstance(percentage, numbers.Real) or not 0 <= percentage <= 1e9:  # type: ignore[operator]
+            raise HookParallelError(
+                f"Entry {index} of the device chain is {quoted(entry)}. "
+                "Write it like {'device': 'cuda:0', 'percentage': 60}, with a percentage of zero or more."
+            )
+        name = values.device_name(entry["device"])
+        summed[name] = summed.get(name, 0.0) + float(percentage)
+    return {name: share for name, share in values.shares(summed).items() if share}
+
+
+class Chain(Request):
+    """A pipeline at batch 1, and a batch split above it where every device can hold the model."""
+
+    def __init__(self, chain: Sequence[Any], *, per_row: Sequence[str] | None = None, adapt: bool = False) -> None:
+        self.shares = chain_shares(chain)
+        self.batch = 1
+        self._split = Replicate(self.shares, per_row=per_row, adapt=adapt)
+
+    def _with(self, batch: int) -> Chain:
+        changed = copy.copy(self)
+        changed.batch = batch
+        return changed
+
+    def _devices(self) -> list[str]:
+        return list(self.shares)
+
+    def _place(self, outline: Outline, machine: Machine) -> Placement:
+        if self.batch == 1 or len(self.shares) == 1:
+            return Pipeline(self.shares)._place(outline, machine)
+        room = machine.bytes_of(dict.fromkeys(self.shares, values.ALL))
+        short = next((name for name in room if room[name] < outline.nbytes), None)
+        if short is None:
+            return self._split._place(outline, machine)
+        reason = (
+            f"{short} has room for {readable(room[short])} of the model's {readable(outline.nbytes)}, so the chain "
+            "stays a pipeline. Replicate with budgets can stream the overflow"
+        )
+        return with_notes(self._with(1)._place(outline, machine), [Note("batch_not_split", {"reason": reason})])

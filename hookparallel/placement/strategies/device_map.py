@@ -1,0 +1,37 @@
+"""accelerate's device maps."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from ...errors import HookParallelError, quoted
+from ..values import CPU, DISK, device_name
+from .base import Request
+from .rules import Rules
+
+
+def from_device_map(device_map: Mapping[str, object], main_device: object = None) -> Request:
+    """An accelerate device map. As there, ``"cpu"`` and ``"disk"`` only store, and the first GPU computes for them."""
+    if not isinstance(device_map, Mapping) or not device_map:
+        raise HookParallelError(
+            f"A device map gives a device for each module, like {{'': 0}}; got {quoted(device_map)}. "
+            "For 'auto', pass that string to install()."
+        )
+    return _DeviceMap(dict(device_map), main_device)
+
+
+class _DeviceMap(Request):
+    def __init__(self, device_map: dict[str, object], main_device: object) -> None:
+        self._map, self._main = device_map, main_device
+        self._bound(["gpu:0"])  # finds mistakes now
+
+    def _bound(self, cards: list[str]) -> Request:
+        def name(value: object) -> str:
+            if type(value) is not int:
+                return device_name(value, storage=True)
+            return device_name(f"{cards[0].partition(':')[0] if cards else 'cuda'}:{value}")
+
+        names = {path: name(value) for path, value in self._map.items()}
+        first = next((device for device in names.values() if device not in (CPU, DISK)), CPU)
+        main = first if self._main is None else name(self._main)
+        return Rules({path: {"compute": main, "store": at} if at in (CPU, DISK) else at for path, at in names.items()})

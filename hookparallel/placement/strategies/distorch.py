@@ -1,0 +1,173 @@
+"""DisTorch2's allocation strings. They are storage plans: one device computes, and the others only hold weights."""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass
+
+from ...errors import HookParallelError, quoted
+from ...utils.sizes import readable
+from ..layout import stages_of
+from ..machine import Machine
+from ..model_spec import Outline
+from ..plan import Placement
+from ..rows import Note
+from ..solver.fit import inherit, loads_of, table_of
+from ..solver.slicing import Slicer, take
+from ..values import CPU, DISK, device_name
+from .base import Request
+
+MAX_LENGTH = 4096
+
+_GIB = 1 << 30
+
+_NUMBER = r"[0-9]{1,15}(?:\.[0-9]{0,30})?|\.[0-9]{1,30}"
+
+_VALUE = re.compile(rf"({_NUMBER})\s*(%|b|bytes?|([kmgt])(?:i?b|igs?|egs?|(?:ilo|ega|iga|era)bytes?)?)?")
+
+_FORM = "Write entries like 'cuda:0,4gb;cpu,*', 'cuda:0,25%;cpu,75%' or '#cuda:0;4.0;cpu'."
+
+
+@dataclass(frozen=True)
+class _Entry:
+    text: str
+    device: str
+    mode: str  # "bytes", "ratio", "fraction", or "star" for the rest
+    amount: float = 0.0
+
+
+class Allocation(Request):
+    _shown_if_overfull = True  # DisTorch2 never looks at free memory, so its users' strings often are
+
+    def __init__(self, text: str, first_card: str | None = None) -> None:
+        if len(text) > MAX_LENGTH:
+            raise HookParallelError(f"An allocation string has at most {MAX_LENGTH} characters. {_FORM}")
+        self.text = text
+        self._notes: list[Note] = []
+        expert, _, tail = text.strip().lower().partition("#")
+        self._entries = [self._entry(piece.strip()) for piece in expert.split(";") if piece.strip()]
+        self._compute, self._moved = first_card or CPU, 0.0
+        self._donors: list[str] = []
+        self._read_tail(tail.strip())
+        self._check_entries()
+
+    def _refuse(self, spot: str, problem: str) -> HookParallelError:
+        return HookParallelError(f"In the allocation string {quoted(self.text)}, at {quoted(spot)}: {problem}. {_FORM}")
+
+    def _suspect(self, spot: str, reason: str) -> Note:
+        return Note("allocation_suspect", {"spot": quoted(spot), "reason": reason})
+
+    def _device(self, text: str, storage: bool = True) -> str:
+        try:
+            return device_name(text, storage=storage)
+        except HookParallelError:
+            raise self._refuse(text, "this is not a device") from None
+
+    def _entry(self, text: str) -> _Entry:
+        name, *rest = (part.strip() for part in text.split(","))
+        if len(rest) != 1:
+            hint = "decimals take a point, and entries are parted by ';'" if rest else "the comma is missing"
+            raise self._refuse(text, f"an entry is a device, a comma and an amount; {hint}")
+        device, value = self._device(name), rest[0]
+        match = _VALUE.fullmatch(value.strip("* "))
+        if "*" in value and (match or not value.strip("* ")):
+            if match:
+                self._notes.append(self._suspect(text, "the number beside '*' is no cap, and is ignored"))
+            return _Entry(text, device, "star")
+        if not match:
+            raise self._refuse(text, f"{quoted(value)} is not a size, a percentage or a fraction of zero or more")
+        if match[2] in (None, "%"):
+            return _Entry(text, device, "ratio" if match[2] else "fraction", float(match[1]))
+        return _Entry(text, device, "bytes", float(match[1]) * 1024 ** " kmgt".index(match[3] or " "))
+
+    def _read_tail(self, tail: str) -> None:
+        fields = [field.strip() for field in tail.rstrip("; ").split(";")] if tail else []
+        if len(fields) != 3 and not (self._entries and len(fields) < 2):
+            raise self._refuse(f"#{tail}", "after '#' come the compute device, the GiB to move and the donors")
+        if fields:
+            self._compute = self._device(fields[0], storage=False)
+        if self._entries:
+            return
+        match = _VALUE.fullmatch(fields[1])
+        if not match or (match[2] and match[3] != "g"):
+            raise self._refuse(fields[1], "the GiB to move must be a number of zero or more")
+        self._moved = float(match[1]) * _GIB
+        self._donors = list(dict.fromkeys(self._device(name) for name in fields[2].split(",")))
+        if self._compute in self._donors and self._moved:
+            self._donors.remove(self._compute)
+            reason = "it is also the compute device. Name another donor"
+            self._notes.append(Note("donor_idle", {"device": self._compute, "reason": reason}))
+
+    def _check_entries(self) -> None:
+        amounts = [entry for entry in self._entries if entry.mode != "star"]
+        stars = [entry for entry in self._entries if entry.mode == "star"]
+        self._mode = next((entry.mode for entry in amounts if entry.amount), amounts[0].mode if amounts else "bytes")
+        self._star = stars[-1].device if stars else None
+        if len(stars) > 1:
+            self._notes.append(self._suspect(stars[0].text, f"only the last '*' counts, which is {self._star}"))
+        named = set()
+        for entry in self._entries:
+            if entry.device in named:
+                raise self._refuse(entry.text, f"{entry.device} is named twice")
+            named.add(entry.device)
+            if entry.mode not in (self._mode, "star") and entry.amount:
+                raise self._refuse(entry.text, "sizes, percentages and fractions cannot be mixed")
+            if entry.mode == "fraction" and entry.amount > 1:
+                raise self._refuse(entry.text, "a bare number is a fraction of the device, up to 1; add 'gb' or '%'")
+        if self._mode == "ratio" and not stars:
+            if not any(entry.amount for entry in amounts):
+                raise self._refuse(amounts[0].text, "the percentages sum to zero")
+            if len(amounts) == 1 and amounts[0].amount != 100:
+                raise self._refuse(amounts[0].text, "one percentage alone leaves the rest open; add 'cpu,*'")
+
+    def _bound(self, cards: list[str]) -> Allocation:
+        return Allocation(self.text, cards[0] if cards else None)
+
+    def _devices(self) -> list[str]:
+        return [self._compute, *self._donors, *(entry.device for entry in self._entries)]
+
+    def _quotas(self, total: int, machine: Machine) -> tuple[dict[str, float], list[Note]]:
+        """Bytes by device. What no device is given stays on the one that computes."""
+        entries = [entry for entry in self._entries if entry.mode != "star"]
+        rest, left = self._star, float(total)
+        if not self._entries:
+            wanted, left = {name: float(machine[name].memory) for name in self._donors}, min(left, self._moved)
+        elif self._mode == "bytes":
+            wanted, rest = {entry.device: entry.amount for entry in entries}, rest or CPU
+        elif self._mode == "ratio":
+            whole = sum(entry.amount for entry in entries)
+            wanted = {entry.device: total * entry.amount / (max(whole, 100) if rest else whole) for entry in entries}
+        else:
+            entries.sort(key=lambda entry: (entry.device == DISK, entry.device == CPU, entry.device))
+            wanted = {entry.device: entry.amount * machine[entry.device].memory for entry in entries}
+        quotas = {}
+        for name, nbytes in wanted.items():
+            quotas[name] = min(nbytes, left)
+            left -= quotas[name]
+        if rest:
+            quotas[rest] = quotas.get(rest, 0) + left
+        elif left >= 1 and wanted:
+            reason = (
+                f"{readable(left)} are given no place, and stay on {self._compute}. Raise an amount, or add 'cpu,*'"
+            )
+            return quotas, [self._suspect(self.text, reason)]
+        return quotas, []
+
+    def _place(self, outline: Outline, machine: Machine) -> Placement:
+        quotas, notes = self._quotas(outline.nbytes, machine)
+        stores = {name: round(nbytes) for name, nbytes in quotas.items() if name != self._compute and nbytes >= 1}
+        compute = inherit(outline, {"": self._compute})
+        homes: dict[str, str] = {}
+        for load in loads_of(0, compute, stages_of(outline, compute, outline.blocks)) if stores else ():
+            moved, everything = sum(stores.values()), load.blocks + load.others
+            tries = (Slicer(groups, 0).free(0, moved) for groups in (load.blocks, everything))
+            slices = next((found for found in tries if found is not None), everything)
+            for name, quota in stores.items():
+                last = name == next(reversed(stores)) and (self._mode != "fraction" or name == self._star)
+                taken, slices = take(slices, outline.nbytes if last else quota, lambda u: u.streamed_bytes, whole=True)
+                homes.update({unit.path: name for unit in taken})
+        asked = [*(self._donors if self._moved else ()), *(entry.device for entry in self._entries if entry.amount)]
+        reason = "the devices before it take all that is moved, or no layer fits its amount"
+        idle = [name for name in asked if name not in (self._compute, CPU, DISK, *homes.values())]
+        notes += [Note("donor_idle", {"device": name, "reason": reason}) for name in idle]
+        return Placement(table_of(outline, compute, homes, outline.blocks), notes=(*self._notes, *notes))

@@ -1,0 +1,55 @@
+"""One device computes, and the others hold weights."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Mapping
+from typing import Any
+
+from ...utils.sizes import readable
+from .. import values
+from ..machine import Machine
+from ..model_spec import Outline
+from ..plan import Placement
+from ..rows import Note
+from ..solver.fit import fit
+from ..values import CPU, DISK
+from .base import Budgets, Request, with_notes
+
+
+def _idle_stores(placement: Placement, asked: Mapping[str, object]) -> list[Note]:
+    used = placement.devices
+    return [
+        Note("donor_idle", {"device": name, "reason": _why_idle(budget)})
+        for name, budget in placement.budgets
+        if name not in (*used, CPU, DISK) and name in asked
+    ]
+
+
+def _why_idle(budget: int) -> str:
+    return (
+        f"the budgets before it hold the whole model, or no layer fits its {readable(budget)}. "
+        "Lower an earlier budget to use it"
+    )
+
+
+class Offload(Request):
+    """One device computes. Weights fill the budgets in order, and are streamed in ahead of use."""
+
+    def __init__(self, compute: Any, budgets: Budgets) -> None:
+        self.compute = values.device_name(compute)
+        self.budgets = values.budgets(budgets)
+
+    def _devices(self) -> list[str]:
+        return [self.compute, *self.budgets]
+
+    def _place(self, outline: Outline, machine: Machine) -> Placement:
+        budgets = machine.bytes_of(self.budgets)
+        earlier = itertools.takewhile(lambda name: name != self.compute, budgets)
+        ahead = sum(budgets[name] for name in earlier)
+        if ahead < outline.nbytes:
+            # Padding takes some of those budgets, and the last layer may overshoot.
+            ahead -= sum(unit.packed_bytes - unit.streamed_bytes for unit in outline.units.values())
+            ahead -= max((unit.packed_bytes for unit in outline.units.values()), default=0)
+        placement = fit(outline, [{"": self.compute}], budgets, ahead=max(ahead, 0))
+        return with_notes(placement, _idle_stores(placement, self.budgets))

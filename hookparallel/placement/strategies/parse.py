@@ -1,0 +1,64 @@
+"""From anything that may be given as a placement to a strategy."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import re
+from collections.abc import Mapping
+
+from ...errors import HookParallelError, quoted
+from ...utils.text import read_file
+from ..machine import Machine
+from ..model_spec import Outline
+from ..plan import Placement, checked
+from .auto import Auto
+from .base import Request
+from .chain import Chain
+from .distorch import Allocation
+from .rules import Rules
+
+
+class Table(Request):
+    """A finished placement, to be checked against the model."""
+
+    def __init__(self, placement: Placement) -> None:
+        self.placement = placement
+
+    def _devices(self) -> list[str]:
+        return self.placement.devices
+
+    def _place(self, outline: Outline, machine: Machine) -> Placement:
+        for row in itertools.chain(*self.placement._tables):
+            if row.module not in outline.children:
+                raise HookParallelError(
+                    f"The placement has a row for {quoted(row.module)}, and the model has no such module. "
+                    "It was made for another model; plan again, or correct the row."
+                )
+        if self.placement.split and self.placement.split.plan:
+            self.placement.split.plan.check(outline)
+        return self.placement
+
+
+def as_request(placement: object) -> Request:
+    if isinstance(placement, Request):
+        return placement
+    if isinstance(placement, Placement):
+        return Table(checked(placement))
+    if isinstance(placement, Mapping):
+        return Rules(placement)
+    if isinstance(placement, (list, tuple)):
+        return Chain(placement)
+    if isinstance(placement, os.PathLike):
+        return Table(Placement.from_json(read_file(placement)))
+    if isinstance(placement, str) or type(placement).__name__ == "device":
+        text = str(placement).strip()
+        if text.lower() == "auto":
+            return Auto()
+        if text.lower().endswith(".json"):
+            return Table(Placement.from_json(read_file(text)))
+        return Rules({"": text}) if re.fullmatch(r"[A-Za-z_]{1,31}(:[0-9]{1,3})?", text) else Allocation(text)
+    raise HookParallelError(
+        f"{quoted(placement)} is not a placement. Give 'auto', a dict of rules, hp.Pipeline, hp.Offload, hp.Replicate, "
+        "hp.SequenceParallel, an allocation string, a device chain or the path of a saved placement."
+    )

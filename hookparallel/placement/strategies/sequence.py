@@ -1,0 +1,70 @@
+"""A replica on each device, for a split of the tokens."""
+
+from __future__ import annotations
+
+import dataclasses
+from typing import Any
+
+from ...errors import HookParallelError, quoted
+from .. import token_plans, values
+from ..machine import Machine
+from ..model_spec import Outline
+from ..plan import Placement
+from ..rows import Split
+from ..token_plans import TokenPlan
+from .base import Budgets, Request, overflow_budgets
+from .replicate import rank_shares, replicate
+
+
+class SequenceParallel(Request):
+    """One sample's tokens are split: over ``shares`` in this process, or over the ranks of a process ``group``.
+
+    With a group, ``shares`` may list a number for each rank, and ``device`` is this rank's (by default the current
+    one). ``overlap`` runs the exchanges beside the projections and the attention. A lane that waits ``timeout``
+    seconds for another ends the call with an error.
+    """
+
+    def __init__(
+        self,
+        shares: Any = None,
+        *,
+        group: Any = None,
+        device: Any = None,
+        budgets: Budgets | None = None,
+        plan: TokenPlan | None = None,
+        overlap: bool = True,
+        timeout: float = 60.0,
+    ) -> None:
+        if group is None:
+            self.shares = rank_shares(shares)
+        else:
+            self.ranks = _group_shares(shares, group.size())
+            self.shares = {values.device_name(device): 1.0} if device is not None else {}
+        if not (isinstance(timeout, (int, float)) and 0 < timeout < 1e6):
+            raise HookParallelError(f"The timeout is {quoted(timeout)}. Give seconds, above zero and below a million.")
+        self.group, self.plan, self.overlap, self.timeout = group, plan, overlap, timeout
+        self.budgets = budgets and values.budgets(budgets)
+
+    def _devices(self) -> list[str]:
+        return [*self.shares, *overflow_budgets(self.budgets, self.shares)]
+
+    def _place(self, outline: Outline, machine: Machine) -> Placement:
+        plan = self.plan or token_plans.require(outline.classes)
+        plan.check(outline)
+        budgets = machine.bytes_of(overflow_budgets(self.budgets, self.shares))
+        split = Split("tokens", (), overlap=self.overlap, plan=plan, timeout=float(self.timeout))
+        placement = replicate(outline, machine, self.shares, budgets, split)
+        if self.group is None:
+            return placement
+        return dataclasses.replace(placement, split=dataclasses.replace(split, shares=self.ranks), group=self.group)
+
+
+def _group_shares(shares: Any, world: int) -> tuple[float, ...]:
+    given = [1] * world if shares is None else shares
+    if (
+        not isinstance(given, (list, tuple))
+        or len(given) != world
+        or not all(isinstance(share, (int, float)) and 0 < share < 1e9 for share in given)
+    ):
+        raise HookParallelError(f"With a group, shares list one positive number for each of its {world} ranks.")
+    return tuple(map(float, given))

@@ -1,0 +1,21 @@
+"""Fully qualified names: a module's dotted path from the root, which is the empty string."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+
+def parent(path: str) -> str:
+    return path.rpartition(".")[0]
+
+
+def lineage(path: str) -> Iterator[str]:
+    """The path, then each ancestor up to the root."""
+    while path:
+        yield path
+        path = parent(path)
+    yield ""
+
+
+def title(path: str) -> str:
+    return path or "the model"

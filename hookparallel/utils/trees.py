@@ -1,0 +1,238 @@
+"""Finding and replacing the tensors in nested tuples, lists, dicts, dataclasses and other objects."""
+
+from __future__ import annotations
+
+import argparse
+import copy
+import copyreg
+import enum
+import functools
+import sys
+import types
+from collections import UserDict, UserList, deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.nn.attention.flex_attention import BlockMask
+
+from ..errors import HookParallelError
+
+MAX_DEPTH = 64
+
+Path = tuple[Any, ...]
+
+Swaps = list[tuple[Any, Any, Any]]  # (container, original, stand-in)
+
+
+class Kind(enum.Enum):
+    OPAQUE, TENSOR, TUPLE, LIST, DICT, OBJECT = range(6)
+
+
+OPAQUE, TENSOR, TUPLE, LIST, DICT, OBJECT = Kind
+
+_MACHINERY = (sys.stdlib_module_names - {"types", "abc"}) | {"torch", "hookparallel"}
+
+# A diffusers pipeline, and ComfyUI's patchers, text encoders, VAEs and ControlNets, move their own tensors.
+_MANAGES_MODELS = ("enable_model_cpu_offload", "patch_model", "encode_from_tokens", "decode_tiled_", "get_control")
+
+_KINDS = ((Tensor, TENSOR), (tuple, TUPLE), ((list, deque, UserList), LIST), ((dict, UserDict), DICT))
+
+
+def _classify(cls: type) -> Kind:
+    if cls.__module__ == "torch" and not issubclass(cls, Tensor):
+        return OPAQUE
+    for bases, kind in _KINDS:
+        if issubclass(cls, bases):
+            return kind
+    if issubclass(cls, (types.SimpleNamespace, argparse.Namespace, Distribution, BlockMask)):
+        return OBJECT
+    if any(hasattr(cls, name) for name in _MANAGES_MODELS):
+        return OPAQUE
+    # Code and libraries' machinery lead to the whole process, not to a call's data.
+    is_machinery = cls.__module__.partition(".")[0] in _MACHINERY or issubclass(
+        cls, (nn.Module, type, enum.Enum, types.ModuleType)
+    )
+    return OBJECT if (cls.__dictoffset__ or _slots(cls)) and not is_machinery else OPAQUE
+
+
+kind_of: Callable[[type], Kind] = functools.lru_cache(maxsize=4096)(_classify)
+
+
+def _slots(cls: type) -> list[str]:
+    return copyreg._slotnames(cls)  # type: ignore[attr-defined]
+
+
+def has_slots(node: Any) -> bool:
+    return bool(_slots(type(node)))
+
+
+def is_flat_container(node: Any) -> bool:
+    """A set or a numpy array: it can be edited, and has no children."""
+    return isinstance(node, (set, getattr(sys.modules.get("numpy"), "ndarray", set)))
+
+
+def flat_value(node: Any) -> Any:
+    return node if isinstance(node, set) else (node.shape, node.tobytes())
+
+
+def children(node: Any) -> list[tuple[Any, Any]]:
+    kind = kind_of(type(node))
+    if kind is DICT:
+        return list(node.items())
+    if kind is TUPLE or kind is LIST:
+        return list(enumerate(node))
+    if kind is not OBJECT:
+        return []
+    fields = [*getattr(node, "__dict__", {}).items()]
+    fields += [(name, getattr(node, name)) for name in _slots(type(node)) if hasattr(node, name)]
+    return fields
+
+
+def holds_a_module(node: Any) -> bool:
+    return kind_of(type(node)) is OBJECT and any(isinstance(child, nn.Module) for _, child in children(node))
+
+
+def get(node: Any, key: Any) -> Any:
+    """A child, or None if it is gone."""
+    if kind_of(type(node)) is OBJECT:
+        return getattr(node, key, None)
+    try:
+        return node[key] if kind_of(type(node)) is not DICT else node.get(key)
+    except (IndexError, TypeError):
+        return None
+
+
+def put(node: Any, key: Any, value: Any) -> None:
+    if kind_of(type(node)) is OBJECT:
+        object.__setattr__(node, key, value)  # frozen dataclasses too
+    else:
+        node[key] = value
+
+
+def get_at(node: Any, path: Path) -> Any:
+    for key in path:
+        node = None if node is None else get(node, key)
+    return node
+
+
+def put_at(node: Any, path: Path, value: Any, swaps: Swaps | None = None) -> Any:
+    """Replace a descendant in place. Tuples on the way are remade, so the result is the node to use."""
+    child = get(node, path[0])
+    if len(path) > 1 and (value := put_at(child, path[1:], value, swaps)) is child:
+        return node
+    if isinstance(node, tuple):
+        return remade(node, {path[0]: value})
+    if swaps is not None:
+        swaps.append((node, child, value))
+    put(node, path[0], value)
+    return node
+
+
+def unswap(swaps: Swaps) -> None:
+    """Put back what was swapped out, wherever in its container the stand-in is now."""
+    while swaps:
+        node, original, stand_in = swaps[-1]
+        for key, child in children(node):
+            if child is stand_in:
+                put(node, key, original)
+        swaps.pop()
+
+
+def tuple_like(node: Any, items: list[Any]) -> Any:
+    return node._make(items) if hasattr(node, "_make") else type(node)(items)
+
+
+def remade(node: Any, values: dict[Any, Any]) -> Any:
+    """A shallow copy with some children replaced."""
+    if kind_of(type(node)) is TUPLE:
+        return tuple_like(node, [values.get(index, item) for index, item in enumerate(node)])
+    if kind_of(type(node)) is OBJECT and type(node).__new__ is object.__new__:
+        duplicate = object.__new__(type(node))  # copy.copy trips over a __getattr__ that answers any name
+        values = {**dict(children(node)), **values}
+    else:
+        duplicate = copy.copy(node)
+    for key, value in values.items():
+        put(duplicate, key, value)
+    return duplicate
+
+
+def check_depth(depth: int) -> None:
+    if depth > MAX_DEPTH:
+        raise HookParallelError(f"A value is nested more than {MAX_DEPTH} levels deep. Pass a flatter structure.")
+
+
+def walk(node: Any, path: Path = (), seen: set[int] | None = None) -> Iterator[tuple[Path, Any]]:
+    """Every node with its path, parents first. A mutable container that is met again is not entered again."""
+    yield path, node
+    kind = kind_of(type(node))
+    seen = set() if seen is None else seen
+    if kind is OPAQUE or kind is TENSOR or id(node) in seen:
+        return
+    check_depth(len(path))
+    if kind is not TUPLE:
+        seen.add(id(node))
+    for key, child in children(node):
+        yield from walk(child, (*path, key), seen)
+
+
+def tensors(node: Any) -> list[Tensor]:
+    """Those that ``walk`` finds. Hooks call this for every block, so it builds no paths."""
+    return [node] if isinstance(node, Tensor) else _collect([node], [], set(), 0)
+
+
+def _collect(nodes: Iterable[Any], found: list[Tensor], seen: set[int], depth: int) -> list[Tensor]:
+    for node in nodes:
+        kind = kind_of(type(node))
+        if kind is TENSOR:
+            found.append(node)
+        elif kind is not OPAQUE and id(node) not in seen:
+            check_depth(depth)
+            if kind is not TUPLE:
+                seen.add(id(node))
+            _collect(node if kind is TUPLE else [child for _, child in children(node)], found, seen, depth + 1)
+    return found
+
+
+def rebuild(node: Any, replace: Callable[[Path, Any], Any], *, fresh: bool = False) -> Any:
+    """Replace nodes, leaving the original structure as it is.
+
+    ``replace`` sees each node, and returns the same one to have it entered. Only containers that change are copied,
+    or with ``fresh`` all of them, so that the result can be written into.
+    """
+    return _rebuild(node, (), replace, fresh, {})
+
+
+def _rebuild(node: Any, path: Path, replace: Callable[[Path, Any], Any], fresh: bool, done: dict[int, Any]) -> Any:
+    # Not a closure: one that calls itself is a cycle, and would keep activations alive until the next collection.
+    replacement, kind = replace(path, node), kind_of(type(node))
+    if replacement is not node or kind is OPAQUE or kind is TENSOR:
+        return replacement
+    if id(node) not in done:
+        check_depth(len(path))
+        done[id(node)] = node
+        fields = children(node)
+        changed = {
+            key: new for key, old in fields if (new := _rebuild(old, (*path, key), replace, fresh, done)) is not old
+        }
+        if changed or (fresh and kind is not TUPLE):
+            done[id(node)] = remade(node, changed)
+    return done[id(node)]
+
+
+def vars_of(node: Any) -> dict[str, Any]:
+    return getattr(node, "__dict__", {})
+
+
+def map_tensors(node: Any, function: Callable[[Tensor], Any], *, fresh: bool = False) -> Any:
+    return rebuild(node, lambda _, found: function(found) if isinstance(found, Tensor) else found, fresh=fresh)
+
+
+def dotted(path: Path) -> str:
+    return ".".join(map(str, path))
+
+
+def is_below(path: Path, cuts: Iterable[Path]) -> bool:
+    """Whether it is one of the cuts, or inside one."""
+    return any(path[: len(cut)] == cut for cut in cuts)

@@ -1,1 +1,0 @@
-"""A weight and its scales as one unit; where units rest; checkpoints."""
