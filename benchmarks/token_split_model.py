@@ -3,7 +3,7 @@
 import torch
 
 from benchmarks import common
-from hookparallel.model.index import Inventory
+from hookparallel.model.index import TensorIndex
 from hookparallel.placement.machine import described
 from hookparallel.placement.solver.cost_model import Costs, Workload
 
@@ -18,12 +18,12 @@ def speed_up(outline, count, link, tokens):
     card = {"memory": "80GB", "flops": FLOPS, "peers": dict.fromkeys(team, link * 1e9)}
     machine = described({**dict.fromkeys(team, card), "cpu": {"memory": "64GB"}})
     costs = Costs(outline, machine, dict.fromkeys(team, 80 * 10**9), Workload(tokens=tokens))
-    return next(costs.strategies(False)).seconds / costs.token_split(team).seconds
+    return next(costs.candidates(False)).seconds / costs.token_split(team).seconds
 
 
 def main():
     with torch.device("meta"):
-        outline = Inventory(common.flux(common.FULL_SIZE).bfloat16()).outline(lambda leaf: False)
+        outline = TensorIndex(common.flux(common.FULL_SIZE).bfloat16()).spec(lambda leaf: False)
     rows = [
         (name, link, f"{tokens:,}", *(f"{speed_up(outline, count, link, tokens):.1f}" for count in CARDS))
         for name, link in LINKS.items()

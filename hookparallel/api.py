@@ -16,7 +16,7 @@ from .checkpoint.safetensors import Checkpoint
 from .devices import backend
 from .devices.backend import OutOfMemory
 from .devices.trace import recording
-from .devices.transfer import Links
+from .devices.transfer import TransferEngine
 from .engine import report
 from .engine.director import Director
 from .engine.placer import Placer, refuse_shared_weights
@@ -34,9 +34,9 @@ from .events import Event, Events
 from .hooks.base import owner_of
 from .hooks.context import Context, Options
 from .memory.origins import Origins
-from .memory.pinned import Pins
-from .memory.store import Residence
-from .model.index import Inventory
+from .memory.pinned import PinnedPool
+from .memory.store import WeightStore
+from .model.index import TensorIndex
 from .placement import values
 from .placement.machine import described
 from .placement.plan import Placement
@@ -73,9 +73,9 @@ class Installation:
             return
         self._director.gate.require_idle("refreshed")
         runtime = self._director.catch_up(refuse_split_units=False)
-        self._director.context.residence.find_edits()
-        for lane in runtime.lanes:
-            lane.copies.freshen(force=True)
+        self._director.context.weight_store.find_edits()
+        for executor in runtime.executors:
+            executor.copies.freshen(force=True)
 
     def recover(self) -> None:
         """Clean up after a call that was interrupted, which the next call would otherwise do."""
@@ -140,42 +140,42 @@ def install_with(
 ) -> Installation:
     model = require_module(model)
     old = _director_of(model, "placed again")
-    inventory = old.placer.inventory() if old else Inventory(model)
-    _refuse_overlap(inventory, old)
-    refuse_shared_weights(inventory)
-    refuse_other_offloaders(inventory)
-    links, pins = Links(events), Pins(_pin_cap(pin), events)
-    residence = Residence(Origins(inventory), links, pins, events)
-    director = Director(Placer(model, Context(None, events, links, residence, options)))
+    tensor_index = old.placer.tensor_index() if old else TensorIndex(model)
+    _refuse_overlap(tensor_index, old)
+    refuse_shared_weights(tensor_index)
+    refuse_other_offloaders(tensor_index)
+    transfers, pinned_pool = TransferEngine(events), PinnedPool(_pin_cap(pin), events)
+    weight_store = WeightStore(Origins(tensor_index), transfers, pinned_pool, events)
+    director = Director(Placer(model, Context(None, events, transfers, weight_store, options)))
     installation = director.context.owner = Installation(director, extras)
     if old:
-        residence.continue_from(old.context.residence)
+        weight_store.continue_from(old.context.weight_store)
         director.placer.checkpoint = old.placer.checkpoint
 
-    planner = Planner(events, links, options, pins.cap > 0)
-    request = planner.request(placement)
-    held = (old or director).placer.held(inventory)
+    planner = Planner(events, transfers, options, pinned_pool.cap > 0)
+    strategy = planner.strategy(placement)
+    held = (old or director).placer.held(tensor_index)
     checkpoint = None if weights is None else Checkpoint(weights)
-    loading = match_keys(inventory, checkpoint, prefix, events) if checkpoint else {}
+    loading = match_keys(tensor_index, checkpoint, prefix, events) if checkpoint else {}
     adopt_dtypes(loading)
     source = checkpoint or director.placer.checkpoint
-    table = planner.plan(request, inventory, director.placer.outline(inventory, loading), held, source)
-    require_sources(inventory, table, loading, source is not None)
-    inventory.release()
-    del inventory, loading  # they would keep each weight's old memory alive while it moves
+    table = planner.plan(strategy, tensor_index, director.placer.spec(tensor_index, loading), held, source)
+    require_sources(tensor_index, table, loading, source is not None)
+    tensor_index.release()
+    del tensor_index, loading  # they would keep each weight's old memory alive while it moves
 
-    director.adopt(request, planner)
+    director.adopt(strategy, planner)
     with _undoing(director, old):
         if old:
             old.placer.stop()
             old.unhook()
-            old.context.residence.forget()
+            old.context.weight_store.forget()
         if checkpoint:
             director.load(table, checkpoint, prefix)
         else:
             director.place(table)
         blocks = sum(row.block for row in table.rows)
-        events.emit("installed", mode=director.placement.mode, blocks=blocks, nbytes=links.moved.total())
+        events.emit("installed", mode=director.placement.mode, blocks=blocks, nbytes=transfers.moved.total())
     if old:
         old.context.owner = None
         backend.release_caches()
@@ -191,7 +191,7 @@ def _undoing(director: Director, old: Director | None) -> Iterator[None]:
         director.unhook()
         director.placer.unload()
         if old:
-            old.context.residence.continue_from(director.context.residence)
+            old.context.weight_store.continue_from(director.context.weight_store)
             old.place(old.placement)
         else:
             director.placer.restore(None)
@@ -240,15 +240,15 @@ def plan(
     """
     model = require_module(model)
     events = Events(on_event, strict)
-    planner = Planner(events, Links(events), Options(), True, None if machine is None else described(machine))
+    planner = Planner(events, TransferEngine(events), Options(), True, None if machine is None else described(machine))
     if installation := installation_of(model):
         placer = installation._director.placer
-        inventory = placer.context.residence.inventory(model)
-        outline, held = placer.outline(inventory), placer.held(inventory)
+        tensor_index = placer.context.weight_store.tensor_index(model)
+        spec, held = placer.spec(tensor_index), placer.held(tensor_index)
     else:
-        inventory = Inventory(model)
-        outline, held = inventory.outline(lambda leaf: leaf.tensor.is_meta), held_bytes(inventory)
-    return planner.plan(planner.request(placement), inventory, outline, held, None, only_shown=True)
+        tensor_index = TensorIndex(model)
+        spec, held = tensor_index.spec(lambda region: region.tensor.is_meta), held_bytes(tensor_index)
+    return planner.plan(planner.strategy(placement), tensor_index, spec, held, None, only_shown=True)
 
 
 def _director_of(model: nn.Module, action: str) -> Director | None:
@@ -265,8 +265,8 @@ def _director_of(model: nn.Module, action: str) -> Director | None:
     return director
 
 
-def _refuse_overlap(inventory: Inventory, own: Director | None) -> None:
-    for path, module in inventory.modules.items():
+def _refuse_overlap(tensor_index: TensorIndex, own: Director | None) -> None:
+    for path, module in tensor_index.modules.items():
         if owner_of(module) not in (None, own and own.context):
             raise HookParallelError(
                 f"{quoted(path)} already has a placement of its own. Call hp.uninstall on it first."

@@ -10,38 +10,40 @@ from collections.abc import Iterable, Iterator
 from ..errors import HookParallelError, quoted
 from ..events import Events
 from ..model import formats
-from ..model.index import Inventory, Leaf, Slot
-from .safetensors import Checkpoint, Extent
+from ..model.index import Region, Slot, TensorIndex
+from .safetensors import Checkpoint, TensorInfo
 
 
-def match_keys(inventory: Inventory, checkpoint: Checkpoint, prefix: str | None, events: Events) -> dict[Leaf, Extent]:
+def match_keys(
+    tensor_index: TensorIndex, checkpoint: Checkpoint, prefix: str | None, events: Events
+) -> dict[Region, TensorInfo]:
     """Where each leaf's bytes are. A tied weight needs only one of its names."""
-    names: dict[Leaf, list[str]] = {leaf: [] for leaf in inventory.leaves}
+    names: dict[Region, list[str]] = {region: [] for region in tensor_index.regions}
     required, known = set(), set()
-    for slots in inventory.slots.values():
+    for slots in tensor_index.slots.values():
         for slot in slots:
             saved = slot.kind != "attribute" and slot.name not in slot.module._non_persistent_buffers_set
-            for leaf, keys in zip(slot.weight.leaves, _keys(slot)):
+            for region, keys in zip(slot.weight.regions, _keys(slot)):
                 known.update(keys)
                 if slot.weight.window is None:
-                    names[leaf] += keys
-                if leaf.tensor.is_meta or (
-                    saved and (leaf is slot.weight.leaves[0] or formats.is_wrapper(slot.weight.value))
+                    names[region] += keys
+                if region.tensor.is_meta or (
+                    saved and (region is slot.weight.regions[0] or formats.is_wrapper(slot.weight.value))
                 ):
-                    required.add(leaf)
-    if unnamed := next((leaf for leaf in required if not names[leaf]), None):
+                    required.add(region)
+    if unnamed := next((region for region in required if not names[region]), None):
         raise _overlap_error(unnamed)
     prefix = _find_prefix(known, checkpoint) if prefix is None else prefix and prefix.rstrip(".") + "."
-    extents = {key.removeprefix(prefix): found for key, found in checkpoint.extents.items() if key.startswith(prefix)}
+    infos = {key.removeprefix(prefix): found for key, found in checkpoint.infos.items() if key.startswith(prefix)}
     where = quoted(str(checkpoint.path))
 
-    matched = {leaf: extents[key] for leaf, keys in names.items() for key in reversed(keys) if key in extents}
-    if missing := [prefix + keys[0] for leaf, keys in names.items() if leaf in required and leaf not in matched]:
+    matched = {region: infos[key] for region, keys in names.items() for key in reversed(keys) if key in infos}
+    if missing := [prefix + keys[0] for region, keys in names.items() if region in required and region not in matched]:
         raise HookParallelError(
             f"{where} lacks {_some(missing)}. Check that it is this model's checkpoint, or pass prefix=. "
             "A buffer that is never saved must not be on meta: build the model with accelerate.init_empty_weights()."
         )
-    if surplus := [prefix + key for key in extents if key not in known and not _is_ignored(key, inventory)]:
+    if surplus := [prefix + key for key in infos if key not in known and not _is_ignored(key, tensor_index)]:
         raise HookParallelError(
             f"{where} has {_some(surplus)}, which the model lacks. Check that it is this model's checkpoint, and that "
             "quantized layers were built with their scales."
@@ -49,17 +51,17 @@ def match_keys(inventory: Inventory, checkpoint: Checkpoint, prefix: str | None,
     return _checked(matched, where, events)
 
 
-def _overlap_error(leaf: Leaf) -> HookParallelError:
-    names = _some([weight.slots[0].full_name for weight in leaf.weights])
+def _overlap_error(region: Region) -> HookParallelError:
+    names = _some([weight.slots[0].full_name for weight in region.weights])
     return HookParallelError(
         f"{names} share memory, and the checkpoint has no tensor that covers it in the model's dtype. "
         "Load the weights with load_state_dict, then install without weights=."
     )
 
 
-def _is_ignored(key: str, inventory: Inventory) -> bool:
+def _is_ignored(key: str, tensor_index: TensorIndex) -> bool:
     """transformers' models list the keys that only their older checkpoints have."""
-    patterns = getattr(inventory.modules[""], "_keys_to_ignore_on_load_unexpected", None) or ()
+    patterns = getattr(tensor_index.modules[""], "_keys_to_ignore_on_load_unexpected", None) or ()
     # ComfyUI's marker describes a layer's format, which a quantized weight in the model already knows.
     return key.endswith(".comfy_quant") or any(re.search(pattern, key) for pattern in patterns)
 
@@ -72,14 +74,14 @@ def _keys(slot: Slot) -> Iterator[list[str]]:
     """The names that each of a weight's tensors may have in a file."""
     key, value = slot.full_name, slot.weight.value
     own = value.state_dict(key) if formats.is_wrapper(value) and hasattr(type(value), "state_dict") else {}
-    for inner, carrier in formats.named_carriers(value):
-        saved_as = [name for name, tensor in own.items() if tensor.untyped_storage() is carrier.untyped_storage()]
+    for inner, inner_tensor in formats.named_inner_tensors(value):
+        saved_as = [name for name, tensor in own.items() if tensor.untyped_storage() is inner_tensor.untyped_storage()]
         torchao = f"{slot.owner}._{slot.name}_{inner}".lstrip(".")
         yield [*saved_as, f"{key}.{inner}", torchao] if inner else [key]
 
 
 def _find_prefix(known: set[str], checkpoint: Checkpoint) -> str:
-    votes = Counter(key[:start] for key in checkpoint.extents for start in _starts(key) if key[start:] in known)
+    votes = Counter(key[:start] for key in checkpoint.infos for start in _starts(key) if key[start:] in known)
     best = [prefix for prefix, count in votes.most_common(2) if count == max(votes.values())]
     if len(best) > 1 and votes[""] < votes[best[0]]:
         raise HookParallelError(
@@ -93,26 +95,26 @@ def _starts(key: str) -> Iterable[int]:
     return [0, *(index + 1 for index, character in enumerate(key[:200]) if character == ".")]
 
 
-def _checked(matched: dict[Leaf, Extent], where: str, events: Events) -> dict[Leaf, Extent]:
+def _checked(matched: dict[Region, TensorInfo], where: str, events: Events) -> dict[Region, TensorInfo]:
     differing = []
-    for leaf, extent in matched.items():
-        shape, dtype = tuple(leaf.tensor.shape), leaf.tensor.dtype
-        if shape != extent.shape:
+    for region, info in matched.items():
+        shape, dtype = tuple(region.tensor.shape), region.tensor.dtype
+        if shape != info.shape:
             raise HookParallelError(
-                f"{quoted(extent.key)} has the shape {extent.shape} in {where}, and the model needs {shape}. "
+                f"{quoted(info.key)} has the shape {info.shape} in {where}, and the model needs {shape}. "
                 "Check the model's configuration."
             )
-        if dtype == extent.dtype:
+        if dtype == info.dtype:
             continue
-        if any(weight.window for weight in leaf.weights):
-            raise _overlap_error(leaf)
-        if dtype.is_floating_point and extent.dtype.is_floating_point and formats.is_plain(leaf.weights[0].value):
-            differing.append((extent, dtype))
-        elif dtype.itemsize == extent.dtype.itemsize == 1 and not extent.dtype.is_signed:
-            matched[leaf] = dataclasses.replace(extent, dtype=dtype)  # fp8 scales are often saved as their bytes
+        if any(weight.window for weight in region.weights):
+            raise _overlap_error(region)
+        if dtype.is_floating_point and info.dtype.is_floating_point and formats.is_plain(region.weights[0].value):
+            differing.append((info, dtype))
+        elif dtype.itemsize == info.dtype.itemsize == 1 and not info.dtype.is_signed:
+            matched[region] = dataclasses.replace(info, dtype=dtype)  # fp8 scales are often saved as their bytes
         else:
             raise HookParallelError(
-                f"{quoted(extent.key)} is {extent.dtype} in {where}, and the model needs {dtype}. "
+                f"{quoted(info.key)} is {info.dtype} in {where}, and the model needs {dtype}. "
                 "Build the layer in the checkpoint's format."
             )
     if differing:

@@ -49,7 +49,7 @@ def _identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ino
 
 
-class Shard:
+class CheckpointFile:
     """One open file."""
 
     def __init__(self, path: Path, readers: int) -> None:
@@ -66,20 +66,20 @@ class Shard:
             self._idle.put(handles.enter_context(path.open("rb", buffering=0)))
         self.check()  # all the handles are of one file
 
-    def extents(self) -> dict[str, Extent]:
+    def infos(self) -> dict[str, TensorInfo]:
         """The format allows no gaps, so offsets follow from the order and sizes that safetensors has validated."""
         with safetensors.safe_open(self.path, framework="pt", backend="pread") as header:
             slices = {key: header.get_slice(key) for key in header.offset_keys()}
             described = {key: (found.get_dtype(), found.get_shape()) for key, found in slices.items()}
-        extents, end = {}, self._opened.st_size
+        infos, end = {}, self._opened.st_size
         for key, (name, shape) in reversed(described.items()):
             if name not in _DTYPES:
                 raise HookParallelError(f"{quoted(key)} has the dtype {name}, which torch lacks. Convert the file.")
             if name == "F4":
                 shape[-1] //= 2  # torch counts pairs
             end -= math.prod(shape) * _DTYPES[name].itemsize
-            extents[key] = Extent(self, key, end, tuple(shape), _DTYPES[name])
-        return dict(reversed(extents.items()))
+            infos[key] = TensorInfo(self, key, end, tuple(shape), _DTYPES[name])
+        return dict(reversed(infos.items()))
 
     def is_intact(self) -> bool:
         """Whether the file that was opened, wherever it is now, is as it was."""
@@ -164,8 +164,8 @@ class Shard:
 
 
 @dataclass(frozen=True)
-class Extent:
-    shard: Shard
+class TensorInfo:
+    file: CheckpointFile
     key: str
     offset: int
     shape: tuple[int, ...]
@@ -192,38 +192,38 @@ class Checkpoint:
                 f"weights= takes the path of a safetensors file, index or folder; got {quoted(source)}."
             )
         self.path = Path(source).expanduser()
-        self.extents: dict[str, Extent] = {}
-        self.shards: list[Shard] = []
+        self.infos: dict[str, TensorInfo] = {}
+        self.files: list[CheckpointFile] = []
         paths = _shard_paths(self.path)
         readers = max(1, min(_MOST_READERS, os.cpu_count() or 1, _MOST_HANDLES // len(paths)))
         for path in paths:
             try:
-                self.shards.append(shard := Shard(path, readers))
-                found = shard.extents()
+                self.files.append(file := CheckpointFile(path, readers))
+                found = file.infos()
             except (OSError, ValueError, safetensors.SafetensorError) as error:
                 raise HookParallelError(
                     f"Cannot read {quoted(str(path))} as safetensors: {error}. "
                     "It is missing, truncated, corrupt or in another format; check the path, or download it again."
                 ) from None
-            if twice := found.keys() & self.extents.keys():
+            if twice := found.keys() & self.infos.keys():
                 raise HookParallelError(
-                    f"{quoted(min(twice))} is in both {quoted(self.extents[min(twice)].shard.path.name)} and "
+                    f"{quoted(min(twice))} is in both {quoted(self.infos[min(twice)].file.path.name)} and "
                     f"{quoted(path.name)}. Name one file or index, not the folder."
                 )
-            self.extents.update(found)
+            self.infos.update(found)
 
     def close(self) -> None:
-        for shard in self.shards:
-            shard.close()
+        for file in self.files:
+            file.close()
 
 
 def _shard_paths(path: Path) -> list[Path]:
     if os.path.isdir(path):
-        indexes, shards = (sorted(path.glob(f"[!.]*.safetensors{end}")) for end in (".index*.json", ""))
-        if len(indexes) > 1 or not shards:
-            found = "several indexes" if shards else "no .safetensors file"
+        indexes, files = (sorted(path.glob(f"[!.]*.safetensors{end}")) for end in (".index*.json", ""))
+        if len(indexes) > 1 or not files:
+            found = "several indexes" if files else "no .safetensors file"
             raise HookParallelError(f"The folder {quoted(str(path))} has {found}. Name the file or index to load.")
-        return _shard_paths(indexes[0]) if indexes else shards
+        return _shard_paths(indexes[0]) if indexes else files
     if path.suffix.lower() != ".json":
         return [path]
     index = parse_json(read_file(path), f"The index {quoted(str(path))}")

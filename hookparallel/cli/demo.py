@@ -5,7 +5,7 @@ from __future__ import annotations
 from pathlib import Path
 
 from ..devices import backend
-from ..placement.strategies.base import Request
+from ..placement.strategies.base import Strategy
 from ..placement.strategies.offload import Offload
 from ..placement.strategies.pipeline import Pipeline
 from ..placement.values import CPU, DISK
@@ -16,17 +16,17 @@ from .result import Result
 
 def run(timeline: Path | None) -> Result:
     cards, total = backend.accelerators(), sample.weight_bytes()
-    lead, budget = cards[0] if cards else CPU, total // 3
-    request: Request
+    primary, budget = cards[0] if cards else CPU, total // 3
+    strategy: Strategy
     if len(cards) > 1:
-        request, how = Pipeline(dict.fromkeys(cards[:4], 1)), f"as a pipeline over {', '.join(cards[:4])}"
+        strategy, how = Pipeline(dict.fromkeys(cards[:4], 1)), f"as a pipeline over {', '.join(cards[:4])}"
     else:
         store = CPU if cards else DISK
-        request, how = (
-            Offload(lead, {lead: budget, store: "*"}),
-            f"with {readable(budget)} on {lead}, streaming from {store}",
+        strategy, how = (
+            Offload(primary, {primary: budget, store: "*"}),
+            f"with {readable(budget)} on {primary}, streaming from {store}",
         )
-    problem, same_bits, report = sample.check(request, lead, from_disk=not cards, timeline=timeline)
+    problem, same_bits, report = sample.check(strategy, primary, from_disk=not cards, timeline=timeline)
     verdict = (
         f"is WRONG: {problem}"
         if problem

@@ -10,7 +10,7 @@ import torch
 
 from .. import __version__
 from ..devices import backend
-from ..devices.transfer import Links
+from ..devices.transfer import TransferEngine
 from ..engine.report import Report
 from ..errors import summary
 from ..events import CATALOGUE, Events
@@ -28,9 +28,9 @@ from .result import Result
 
 def run() -> Result:
     events, cards = Events(), backend.accelerators()
-    links = Links(events)
-    machine = probe.measured(
-        probe.survey(cards, {}), torch.float16 if cards else torch.float32, True, None, links, events
+    transfers = TransferEngine(events)
+    machine = probe.measure_speeds(
+        probe.read_memory(cards, {}), torch.float16 if cards else torch.float32, True, None, transfers, events
     )
     versions = {
         "hookparallel": __version__,
@@ -53,13 +53,14 @@ def run() -> Result:
         {
             "between": [first, second],
             "p2p_advertised": _advertised(torch.device(first), torch.device(second)),
-            "copies_intact": links.is_direct(torch.device(first), torch.device(second)),
+            "copies_intact": transfers.is_direct(torch.device(first), torch.device(second)),
             "bytes_per_second": machine.bandwidth(first, second),
         }
         for first, second in itertools.combinations(cards, 2)
     ]
     tests = {
-        mode: _self_test(request, cards[0] if cards else CPU, "disk" in mode) for mode, request in _modes(cards).items()
+        mode: _self_test(strategy, cards[0] if cards else CPU, "disk" in mode)
+        for mode, strategy in _modes(cards).items()
     }
     data = {"versions": versions, "devices": found, "links": pairs, "self_tests": tests, "warnings": events.problems}
     return Result(_text(data), data, ok=all(outcome == "passed" for outcome in tests.values()))
@@ -73,23 +74,23 @@ def _advertised(first: torch.device, second: torch.device) -> bool | None:
 
 
 def _modes(cards: list[str]) -> dict[str, object]:
-    lead, budget = cards[0] if cards else CPU, sample.weight_bytes() // 3
-    modes: dict[str, object] = {"stream from disk": Offload(lead, {lead: budget, DISK: "*"})}
+    primary, budget = cards[0] if cards else CPU, sample.weight_bytes() // 3
+    modes: dict[str, object] = {"stream from disk": Offload(primary, {primary: budget, DISK: "*"})}
     if cards:
-        modes["stream from RAM"] = Offload(lead, {lead: budget, CPU: "*"})
+        modes["stream from RAM"] = Offload(primary, {primary: budget, CPU: "*"})
     for other in cards[1:] or ([CPU] if cards else []):
-        shares = {lead: 1, other: 1}
+        shares = {primary: 1, other: 1}
         modes[f"pipeline with {other}"] = Pipeline(shares)
         modes[f"batch split with {other}"] = Replicate(shares)
         modes[f"token split with {other}"] = SequenceParallel(shares, plan=sample.TOKEN_PLAN)
         if other != CPU:
-            modes[f"donor {other}"] = Offload(lead, {lead: budget, other: "*"})
+            modes[f"donor {other}"] = Offload(primary, {primary: budget, other: "*"})
     return modes
 
 
-def _self_test(request: object, lead: str, from_disk: bool) -> str:
+def _self_test(strategy: object, primary: str, from_disk: bool) -> str:
     try:
-        problem, _, report = sample.check(request, lead, from_disk)
+        problem, _, report = sample.check(strategy, primary, from_disk)
     except Exception as error:
         return f"FAILED: {summary(error)}"
     problem = problem or _unmet(report)

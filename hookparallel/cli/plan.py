@@ -7,12 +7,12 @@ import os
 from pathlib import Path
 
 from ..checkpoint.safetensors import Checkpoint
-from ..devices.transfer import Links
+from ..devices.transfer import TransferEngine
 from ..engine.planner import Planner
 from ..errors import HookParallelError, quoted
 from ..events import Events
 from ..hooks.context import Options
-from ..model.index import Inventory
+from ..model.index import TensorIndex
 from ..placement.layout import Layout
 from ..placement.machine import described
 from ..placement.strategies.auto import Auto
@@ -36,12 +36,12 @@ def run(
 ) -> Result:
     checkpoint = Checkpoint(path)
     start = prefix.rstrip(".") + "." if prefix else ""
-    extents = {key.removeprefix(start): extent for key, extent in checkpoint.extents.items() if key.startswith(start)}
-    if not extents:
+    infos = {key.removeprefix(start): info for key, info in checkpoint.infos.items() if key.startswith(start)}
+    if not infos:
         raise HookParallelError(
             f"{quoted(str(path))} has no tensors{f' under {quoted(prefix)}' if prefix else ''}. Check it."
         )
-    inputs = [shard.path for shard in checkpoint.shards] + [given for given in (path, machine) if given]
+    inputs = [shard.path for shard in checkpoint.files] + [given for given in (path, machine) if given]
     if save and os.path.exists(save) and any(os.path.exists(given) and save.samefile(given) for given in inputs):
         raise HookParallelError(f"--save would overwrite the input {quoted(str(save))}. Name another file.")
     is_auto = placement.strip().lower() == "auto"
@@ -49,16 +49,16 @@ def run(
         raise HookParallelError("--batch and --tokens are hints for --placement auto. Leave them out, or use auto.")
 
     events = Events()
-    planner = Planner(events, Links(events), Options(), True, described(machine) if machine else None)
-    inventory = Inventory(skeleton(extents))
-    outline = inventory.outline(lambda leaf: True)
-    request = planner.request(Auto(batch=batch, tokens=tokens) if is_auto else placement)
-    table = planner.plan(request, inventory, outline, {}, None, only_shown=True)
+    planner = Planner(events, TransferEngine(events), Options(), True, described(machine) if machine else None)
+    tensor_index = TensorIndex(skeleton(infos))
+    spec = tensor_index.spec(lambda region: True)
+    strategy = planner.strategy(Auto(batch=batch, tokens=tokens) if is_auto else placement)
+    table = planner.plan(strategy, tensor_index, spec, {}, None, only_shown=True)
     if save:
         table.save(save)
 
     assert planner.machine is not None
-    footprint = Layout(outline, table).footprint
+    footprint = Layout(spec, table).footprint
     memory = {
         name: {"used": footprint[name], "total": found.memory}
         for name, found in planner.machine.devices.items()

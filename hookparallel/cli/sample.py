@@ -54,11 +54,11 @@ def weight_bytes() -> int:
 
 @torch.no_grad()
 def check(
-    placement: object, lead: str, from_disk: bool = False, timeline: Path | None = None
+    placement: object, primary: str, from_disk: bool = False, timeline: Path | None = None
 ) -> tuple[str | None, bool, Report]:
     """How the output differs from the unplaced model's, if it does; whether it has the same bits; and the report."""
-    model, x = _Transformer().eval(), torch.randn(2, 64, _WIDTH).to(lead)
-    expected = model.to(lead)(x)
+    model, x = _Transformer().eval(), torch.randn(2, 64, _WIDTH).to(primary)
+    expected = model.to(primary)(x)
     model.cpu()
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         weights = Path(folder, "sample.safetensors") if from_disk else None

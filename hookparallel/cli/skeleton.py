@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.safetensors import Extent
+from ..checkpoint.safetensors import TensorInfo
 from ..errors import HookParallelError, quoted
 
 
@@ -14,10 +14,10 @@ class _Layer(nn.Module):
         """Never run. Having one marks a module as callable."""
 
 
-def skeleton(extents: dict[str, Extent]) -> nn.Module:
+def skeleton(infos: dict[str, TensorInfo]) -> nn.Module:
     """A meta model with a checkpoint's module tree, for planning from the header alone."""
     tree: dict[str, object] = {}
-    for key, extent in sorted(extents.items(), key=lambda item: [part.zfill(9) for part in item[0].split(".")]):
+    for key, info in sorted(infos.items(), key=lambda item: [part.zfill(9) for part in item[0].split(".")]):
         *route, name = key.split(".")
         node: object = tree
         for step in route:
@@ -26,7 +26,7 @@ def skeleton(extents: dict[str, Extent]) -> nn.Module:
             raise HookParallelError(
                 f"The key {quoted(key)} does not fit a tree of modules. Plan from the model instead."
             )
-        node[name] = torch.empty(extent.shape, dtype=extent.dtype, device="meta")
+        node[name] = torch.empty(info.shape, dtype=info.dtype, device="meta")
 
     def build(node: dict[str, object]) -> nn.Module:
         module = nn.ModuleList() if node and all(name.isdigit() for name in node) else _Layer()

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor
 
 from ..hooks.parallel.sequence.hooks import exchanging_attention
-from ..model.batch_spec import Rows
+from ..model.batch_spec import BatchSpec
 from ..utils import trees
 from ..utils.arguments import Arguments
 
@@ -19,7 +19,7 @@ OPTIONS = "transformer_options"
 _PER_COND = ("cond_or_uncond", "uuids")
 
 
-class ComfyRows(Rows):
+class ComfyBatchSpec(BatchSpec):
     """A call has a row for each cond and latent, grouped by cond. The options describe those rows, and have none."""
 
     cuts_lists = False  # ``control`` and the reference latents are lists of batched tensors

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..errors import summary
 from ..events import Events
-from ..hooks.parallel.replicate import Mirror
+from ..hooks.parallel.replicate import ReplicaTree
 from ..model import formats
 
 
@@ -30,17 +30,17 @@ def leave_dynamic_vram(patcher: Any, events: Events) -> Any | None:
 
 def _over_the_same_memory(model: nn.Module) -> nn.Module:
     """Before its first load, a dynamic model's weights are plain views of the mapped file, in the file's dtype."""
-    mirror = Mirror(model)
+    tree = ReplicaTree(model)
     twins: dict[int, Any] = {}
-    for module in mirror.of.values():
+    for module in tree.of.values():
         for table in (module._parameters, module._buffers):
             for name, weight in table.items():
                 if weight is not None and id(weight) not in twins:
                     dtype = getattr(module, f"{name}_comfy_model_dtype", None) if formats.is_plain(weight) else None
-                    memory = [formats.bare(carrier) for carrier in formats.carriers(weight)]
+                    memory = [formats.bare(inner_tensor) for inner_tensor in formats.inner_tensors(weight)]
                     twins[id(weight)] = formats.with_memory(weight, [memory[0].to(dtype), *memory[1:]])
                 table[name] = None if weight is None else twins[id(weight)]
-    root = mirror.of[model]
+    root = tree.of[model]
     for name in [name for name in vars(root) if name.startswith("dynamic_")]:
         delattr(root, name)
     return root

@@ -10,17 +10,17 @@ import torch
 from torch import nn
 
 from ..devices import backend
-from ..devices.transfer import Links
+from ..devices.transfer import TransferEngine
 from ..errors import DoesNotFit, summary
 from ..events import Events
 from ..memory import probe
 from ..model import formats
-from ..model.index import Inventory
+from ..model.index import TensorIndex
 from ..placement.layout import Layout
 from ..placement.machine import Machine
 from ..placement.rows import resolve
 from ..placement.strategies.auto import Auto
-from ..placement.strategies.base import Request
+from ..placement.strategies.base import Strategy
 from ..placement.values import CPU, DISK
 
 _PREFIX = "diffusion_model"
@@ -47,26 +47,30 @@ class Estimate:
     stores: dict[str, str]  # by module path
 
     @staticmethod
-    def of(network: nn.Module, request: Request) -> Estimate:
-        inventory, events = Inventory(network), Events()
-        outline = inventory.outline(lambda leaf: False)
-        machine = probe.survey(request._devices(), {})
-        requests = [request]
-        if isinstance(request, Auto):
-            machine = probe.measured(machine, inventory.usual_dtype(), True, None, Links(events), events)
+    def of(network: nn.Module, strategy: Strategy) -> Estimate:
+        tensor_index, events = TensorIndex(network), Events()
+        spec = tensor_index.spec(lambda region: False)
+        machine = probe.read_memory(strategy.device_names(), {})
+        strategies = [strategy]
+        if isinstance(strategy, Auto):
+            machine = probe.measure_speeds(
+                machine, tensor_index.usual_dtype(), True, None, TransferEngine(events), events
+            )
             # It plans again for the calls that come, which have one row or, with a negative prompt, two.
-            requests = [request._with(dataclasses.replace(request._workload, batch=n)) for n in {1, request.batch or 2}]
+            strategies = [
+                strategy.for_calls(dataclasses.replace(strategy.workload, batch=n)) for n in {1, strategy.batch or 2}
+            ]
         emptied = {name: dataclasses.replace(found, free=found.memory) for name, found in machine.devices.items()}
         try:
-            placements = [each._place(outline, Machine(emptied)) for each in requests]
+            placements = [each.build_plan(spec, Machine(emptied)) for each in strategies]
         except DoesNotFit:
-            return Estimate(Counter({name: min(outline.nbytes, machine[name].memory) for name in machine.cards}), {})
+            return Estimate(Counter({name: min(spec.nbytes, machine[name].memory) for name in machine.cards}), {})
         footprint: Counter[str] = Counter()
         for placement in placements:
-            footprint |= Layout(outline, placement).footprint
-        if isinstance(request, Auto):
+            footprint |= Layout(spec, placement).footprint
+        if isinstance(strategy, Auto):
             return Estimate(footprint, {})
-        return Estimate(footprint, {path: store for path, (_, store) in resolve(outline, placements[0].rows).items()})
+        return Estimate(footprint, {path: store for path, (_, store) in resolve(spec, placements[0].rows).items()})
 
 
 def free_other_cards(estimate: Estimate, load_device: torch.device, events: Events) -> None:
@@ -84,10 +88,10 @@ def free_other_cards(estimate: Estimate, load_device: torch.device, events: Even
 
 def bake_patches(patcher: Any, estimate: Estimate, events: Events) -> None:
     """Each LoRA is merged on the load device, one weight at a time, which then goes on to where it will rest."""
-    links, model = Links(events), patcher.model
+    transfers, model = TransferEngine(events), patcher.model
     if patcher.patches:
         cards = {patcher.load_device, *(torch.device(name) for name in estimate.footprint if name != DISK)}
-        links.verify(cards, estimate.footprint.total())
+        transfers.verify(cards, estimate.footprint.total())
     for key in patcher.patches:
         patcher.patch_weight_to_device(key, device_to=patcher.load_device)
         owner, _, name = key.rpartition(".")
@@ -96,13 +100,15 @@ def bake_patches(patcher: Any, estimate: Estimate, events: Events) -> None:
         parameters = model.get_submodule(owner)._parameters
         if parameters.get(name) is not None:
             try:
-                parameters[name] = _on(parameters[name], backend.CPU if store == DISK else torch.device(store), links)
+                parameters[name] = _on(
+                    parameters[name], backend.CPU if store == DISK else torch.device(store), transfers
+                )
             except torch.OutOfMemoryError:
-                parameters[name] = _on(parameters[name], backend.CPU, links)  # the real plan will say what fits
+                parameters[name] = _on(parameters[name], backend.CPU, transfers)  # the real plan will say what fits
 
 
-def _on(weight: Any, device: torch.device, links: Links) -> Any:
-    return weight if weight.device == device else formats.copied_to(weight, device, links)
+def _on(weight: Any, device: torch.device, transfers: TransferEngine) -> Any:
+    return weight if weight.device == device else formats.copied_to(weight, device, transfers)
 
 
 def prepare_layers(patcher: Any, device: torch.device) -> None:

@@ -45,7 +45,7 @@ def _link(device: str, percentage: float) -> dict[str, object]:
     return {"device": device, "percentage": float(percentage), "weight": percentage / 100}
 
 
-def _request(mode: str, chain: list[Any] | None) -> object:
+def _strategy(mode: str, chain: list[Any] | None) -> object:
     cards = backend.accelerators() or [CPU]
     shares = chain_shares(chain) if chain else {name: float(backend.memory(backend.require(name))[1]) for name in cards}
     budgets = {**dict.fromkeys(shares, ALL), CPU: ALL}
@@ -106,7 +106,7 @@ class Place(_ForModel):
         }
 
     def run(self, mode: str = _MODES[0], device_chain: list[Any] | None = None, **given: Any) -> tuple[Any]:
-        return self._placed(given, _request(mode, device_chain))
+        return self._placed(given, _strategy(mode, device_chain))
 
 
 class PlaceClip(Place):
@@ -187,13 +187,13 @@ class ApplyChain(_ForModel):
         **given: Any,
     ) -> tuple[Any]:
         _purge(purge_models, purge_cache)
-        request = (
+        strategy = (
             Chain(device_chain, adapt=auto_vram_balance) if workload_split else Pipeline(chain_shares(device_chain))
         )
-        return self._placed(given, request)
+        return self._placed(given, strategy)
 
 
-class Device(_Node):
+class DeviceSpec(_Node):
     DESCRIPTION = "Adds one device to a chain."
     RETURN_TYPES = ("DEVICE_CHAIN",)
 
@@ -255,7 +255,7 @@ _NODES = {
     "HookParallelDonor": (Donor, "Donor"),
     "HookParallelDonorCLIP": (DonorClip, "Donor for Text Encoder"),
     "HookParallelChain": (ApplyChain, "Apply Device Chain"),
-    "HookParallelDevice": (Device, "Device"),
+    "HookParallelDevice": (DeviceSpec, "Device"),
     "HookParallelDeviceList": (DeviceList, "Device List"),
     "HookParallelReport": (ShowReport, "Report"),
 }

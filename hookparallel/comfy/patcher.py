@@ -16,12 +16,12 @@ from ..engine.report import Report
 from ..errors import HookParallelError, quoted
 from ..events import Events
 from ..hooks.context import Options
-from ..placement.strategies.base import Request
-from ..placement.strategies.parse import as_request
+from ..placement.strategies.base import Strategy
+from ..placement.strategies.parse import as_strategy
 from ..placement.strategies.sequence import SequenceParallel
 from ..placement.values import CPU, DISK
 from . import loading
-from .arguments import ComfyRows, exchanging
+from .arguments import ComfyBatchSpec, exchanging
 from .dynamic import leave_dynamic_vram
 
 _KEY = "hookparallel"
@@ -36,10 +36,10 @@ _OPTIONS = set(inspect.signature(install).parameters) - {"model", "placement", "
 
 
 @dataclass(eq=False)
-class _Wish:
+class _PlacementConfig:
     """What ``place`` was given. A clone's clones share it."""
 
-    request: Request
+    strategy: Strategy
     options: dict[str, Any]
     estimate: loading.Estimate
     last_report: Report | None = None
@@ -50,7 +50,7 @@ class _Wish:
 
 @dataclass(eq=False)
 class _Loaded:
-    wish: _Wish
+    config: _PlacementConfig
     state: object  # of the patches that were baked in
     owner: int = 0  # the id of the patcher that ComfyUI has loaded
     reloading: bool = False
@@ -77,38 +77,40 @@ def place(model_patcher: Any, placement: object, **options: Any) -> Any:
         )
     if model_patcher.get_additional_models_with_key("multigpu"):
         raise _two_ways_to_split()
-    request = as_request(placement)._bound(backend.accelerators())
-    _require_visible(request)
+    strategy = as_strategy(placement).resolve(backend.accelerators())
+    _require_visible(strategy)
     if getattr(model_patcher, "is_dynamic", bool)():
         clone = leave_dynamic_vram(model_patcher, _events(options))
         if clone is None:
             return model_patcher.clone()
     else:
         clone = model_patcher.clone()
-    clone.set_attachments(_KEY, _Wish(request, options, loading.Estimate.of(loading.network_of(clone.model), request)))
+    clone.set_attachments(
+        _KEY, _PlacementConfig(strategy, options, loading.Estimate.of(loading.network_of(clone.model), strategy))
+    )
     clone.remove_wrappers_with_key("apply_model", _KEY)
-    exchanges = isinstance(request, SequenceParallel) or request._needs_speeds or _splits_tokens(placement)
+    exchanges = isinstance(strategy, SequenceParallel) or strategy.needs_speeds or _splits_tokens(placement)
     clone.add_wrapper_with_key("apply_model", _KEY, functools.partial(_around_the_model, exchanges))
     return _as_placed(clone)
 
 
 def report(model_patcher: Any) -> Report | None:
     """What really happened under this patcher's placement; None if it has none, or was never loaded."""
-    wish = model_patcher.get_attachment(_KEY)
+    config = model_patcher.get_attachment(_KEY)
     loaded = _loaded.get(model_patcher.model)
-    if loaded and loaded.wish is wish and (installation := _installation(model_patcher.model)):
+    if loaded and loaded.config is config and (installation := _installation(model_patcher.model)):
         return installation.report()
-    return wish and wish.last_report
+    return config and config.last_report
 
 
 def _splits_tokens(placement: object) -> bool:
-    split = getattr(getattr(as_request(placement), "placement", None), "split", None)
+    split = getattr(getattr(as_strategy(placement), "placement", None), "split", None)
     return split is not None and split.kind == "tokens"
 
 
-def _require_visible(request: Request) -> None:
+def _require_visible(strategy: Strategy) -> None:
     visible = [*backend.accelerators(), CPU, DISK]
-    for name in request._devices():
+    for name in strategy.device_names():
         if name not in visible:
             raise HookParallelError(
                 f"ComfyUI does not see {name}, only {', '.join(visible[:-1])}. It hides cards by default on Windows: "
@@ -173,7 +175,7 @@ class Placed:
         return self
 
     @property
-    def _wish(self) -> _Wish:
+    def _config(self) -> _PlacementConfig:
         return self._patcher.get_attachment(_KEY)
 
     def clone(self, *args: Any, **kwargs: Any) -> Any:
@@ -188,14 +190,14 @@ class Placed:
 
     def model_size(self) -> int:
         """ComfyUI counts a model on its load device alone."""
-        if self._wish is None:
+        if self._config is None:
             return self._stock.model_size()
-        return self.loaded_size() or max(1, self._wish.estimate.footprint[str(self.load_device)])
+        return self.loaded_size() or max(1, self._config.estimate.footprint[str(self.load_device)])
 
     def loaded_size(self) -> int:
         loaded, installation = _loaded.get(self.model), _installation(self.model)
         runtime = installation and installation._director.placer.runtime
-        if not (loaded and runtime and loaded.wish is self._wish):
+        if not (loaded and runtime and loaded.config is self._config):
             return 0
         return max(1, runtime.layout.footprint[str(self.load_device)])
 
@@ -215,7 +217,7 @@ class Placed:
         )
         loaded = _loaded.get(model)
         with patcher.use_ejected(skip_and_inject_on_exit_only=True):
-            repeat = loaded is not None and loaded.wish is self._wish and loaded.state == state
+            repeat = loaded is not None and loaded.config is self._config and loaded.state == state
             if repeat:
                 self._stock.unpatch_model(unpatch_weights=False)  # the branches may differ in other objects
                 patcher.patch_model(load_weights=False)
@@ -230,25 +232,25 @@ class Placed:
         return 0 if repeat else self.loaded_size()
 
     def _load(self, device: Any, state: object) -> None:
-        patcher, model, wish = self._patcher, self.model, self._wish
-        events, options = wish.events(), wish.options
+        patcher, model, config = self._patcher, self.model, self._config
+        events, options = config.events(), config.options
         self._unload()
-        loading.free_other_cards(wish.estimate, device, events)
+        loading.free_other_cards(config.estimate, device, events)
         patcher.patch_model(load_weights=False)
-        loading.bake_patches(patcher, wish.estimate, events)
+        loading.bake_patches(patcher, config.estimate, events)
         loading.prepare_layers(patcher, device)
         flags = {name: options.get(name, False) for name in ("widen_fp8", "safe_attention", "send_home")}
         network = loading.network_of(model)
-        rows = ComfyRows(getattr(wish.request, "per_row", None), injected=bool(patcher.injections))
+        rows = ComfyBatchSpec(getattr(config.strategy, "per_row", None), injected=bool(patcher.injections))
         install_with(
             network,
-            wish.request,
+            config.strategy,
             events,
             Options(**flags, rows=rows),
             pin=options.get("pin", True),
             extras=options.get("extras"),
         )
-        _loaded[model] = _Loaded(wish, state)
+        _loaded[model] = _Loaded(config, state)
         model.device, model.current_weight_patches_uuid = device, patcher.patches_uuid
         model.model_lowvram, model.model_loaded_weight_memory = False, self.loaded_size()
         for callback in patcher.get_all_callbacks("on_load_after"):
@@ -259,7 +261,7 @@ class Placed:
         loaded = _loaded.get(self.model)
         if installation := _installation(self.model):
             if loaded:
-                loaded.wish.last_report = installation.report()
+                loaded.config.last_report = installation.report()
             uninstall(loading.network_of(self.model), to=patcher.offload_device)
         _loaded.pop(self.model, None)
         self.unpatch_model(patcher.offload_device)

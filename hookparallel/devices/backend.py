@@ -165,7 +165,7 @@ def leave_streams_after_interrupt() -> None:
         leave_streams()
 
 
-class Moment:
+class StreamEvent:
     """A point in a stream's work. Without a stream, work is done when it is issued, and this is the wall clock."""
 
     __slots__ = ("_event", "_wall")
@@ -177,7 +177,7 @@ class Moment:
             self._event = torch.Event(stream.device, enable_timing=timed)
             self._event.record(stream)
 
-    def precede(self, stream: torch.Stream | None) -> None:
+    def make_wait(self, stream: torch.Stream | None) -> None:
         """Hold back the stream's later work until this moment; without a stream, hold back the host."""
         if self._event is None:
             return
@@ -186,7 +186,7 @@ class Moment:
         else:
             stream.wait_event(self._event)
 
-    def seconds_since(self, earlier: Moment) -> float:
+    def seconds_since(self, earlier: StreamEvent) -> float:
         """Waits for both moments, which must be timed and on one device."""
         if self._event is None or earlier._event is None:
             return self._wall - earlier._wall
@@ -195,5 +195,5 @@ class Moment:
         return earlier._event.elapsed_time(self._event) / 1000
 
 
-def now(device: torch.device, timed: bool = False) -> Moment:
-    return Moment(current_stream(device), timed)
+def now(device: torch.device, timed: bool = False) -> StreamEvent:
+    return StreamEvent(current_stream(device), timed)

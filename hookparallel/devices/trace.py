@@ -13,7 +13,7 @@ import torch
 
 from ..utils.text import write_file
 from . import backend
-from .backend import Moment
+from .backend import StreamEvent
 
 
 @contextlib.contextmanager
@@ -58,8 +58,8 @@ class Span(NamedTuple):
     track: str  # "compute", or the source of a copy
     name: str
     device: torch.device
-    start: Moment
-    end: Moment
+    start: StreamEvent
+    end: StreamEvent
 
     @property
     def seconds(self) -> float:

@@ -20,7 +20,7 @@ _PROBE_BYTES = 1 << 20
 _SPAN_LIMIT = 16  # a slice keeps its strides while that moves at most this many times its own bytes
 
 
-class Links:
+class TransferEngine:
     def __init__(self, events: Events) -> None:
         self.moved: Counter[tuple[object, object]] = Counter()
         self.any_staged = False

@@ -11,16 +11,16 @@ import torch
 from ..devices import backend
 from ..devices.trace import Span
 from ..hooks.context import Context
-from ..model.batch_spec import Rows, size_of_call
+from ..model.batch_spec import BatchSpec, size_of_call
 from ..placement.machine import Machine
 from ..placement.strategies.auto import Auto
-from ..placement.strategies.base import Request
+from ..placement.strategies.base import Strategy
 from ..placement.strategies.chain import Chain
 from ..utils.arguments import Arguments
-from ..utils.fqn import lineage
+from ..utils.fqn import ancestors
 from .runtime import Runtime
 
-Change = tuple[Request, str]  # and the reason
+Change = tuple[Strategy, str]  # and the reason
 
 _LOW_HEADROOM = 0.05  # of a card's memory
 
@@ -28,9 +28,9 @@ _LOW_HEADROOM = 0.05  # of a card's memory
 class Tuner:
     """For a fixed plan, this only warns when a call nearly fills a card."""
 
-    def __init__(self, request: Request, context: Context) -> None:
-        self.request, self.context = request, context
-        self.rows = context.options.rows or Rows(getattr(request, "per_row", None))
+    def __init__(self, strategy: Strategy, context: Context) -> None:
+        self.strategy, self.context = strategy, context
+        self.rows = context.options.rows or BatchSpec(getattr(strategy, "per_row", None))
         self._largest = self._trials = 0
         self._peaks: dict[torch.device, int] = {}
 
@@ -42,7 +42,9 @@ class Tuner:
         self._trials = self.context.trials
         if size > self._largest:
             self._largest = size
-            self._peaks = {device: backend.peak_memory(device) for lane in runtime.lanes for device in lane.computing}
+            self._peaks = {
+                device: backend.peak_memory(device) for executor in runtime.executors for device in executor.computing
+            }
 
     def after(self, error: BaseException | None, runtime: Runtime, machine: Machine) -> Change | None:
         peaks, self._peaks = self._peaks, {}
@@ -62,20 +64,20 @@ class Tuner:
 
 
 class ChainTuner(Tuner):
-    request: Chain
+    strategy: Chain
 
     def before(self, arguments: Arguments) -> Change | None:
         batch = self.rows.batch(arguments)
-        if (batch > 1) == (self.request.batch > 1):
+        if (batch > 1) == (self.strategy.batch > 1):
             return None
-        return self.request._with(max(batch, 1)), f"the batch is now {batch}"
+        return self.strategy.for_calls(max(batch, 1)), f"the batch is now {batch}"
 
 
 class AutoTuner(Tuner):
-    request: Auto
+    strategy: Auto
 
-    def __init__(self, request: Request, context: Context) -> None:
-        super().__init__(request, context)
+    def __init__(self, strategy: Strategy, context: Context) -> None:
+        super().__init__(strategy, context)
         self._fitted = 0  # the largest batch times tokens that a plan was made for
         self._due = False
         self._spans: list[Span] = []
@@ -86,7 +88,7 @@ class AutoTuner(Tuner):
 
     def before(self, arguments: Arguments) -> Change | None:
         batch, tokens = size_of_call(arguments, self.rows)
-        old = self.request._workload
+        old = self.strategy.workload
         if self._out_of_memory:
             self._out_of_memory = False
             reason = "the last call ran out of memory"
@@ -94,18 +96,18 @@ class AutoTuner(Tuner):
             reason = f"the call has a batch of {batch} and about {tokens} tokens"
         else:
             return None
-        self._due = old.flops is None or old.squeezed or batch * tokens > 1.1 * self._fitted
+        self._due = old.flops is None or old.after_oom or batch * tokens > 1.1 * self._fitted
         self._fitted = max(self._fitted if batch == old.batch else 0, batch * tokens)
         scale = tokens / old.tokens
         flops = old.flops and {path: flops * scale for path, flops in old.flops.items()}
         activations = old.activations and int(old.activations * scale * batch / old.batch)
         workload = dataclasses.replace(old, batch=batch, tokens=tokens, flops=flops, activations=activations)
-        return self.request._with(workload), reason
+        return self.strategy.for_calls(workload), reason
 
     def start(self, size: int, runtime: Runtime) -> None:
         if self._due:
-            self._floors = dict.fromkeys(runtime.lead.computing, 0)
-            self._observe(self.request._workload.batch)
+            self._floors = dict.fromkeys(runtime.primary.computing, 0)
+            self._observe(self.strategy.workload.batch)
         if runtime.splitter:
             runtime.splitter.observer = self._observe if self._due else lambda samples: None
 
@@ -122,14 +124,16 @@ class AutoTuner(Tuner):
 
     def after(self, error: BaseException | None, runtime: Runtime, machine: Machine) -> Change | None:
         self._observe(None)
-        workload = self.request._workload
+        workload = self.strategy.workload
         if isinstance(error, torch.OutOfMemoryError):
             # The call's tensors live as long as its error does, so the weights move when the next call begins.
-            spare = [machine[name].free - runtime.layout.footprint[name] for name in map(str, runtime.lead.computing)]
+            spare = [
+                machine[name].free - runtime.layout.footprint[name] for name in map(str, runtime.primary.computing)
+            ]
             left = min(spare)
             # The next call is measured with the cards nearly empty. What was too little is never tried again.
-            room = workload.room if workload.squeezed else max(workload.room, int(1.25 * left))
-            self.request = self.request._with(dataclasses.replace(workload, room=room, squeezed=True))
+            room = workload.room if workload.after_oom else max(workload.room, int(1.25 * left))
+            self.strategy = self.strategy.for_calls(dataclasses.replace(workload, room=room, after_oom=True))
             self._out_of_memory = True
             self.context.events.emit("room_made", nbytes=left)
             return None
@@ -141,27 +145,27 @@ class AutoTuner(Tuner):
             self._due, reason = False, "a call was measured"
             activations = self._activations * workload.batch // self._samples
             workload = dataclasses.replace(
-                workload, flops=self._flops(runtime, machine), activations=activations, squeezed=False
+                workload, flops=self._flops(runtime, machine), activations=activations, after_oom=False
             )
         self._spans = []
-        return self.request._with(dataclasses.replace(workload, unsplittable=failed)), reason
+        return self.strategy.for_calls(dataclasses.replace(workload, unsplittable=failed)), reason
 
     def _flops(self, runtime: Runtime, machine: Machine) -> dict[str, float] | None:
-        flops = dict.fromkeys(["", *runtime.outline.blocks], 0.0)
+        flops = dict.fromkeys(["", *runtime.spec.blocks], 0.0)
         for span in self._spans:
-            if span.track == "compute" and span.device in runtime.lead.computing:
-                block = next(path for path in lineage(span.name) if path in flops)
+            if span.track == "compute" and span.device in runtime.primary.computing:
+                block = next(path for path in ancestors(span.name) if path in flops)
                 flops[block] += span.seconds * machine[str(span.device)].flops / self._samples
         # A first call also loads and compiles kernels, which shows in the first block of each kind.
         alike = defaultdict(list)
-        for path in runtime.outline.blocks:
-            alike[runtime.outline.subtree_bytes[path]].append(path)
+        for path in runtime.spec.blocks:
+            alike[runtime.spec.subtree_bytes[path]].append(path)
         for paths in alike.values():
             typical = statistics.median(flops[path] for path in paths)
             flops.update({path: typical for path in paths if flops[path] > 4 * typical > 0})
         return flops if any(flops.values()) else None
 
 
-def tuner_for(request: Request, context: Context) -> Tuner:
-    kind = AutoTuner if isinstance(request, Auto) else ChainTuner if isinstance(request, Chain) else Tuner
-    return kind(request, context)
+def tuner_for(strategy: Strategy, context: Context) -> Tuner:
+    kind = AutoTuner if isinstance(strategy, Auto) else ChainTuner if isinstance(strategy, Chain) else Tuner
+    return kind(strategy, context)

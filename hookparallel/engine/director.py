@@ -13,15 +13,15 @@ from ..checkpoint.safetensors import Checkpoint
 from ..devices import backend
 from ..errors import DoesNotFit, HookParallelError
 from ..hooks.base import Hooks, forget_compiled_code, has_foreign_pre_hooks
-from ..hooks.reentrancy import Call, Gate
+from ..hooks.reentrancy import ActiveForward, ReentrancyGuard
 from ..model import formats
 from ..placement.layout import Layout
 from ..placement.plan import Placement
 from ..placement.printing import by_device
-from ..placement.strategies.base import Request
+from ..placement.strategies.base import Strategy
 from ..utils import trees
 from ..utils.arguments import as_call, by_name
-from ..utils.fqn import title
+from ..utils.fqn import display_name
 from .autotune import Change, Tuner, tuner_for
 from .placer import Placer, block_calls
 from .planner import Planner
@@ -35,7 +35,7 @@ class Director:
 
     def __init__(self, placer: Placer) -> None:
         self.placer, self.model, self.context = placer, placer.model, placer.context
-        self.gate = Gate()
+        self.gate = ReentrancyGuard()
         self.calls = 0
         self.moved: Counter[tuple[object, object]] = Counter()  # in the last call
         self._hooks: dict[nn.Module, Hooks] = {}
@@ -46,9 +46,9 @@ class Director:
         self._reset_compiler = False
         self._root_hooks_ran = False  # the user's, which may have given a block on another card a tensor
 
-    def adopt(self, request: Request, planner: Planner) -> None:
-        self.planner, self.tuner = planner, tuner_for(request, self.context)
-        self.context.tolerant = request._needs_speeds
+    def adopt(self, strategy: Strategy, planner: Planner) -> None:
+        self.planner, self.tuner = planner, tuner_for(strategy, self.context)
+        self.context.allow_fallback = strategy.needs_speeds
 
     def load(self, placement: Placement, checkpoint: Checkpoint, prefix: str | None) -> None:
         self.placer.load(placement, checkpoint, prefix)
@@ -59,7 +59,7 @@ class Director:
         self.context.capabilities = {name: device.capability for name, device in self.planner.machine.devices.items()}
         runtime = self.placer.apply(placement)
         self.placement, self._complete_calls, self._reset_compiler = runtime.placement, 0, False
-        runtime.lead.is_live = self.gate.is_inside
+        runtime.primary.is_live = self.gate.is_inside
         self._hook(runtime.hooked_modules())
         runtime.start_watching()
         return runtime
@@ -90,7 +90,7 @@ class Director:
         """Do what the hooks would have done at the end of an interrupted call."""
         runtime = self.placer.runtime
         if runtime and self._unfinished:
-            block = title(runtime.lead.frames[-1].site.path if runtime.lead.frames else "")
+            block = display_name(runtime.primary.frames[-1].site.path if runtime.primary.frames else "")
             runtime.recover()
             self.tuner.after(KeyboardInterrupt(), runtime, self.planner.machine)  # type: ignore[arg-type]
             self.context.events.emit("recovered", block=block)
@@ -100,7 +100,7 @@ class Director:
         """Make sure that the runtime serves the model as it is now."""
         self._recover()
         runtime = self.placer.runtime
-        self.context.residence.check_files()
+        self.context.weight_store.check_files()
         if runtime and not self.context.outdated and runtime.catch_up():
             return runtime
         self.placer.check_for_strays(refuse_split_units)
@@ -117,9 +117,9 @@ class Director:
             self._root_hooks_ran = False
             self.placer.runtime.bring_new_attributes()
         runtime = self.placer.runtime
-        return runtime and runtime.lead.enter(module, args, kwargs)
+        return runtime and runtime.primary.enter(module, args, kwargs)
 
-    def _begin(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def _begin(self, call: ActiveForward, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         module = call.module
         if torch._C._are_functorch_transforms_active():
             raise HookParallelError(
@@ -133,17 +133,17 @@ class Director:
         assert runtime is not None
         self._unfinished = True
         runtime.begin(call)
-        self._root_hooks_ran = len(runtime.lead.computing) > 1 and has_foreign_pre_hooks(module)
+        self._root_hooks_ran = len(runtime.primary.computing) > 1 and has_foreign_pre_hooks(module)
         if module is self.model:
             self.tuner.start(sum(tensor.numel() for tensor in trees.tensors(arguments)), runtime)
         else:
             self._say_root_was_bypassed(module, runtime)
-        self._before = self.context.links.moved.copy()
-        self._blocks_before = runtime.lead.entries
-        runtime.lead.begin(module, args, kwargs)
+        self._before = self.context.transfers.moved.copy()
+        self._blocks_before = runtime.primary.entries
+        runtime.primary.begin(module, args, kwargs)
 
     def _say_root_was_bypassed(self, module: nn.Module, runtime: Runtime) -> None:
-        site = runtime.lead.sites.get(module)
+        site = runtime.primary.sites.get(module)
         lost = "the work was not split" if runtime.splitter else site and site.streamed and "nothing was prefetched"
         if lost:
             self.context.events.emit("root_bypassed", once=True, block=site.path if site else "A module", lost=lost)
@@ -152,10 +152,12 @@ class Director:
         call, runtime = self.gate.call, self.placer.runtime
         if call is None or call.thread != threading.get_ident():
             return None
-        if call.module is not module or (runtime and sum(frame.module is module for frame in runtime.lead.frames) > 1):
-            return runtime and runtime.lead.leave(module, output)
+        if call.module is not module or (
+            runtime and sum(frame.module is module for frame in runtime.primary.frames) > 1
+        ):
+            return runtime and runtime.primary.leave(module, output)
         try:
-            if runtime is None or not runtime.lead.frames:
+            if runtime is None or not runtime.primary.frames:
                 if runtime:
                     runtime.end(completed=False)
                 self._unfinished = False
@@ -168,32 +170,32 @@ class Director:
         finally:
             self.gate.call = None
 
-    def _end(self, call: Call, runtime: Runtime, output: Any) -> tuple[Any, Change | None]:
+    def _end(self, call: ActiveForward, runtime: Runtime, output: Any) -> tuple[Any, Change | None]:
         error, whole = call.error(), call.module is self.model
         try:
-            output = runtime.lead.leave(call.module, output)
+            output = runtime.primary.leave(call.module, output)
         finally:
             runtime.end(completed=whole and error is None)
         if not whole:
             return output, None
         self.calls += 1
-        self.moved = self.context.links.moved - self._before
+        self.moved = self.context.transfers.moved - self._before
         if error is None:
             self._check_hooks_fired(call, runtime)
         if self.context.events.debugging:
             self.context.events.emit(
                 "call_finished",
                 call=self.calls,
-                blocks=runtime.lead.entries - self._blocks_before,
+                blocks=runtime.primary.entries - self._blocks_before,
                 nbytes=self.moved.total(),
             )
         assert self.planner.machine is not None
         return output, self.tuner.after(error, runtime, self.planner.machine)
 
-    def _check_hooks_fired(self, call: Call, runtime: Runtime) -> None:
-        none_ran = runtime.lead.entries - self._blocks_before < min(2, len(runtime.lead.sites))
+    def _check_hooks_fired(self, call: ActiveForward, runtime: Runtime) -> None:
+        none_ran = runtime.primary.entries - self._blocks_before < min(2, len(runtime.primary.sites))
         blocks = (
-            [site for site in runtime.lead.sites.values() if site.is_block]
+            [site for site in runtime.primary.sites.values() if site.is_block]
             if none_ran or not self._complete_calls
             else []
         )
@@ -204,52 +206,54 @@ class Director:
             self._reset_compiler = True
             forget_compiled_code([*self._hooks, nn.Sequential()])
         if silent:
-            self.context.events.emit("hook_never_fired", once=True, count=len(silent), block=title(silent[0].path))
+            self.context.events.emit(
+                "hook_never_fired", once=True, count=len(silent), block=display_name(silent[0].path)
+            )
 
     def _replan(self, change: Change | None) -> None:
         if change is None:
             return
-        self.tuner.request, reason = change
-        inventory = self.placer.inventory()
-        outline = self.placer.outline(inventory)
+        self.tuner.strategy, reason = change
+        tensor_index = self.placer.tensor_index()
+        spec = self.placer.spec(tensor_index)
         try:
             placement = self.planner.plan(
-                self.tuner.request, inventory, outline, self.placer.held(inventory), self.placer.checkpoint
+                self.tuner.strategy, tensor_index, spec, self.placer.held(tensor_index), self.placer.checkpoint
             )
         except DoesNotFit as error:
             self.context.events.emit("auto_rejected", choice=f"a new plan when {reason}", reason=str(error))
             return
-        inventory.release()
+        tensor_index.release()
         if (placement.rows, placement.split) == (self.placement.rows, self.placement.split):
             self.placement = placement
             return
         self.place(placement)
-        summary = by_device(Layout(outline, placement).footprint)
+        summary = by_device(Layout(spec, placement).footprint)
         self.context.events.emit("replanned", reason=reason, mode=placement.mode, summary=summary)
 
     def _splitting(self) -> Runtime | None:
         runtime = self.placer.runtime
         return (
             runtime
-            if runtime and runtime.splitter and self.gate.is_inside() and len(runtime.lead.frames) == 1
+            if runtime and runtime.splitter and self.gate.is_inside() and len(runtime.primary.frames) == 1
             else None
         )
 
     def _scatter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (runtime := self._splitting()) or not runtime.splitter:
             return None
-        with runtime.lead.aligning(False):
+        with runtime.primary.aligning(False):
             return as_call(runtime.splitter.scatter(by_name(module, args, kwargs), len(args)), len(args))
 
     def _gather(self, module: nn.Module, args: Any, output: Any) -> Any:
         if not (runtime := self._splitting()) or not runtime.splitter or not self.gate.call:
             return None
-        with runtime.lead.aligning(False):
+        with runtime.primary.aligning(False):
             return runtime.splitter.gather(output, self.gate.call.error())
 
     def _before_state_dict(self) -> None:
         self.repair()
-        self.context.residence.check_files()
+        self.context.weight_store.check_files()
 
     def _before_loading(self) -> None:
         if not self.gate.is_inside():
@@ -259,12 +263,12 @@ class Director:
     def _after_state_dict(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
         """torch.save refuses views of one buffer that differ in dtype, so those are handed out as copies."""
         dtypes: dict[torch.UntypedStorage, set[torch.dtype]] = {
-            piece.flat.untyped_storage(): set()
-            for piece in self.context.residence.pieces.values()
-            if not piece.flat.is_cpu
+            flat_buffer.flat.untyped_storage(): set()
+            for flat_buffer in self.context.weight_store.flat_buffers.values()
+            if not flat_buffer.flat.is_cpu
         }
         entries = {
-            key: list(map(formats.bare, formats.carriers(value)))
+            key: list(map(formats.bare, formats.inner_tensors(value)))
             for key, value in state.items()
             if dtypes and isinstance(value, Tensor)
         }
@@ -274,7 +278,7 @@ class Director:
             dtypes[tensor.untyped_storage()].add(tensor.dtype)
         for key, tensors in entries.items():
             if any(len(dtypes.get(tensor.untyped_storage(), ())) > 1 for tensor in tensors):
-                state[key] = formats.copied_to(state[key], backend.CPU, self.context.links)
+                state[key] = formats.copied_to(state[key], backend.CPU, self.context.transfers)
 
     def block_calls(self) -> Counter[str]:
         return self.placer.block_calls + (block_calls(self.placer.runtime) if self.placer.runtime else Counter())

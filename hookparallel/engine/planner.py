@@ -13,28 +13,28 @@ from typing import cast
 import torch
 from torch import nn
 
-from ..checkpoint.safetensors import Checkpoint, Extent
+from ..checkpoint.safetensors import Checkpoint, TensorInfo
 from ..devices import backend
-from ..devices.transfer import Links
+from ..devices.transfer import TransferEngine
 from ..errors import HookParallelError, quoted
 from ..events import Events
 from ..hooks.context import Options
 from ..memory import probe
 from ..model import traits
-from ..model.batch_spec import Rows, size_of_call
-from ..model.index import Inventory, Leaf
+from ..model.batch_spec import BatchSpec, size_of_call
+from ..model.index import Region, TensorIndex
 from ..placement.layout import Layout
 from ..placement.machine import Machine
-from ..placement.model_spec import Outline
+from ..placement.model_spec import ModelSpec
 from ..placement.plan import Placement
 from ..placement.printing import by_device
 from ..placement.solver import validate
 from ..placement.strategies.auto import Auto
-from ..placement.strategies.base import Request
-from ..placement.strategies.parse import as_request
+from ..placement.strategies.base import Strategy
+from ..placement.strategies.parse import as_strategy
 from ..placement.strategies.sequence import SequenceParallel
 from ..placement.values import DISK
-from ..utils.fqn import title
+from ..utils.fqn import display_name
 
 
 @contextlib.contextmanager
@@ -59,29 +59,31 @@ def require_module(model: object) -> nn.Module:
     return cast(nn.Module, model._orig_mod) if "_orig_mod" in model._modules else model
 
 
-def refuse_other_offloaders(inventory: Inventory) -> None:
-    for path, module in inventory.modules.items():
+def refuse_other_offloaders(tensor_index: TensorIndex) -> None:
+    for path, module in tensor_index.modules.items():
         if vars(module).get("_hf_hook") is not None:
             owner, fix = "accelerate", "accelerate.hooks.remove_hook_from_module(model, recurse=True)"
         elif any("offload" in name for name in traits.diffusers_hooks(module)):
             owner, fix = "diffusers' group offloading", "loading the model again without it"
         else:
             continue
-        raise HookParallelError(f"The weights of {title(path)} are managed by {owner}. Remove that first, by {fix}.")
+        raise HookParallelError(
+            f"The weights of {display_name(path)} are managed by {owner}. Remove that first, by {fix}."
+        )
 
 
-def adopt_dtypes(loading: Mapping[Leaf, Extent]) -> None:
+def adopt_dtypes(loading: Mapping[Region, TensorInfo]) -> None:
     """Weights keep the checkpoint's dtype, so that is what they are planned in."""
-    for leaf, extent in loading.items():
-        if leaf.tensor.dtype != extent.dtype:
-            leaf.tensor = torch.empty(extent.shape, dtype=extent.dtype, device="meta")
+    for region, info in loading.items():
+        if region.tensor.dtype != info.dtype:
+            region.tensor = torch.empty(info.shape, dtype=info.dtype, device="meta")
 
 
-def held_bytes(inventory: Inventory) -> Counter[str]:
+def held_bytes(tensor_index: TensorIndex) -> Counter[str]:
     held: Counter[str] = Counter()
-    for leaf in inventory.leaves:
-        if not leaf.tensor.is_meta:
-            held[str(leaf.tensor.device)] += leaf.tensor.nbytes
+    for region in tensor_index.regions:
+        if not region.tensor.is_meta:
+            held[str(region.tensor.device)] += region.tensor.nbytes
     return held
 
 
@@ -89,54 +91,62 @@ class Planner:
     """Keeps the machine's measured speeds from one plan to the next."""
 
     def __init__(
-        self, events: Events, links: Links, options: Options, pin: bool, described: Machine | None = None
+        self, events: Events, transfers: TransferEngine, options: Options, pin: bool, described: Machine | None = None
     ) -> None:
-        self._events, self._links, self._options, self._pin, self._described = events, links, options, pin, described
+        self._events, self._transfers, self._options, self._pin, self._described = (
+            events,
+            transfers,
+            options,
+            pin,
+            described,
+        )
         self.machine: Machine | None = None
         self._has_speeds = False
 
-    def request(self, placement: object) -> Request:
+    def strategy(self, placement: object) -> Strategy:
         cards = self._described.cards if self._described else backend.accelerators()
-        request = as_request(placement)._bound(cards)
-        if isinstance(request, SequenceParallel) and not request.shares:
-            request = copy.copy(request)
-            request.shares = {cards[torch.accelerator.current_device_index()] if cards else "cpu": 1.0}
-        if isinstance(request, Auto) and request._example is not None:
-            example = request._example
+        strategy = as_strategy(placement).resolve(cards)
+        if isinstance(strategy, SequenceParallel) and not strategy.shares:
+            strategy = copy.copy(strategy)
+            strategy.shares = {cards[torch.accelerator.current_device_index()] if cards else "cpu": 1.0}
+        if isinstance(strategy, Auto) and strategy._example is not None:
+            example = strategy._example
             named = (
                 example
                 if isinstance(example, Mapping)
                 else dict(enumerate(example if isinstance(example, tuple) else [example]))
             )
-            batch, tokens = size_of_call(dict(named), Rows())
-            request = request._with(
-                dataclasses.replace(request._workload, batch=request.batch or batch, tokens=request.tokens or tokens)
+            batch, tokens = size_of_call(dict(named), BatchSpec())
+            strategy = strategy.for_calls(
+                dataclasses.replace(strategy.workload, batch=strategy.batch or batch, tokens=strategy.tokens or tokens)
             )
-            request._example = None
-        return request
+            strategy._example = None
+        return strategy
 
     def plan(
         self,
-        request: Request,
-        inventory: Inventory,
-        outline: Outline,
+        strategy: Strategy,
+        tensor_index: TensorIndex,
+        spec: ModelSpec,
         held: Mapping[str, int],
         checkpoint: Checkpoint | None,
         only_shown: bool = False,
     ) -> Placement:
-        self.machine = machine = self._described or probe.survey(request._devices(), held, self.machine)
-        if request._needs_speeds and not (self._described or self._has_speeds):
-            dtype = inventory.usual_dtype()
-            self.machine = machine = probe.measured(machine, dtype, self._pin, checkpoint, self._links, self._events)
+        self.machine = machine = self._described or probe.read_memory(strategy.device_names(), held, self.machine)
+        if strategy.needs_speeds and not (self._described or self._has_speeds):
+            dtype = tensor_index.usual_dtype()
+            self.machine = machine = probe.measure_speeds(
+                machine, dtype, self._pin, checkpoint, self._transfers, self._events
+            )
             self._has_speeds = True
-        placement = request._place(outline, machine)
-        layout = Layout(outline, placement)
+        placement = strategy.build_plan(spec, machine)
+        layout = Layout(spec, placement)
         remedied = {"plain fp8": self._options.widen_fp8, "attention": self._options.safe_attention}
         notes = [
             *placement.notes,
             *layout.notes,
-            *validate.check_memory(layout, machine, only_shown and request._shown_if_overfull),
-            *validate.check_features(outline, layout, machine, [need for need, asked in remedied.items() if asked]),
+            *validate.check_memory(layout, machine, only_shown and strategy.shown_if_overfull),
+            *validate.check_features(spec, layout, machine, [need for need, asked in remedied.items() if asked]),
         ]
         for note in notes:
             self._events.emit(note.event, once=repr(note.fields), **note.fields)
@@ -151,9 +161,9 @@ class Planner:
 
 
 def require_sources(
-    inventory: Inventory, placement: Placement, loading: Mapping[Leaf, Extent], has_checkpoint: bool
+    tensor_index: TensorIndex, placement: Placement, loading: Mapping[Region, TensorInfo], has_checkpoint: bool
 ) -> None:
-    empty = next((leaf for leaf in inventory.leaves if leaf.tensor.is_meta and leaf not in loading), None)
+    empty = next((region for region in tensor_index.regions if region.tensor.is_meta and region not in loading), None)
     if empty:
         raise HookParallelError(
             f"{quoted(empty.weights[0].slots[0].full_name)} is on meta, so it has no values. Pass weights= with the "

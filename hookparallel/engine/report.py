@@ -48,15 +48,15 @@ def _duration(seconds: float | None) -> str:
 def build(director: Director) -> Report:
     runtime, context = director.placer.runtime, director.context
     weights: Counter[str] = Counter()
-    for leaf in director.placer.inventory().leaves:
-        weights[context.residence.store_of(leaf.tensor)] += leaf.tensor.nbytes
+    for region in director.placer.tensor_index().regions:
+        weights[context.weight_store.store_of(region.tensor)] += region.tensor.nbytes
     buffers, copies = runtime.extra_bytes() if runtime else (Counter(), Counter())
     calls = director.block_calls()
     waits, busy, dealt, split_by = {}, {}, {}, None
     if runtime:
-        director.placer.check_disk(runtime.inventory, runtime.layout)
-        for streamer in (streamer for lane in runtime.lanes for streamer in lane.streamers):
-            waits[str(streamer.device)] = sum(max(0.0, landed.seconds_since(due)) for due, landed in streamer.waits)
+        director.placer.check_disk(runtime.tensor_index, runtime.layout)
+        for prefetcher in (prefetcher for executor in runtime.executors for prefetcher in executor.prefetchers):
+            waits[str(prefetcher.device)] = sum(max(0.0, landed.seconds_since(due)) for due, landed in prefetcher.waits)
     if runtime and (splitter := runtime.splitter):
         split_by = "rows" if splitter.split.kind == "batch" else "tokens"
         busy = {str(device): end.seconds_since(start) for device, (start, end) in splitter.busy.items()}
@@ -78,6 +78,6 @@ def build(director: Director) -> Report:
             for name in dict.fromkeys([*director.placement.devices, *weights, *buffers])
         },
         moved_last_call={f"{source}>{target}": nbytes for (source, target), nbytes in director.moved.items()},
-        pinned_bytes=context.residence.pins.used,
+        pinned_bytes=context.weight_store.pinned_pool.used,
         warnings=[dict(problem) for problem in context.events.problems],
     )

@@ -12,7 +12,7 @@ from torch.utils.hooks import RemovableHandle
 
 from ..devices import backend
 from ..errors import HookParallelError
-from ..utils.fqn import title
+from ..utils.fqn import display_name
 
 
 @wrapt.decorator
@@ -23,7 +23,7 @@ def _naming_the_block(
         return wrapped(*args)
     except Exception as error:
         if not isinstance(error, HookParallelError):
-            vars(error).setdefault("__notes__", []).append(f"hookparallel was serving {title(args[0].path)}.")
+            vars(error).setdefault("__notes__", []).append(f"hookparallel was serving {display_name(args[0].path)}.")
         raise
     except BaseException:
         backend.leave_streams_after_interrupt()

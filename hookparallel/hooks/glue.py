@@ -9,10 +9,10 @@ import torch
 from torch import Tensor, nn
 
 from ..devices import backend
-from ..devices.transfer import Links
+from ..devices.transfer import TransferEngine
 from ..events import Events
 from ..utils import trees
-from .blocks.activations import Mover
+from .blocks.activations import ActivationCache
 from .modes import HookMode
 
 _TRANSFERS = frozenset({"to", "type_as", "copy_", "cuda", "xpu"})
@@ -26,12 +26,12 @@ _AUGMENTED = frozenset(
 ) | {"__setitem__", "__ilshift__", "__irshift__"}
 
 
-class Aligner(HookMode):
+class AlignDevicesMode(HookMode):
     def __init__(
         self,
         is_live: Callable[[], bool],
-        mover: Mover,
-        links: Links,
+        cache: ActivationCache,
+        transfers: TransferEngine,
         events: Events,
         computing: Collection[torch.device],
         borrowed: Collection[int],
@@ -39,7 +39,7 @@ class Aligner(HookMode):
     ) -> None:
         super().__init__(is_live)
         self.focus = backend.CPU  # where the latest block ran
-        self._mover, self._links, self._events = mover, links, events
+        self._cache, self._transfers, self._events = cache, transfers, events
         self._computing, self._borrowed = computing, borrowed
         self._before_write = before_write
 
@@ -53,7 +53,7 @@ class Aligner(HookMode):
         written = _written(name, args, kwargs)
         if written and self.is_live():
             self._before_write(written)
-        if name in _TRANSFERS and self._links.any_staged and self.is_live():
+        if name in _TRANSFERS and self._transfers.any_staged and self.is_live():
             args = self._staged(name, args, kwargs)
         places = {tensor.device for tensor in operands}
         if len(places) > 1 and name not in _CROSS_DEVICE and self.is_live():
@@ -63,9 +63,9 @@ class Aligner(HookMode):
         else:
             result = function(*args, **kwargs)
         if (name == "cpu" or (name == "to" and _names_cpu(args[1:], kwargs))) and self.is_live():
-            self._mover.staying[id(result)] = result
-        if written and self._mover.has_copies and self.is_live():
-            self._mover.reconcile(written, surely=True)
+            self._cache.staying[id(result)] = result
+        if written and self._cache.has_copies and self.is_live():
+            self._cache.write_back(written, surely=True)
         return result
 
     def _aligned(
@@ -73,7 +73,7 @@ class Aligner(HookMode):
     ) -> Any:
         lengths = name in _TAKE_CPU_LENGTHS
         movable = [
-            t for t in operands if not (self._mover.stays(t) or (lengths and t.is_cpu and not t.is_floating_point()))
+            t for t in operands if not (self._cache.stays(t) or (lengths and t.is_cpu and not t.is_floating_point()))
         ]
         target = written[0].device if written else self._target(movable)
         foreign = {id(tensor): tensor for tensor in movable if tensor.device != target}
@@ -81,7 +81,7 @@ class Aligner(HookMode):
             if isinstance(tensor, nn.Parameter):
                 self._events.emit("hook_bypassed", once=tensor.device, store=str(tensor.device), device=str(target))
         # Not remembered: a residual is used once, and a weight would outstay its budget.
-        copies = {key: self._mover.fetch(tensor, target, remember=False) for key, tensor in foreign.items()}
+        copies = {key: self._cache.fetch(tensor, target, remember=False) for key, tensor in foreign.items()}
         args, kwargs = trees.map_tensors((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))
         return _on_device(target, function, args, kwargs)
 
@@ -102,7 +102,7 @@ class Aligner(HookMode):
         )
         if len(args) <= position or not isinstance(source := args[position], Tensor):
             return args
-        if target is not None and self._links.is_direct(source.device, torch.empty(0, device=target).device):
+        if target is not None and self._transfers.is_direct(source.device, torch.empty(0, device=target).device):
             return args
         if target is None and name == "to":
             return args

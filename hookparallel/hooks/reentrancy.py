@@ -11,7 +11,7 @@ from torch import nn
 from ..errors import HookParallelError
 
 
-class Call:
+class ActiveForward:
     """The outermost hooked call of a module."""
 
     def __init__(self, module: nn.Module) -> None:
@@ -43,21 +43,21 @@ class Call:
         return None if current is self._handled else current
 
 
-class Gate:
+class ReentrancyGuard:
     """Lets one call in at a time."""
 
     def __init__(self) -> None:
-        self.call: Call | None = None
+        self.call: ActiveForward | None = None
         self._lock = threading.Lock()
 
     def is_inside(self) -> bool:
         call = self.call
         return call is not None and call.thread == threading.get_ident() and call.is_running()
 
-    def admit(self, module: nn.Module) -> Call:
+    def admit(self, module: nn.Module) -> ActiveForward:
         with self._lock:
             self.require_idle("called")
-            self.call = Call(module)
+            self.call = ActiveForward(module)
             return self.call
 
     def require_idle(self, action: str) -> None:

@@ -1,4 +1,4 @@
-"""Turning a layout's stages into what the hooks of one lane use."""
+"""Turning a layout's stages into what the hooks of one rank use."""
 
 from __future__ import annotations
 
@@ -11,22 +11,22 @@ from torch import Tensor, nn
 
 from ..devices import backend
 from ..errors import HookParallelError
-from ..memory.prefetch import Feed
+from ..memory.prefetch import CopyPlan
 from ..memory.store import groups_of
 from ..model import formats
 from ..model.formats import addresses
-from ..model.index import Inventory, Slot, is_plain_fp8
-from ..placement.layout import Layout, Stage
+from ..model.index import Slot, TensorIndex, is_plain_fp8
+from ..placement.layout import HookPoint, Layout
 from ..placement.solver.validate import FLASH_SINCE, FP8_SINCE
-from ..utils.fqn import title
-from .blocks.param_groups import BeforeWrite, Copied, Copies, Streamed
+from ..utils.fqn import display_name
+from .blocks.param_groups import BeforeWrite, OffloadedGroup, ReplicatedGroup, WeightCopies
 from .blocks.transients import Derived, Recast, transients_of
 from .blocks.upcast import Widened
 from .context import Context
 
 
 @dataclass(eq=False, slots=True)
-class Site:
+class HookedModule:
     """A hooked module."""
 
     path: str
@@ -36,8 +36,8 @@ class Site:
     is_block: bool
     encloses: bool
     layer: int | None
-    streamed: Streamed | None = None
-    copied: list[Copied] = field(default_factory=list)
+    streamed: OffloadedGroup | None = None
+    copied: list[ReplicatedGroup] = field(default_factory=list)
     widened: Widened | None = None
     transients: list[Recast | Derived] = field(default_factory=list)
     safe_attention: bool = False
@@ -56,75 +56,77 @@ class Site:
 
 def split_unit_error(path: str, places: set[torch.device]) -> HookParallelError:
     return HookParallelError(
-        f"A quantized weight in {title(path)} was parted from its scales: they are on "
+        f"A quantized weight in {display_name(path)} was parted from its scales: they are on "
         f"{' and '.join(sorted(map(str, places)))}, and must be together. Something else moved one of them; "
         "call refresh() on the installation to put it back."
     )
 
 
 def build_sites(
-    lane: int,
+    rank: int,
     modules: Mapping[str, nn.Module],
-    inventory: Inventory,
+    tensor_index: TensorIndex,
     layout: Layout,
-    copies: Copies,
+    copies: WeightCopies,
     before_write: BeforeWrite,
     context: Context,
-) -> dict[str, Site]:
-    """``modules`` are the lane's own, by path."""
-    sites = {path: _site(path, modules[path], stage) for path, stage in layout.stages[lane].items()}
-    feeds: dict[str, Feed] = {}
-    for leaves in groups_of(inventory, layout):
-        piece = context.residence.piece_of([leaf.tensor for leaf in leaves])
-        for reader, path in layout.readers[leaves[0].key]:
-            if reader == lane:
-                feeds.setdefault(path, Feed(path)).add(leaves, piece)
+) -> dict[str, HookedModule]:
+    """``modules`` are the rank's own, by path."""
+    sites = {path: _site(path, modules[path], point) for path, point in layout.hook_points[rank].items()}
+    copy_plans: dict[str, CopyPlan] = {}
+    for regions in groups_of(tensor_index, layout):
+        flat_buffer = context.weight_store.flat_buffer_of([region.tensor for region in regions])
+        for reader, path in layout.readers[regions[0].key]:
+            if reader == rank:
+                copy_plans.setdefault(path, CopyPlan(path)).add(regions, flat_buffer)
 
     Slots = list[tuple[Slot, nn.Module]]
     streamed: dict[str, Slots] = defaultdict(list)
     copied: dict[tuple[str, torch.device], Slots] = defaultdict(list)
     widened: dict[str, Slots] = defaultdict(list)
     served: dict[str, Slots] = defaultdict(list)
-    for path, unit, compute, _ in layout.uses[lane]:
+    for path, unit, compute, _ in layout.uses[rank]:
         device, site = torch.device(compute), sites[path]
-        slots = inventory.slots[unit.path]
+        slots = tensor_index.slots[unit.path]
         for slot in slots:
-            leaves, module = slot.weight.leaves, modules[slot.owner]
+            regions, module = slot.weight.regions, modules[slot.owner]
             served[path].append((slot, module))
-            if path in feeds and all(leaf in feeds[path].offsets for leaf in leaves):
+            if path in copy_plans and all(region in copy_plans[path].offsets for region in regions):
                 streamed[path].append((slot, module))
-            elif any(leaf.tensor.device != device for leaf in leaves):
+            elif any(region.tensor.device != device for region in regions):
                 copied[path, device].append((slot, module))
-            elif unit.path in inventory.quantized and device == site.device:
-                site.quantized += formats.carriers(slot.weight.value)
+            elif unit.path in tensor_index.quantized and device == site.device:
+                site.quantized += formats.inner_tensors(slot.weight.value)
         if context.options.widen_fp8 and _is_older(context, compute, FP8_SINCE) and is_plain_fp8(slots):
             widened[path] += [(slot, modules[slot.owner]) for slot in slots]
             context.events.emit("fp8_widened", once=compute, device=compute)
 
     for path, site in sites.items():
         site.addresses = addresses(site.quantized)
-        site.transients = transients_of(served[path], lane > 0)
+        site.transients = transients_of(served[path], rank > 0)
         if path in streamed:
-            site.streamed = Streamed(_distinct(streamed[path]), site.device, context, lane > 0, before_write)
-            site.streamed.feed = feeds[path]
+            site.streamed = OffloadedGroup(_distinct(streamed[path]), site.device, context, rank > 0, before_write)
+            site.streamed.copy_plan = copy_plans[path]
         if path in widened:
             site.widened = Widened(_distinct(widened[path]))
         if context.options.safe_attention and not site.encloses and _is_older(context, str(site.device), FLASH_SINCE):
             site.safe_attention = True
             context.events.emit("safe_attention", once=site.device, device=str(site.device))
     for (path, device), borrowed in copied.items():
-        sites[path].copied.append(loan := Copied(_distinct(borrowed), device, context, lane > 0, before_write))
-        loan.copies = copies
-        loan.prepare()
+        sites[path].copied.append(
+            group := ReplicatedGroup(_distinct(borrowed), device, context, rank > 0, before_write)
+        )
+        group.copies = copies
+        group.prepare()
     return sites
 
 
-def _site(path: str, module: nn.Module, stage: Stage) -> Site:
-    device = torch.device(stage.device)
-    indexes = (vars(inner).get("layer_idx") for inner in ([] if stage.encloses else module.modules()))
+def _site(path: str, module: nn.Module, point: HookPoint) -> HookedModule:
+    device = torch.device(point.device)
+    indexes = (vars(inner).get("layer_idx") for inner in ([] if point.encloses else module.modules()))
     layer = next((index for index in indexes if isinstance(index, int)), None)
     card = device.index if backend.has_streams(device) else None
-    return Site(path, module, device, card, stage.is_block, stage.encloses, layer)
+    return HookedModule(path, module, device, card, point.is_block, point.encloses, layer)
 
 
 def _distinct(slots: list[tuple[Slot, nn.Module]]) -> list[tuple[Slot, nn.Module]]:

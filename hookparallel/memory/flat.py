@@ -44,7 +44,7 @@ def allocate(nbytes: int, device: torch.device, pinned: bool = False) -> Tensor:
 
 
 @dataclass(eq=False)
-class Piece:
+class FlatBuffer:
     """Weights that rest side by side, so that one copy moves them all."""
 
     flat: Tensor

@@ -11,18 +11,18 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoint.safetensors import Extent
+from ..checkpoint.safetensors import TensorInfo
 from ..devices import backend
 from ..model import traits
-from ..model.index import Inventory, Leaf, Slot, Weight, is_on_a_card
+from ..model.index import Region, Slot, TensorIndex, Weight, is_on_a_card
 from ..utils import trees
-from ..utils.fqn import lineage
+from ..utils.fqn import ancestors
 
 
 @dataclass
 class _Origin:
     devices: list[torch.device]  # for each of the weight's tensors
-    extents: list[Extent | None]
+    infos: list[TensorInfo | None]
     attribute: weakref.ref[Any] | None = None  # the object that a copy stands in for, while others hold it
     stand_in: weakref.ref[Any] | None = None
 
@@ -30,55 +30,55 @@ class _Origin:
 class Origins:
     """Kept by module and slot, since paths change when a LoRA wraps a layer, and objects when a weight is replaced."""
 
-    def __init__(self, inventory: Inventory) -> None:
+    def __init__(self, tensor_index: TensorIndex) -> None:
         self._by_module: weakref.WeakKeyDictionary[nn.Module, dict[trees.Path, _Origin]] = weakref.WeakKeyDictionary()
         self._usual: weakref.WeakKeyDictionary[nn.Module, torch.device] = weakref.WeakKeyDictionary()
-        self.from_a_card = is_on_a_card(inventory.modules[""])
+        self.from_a_card = is_on_a_card(tensor_index.modules[""])
         self._derived: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.device]] = weakref.WeakKeyDictionary()
         tallies: dict[str, Counter[torch.device]] = {}
-        for path, slots in inventory.slots.items():
+        for path, slots in tensor_index.slots.items():
             for slot in slots:
-                found = [_real(leaf.tensor.device) for leaf in slot.weight.leaves]
+                found = [_real(region.tensor.device) for region in slot.weight.regions]
                 self._by_module.setdefault(slot.module, {})[slot.route] = _Origin(found, [None] * len(found))
-            if held := [slot.weight.leaves[0].tensor for slot in slots if slot.kind != "attribute"]:
-                for above in lineage(path):
+            if held := [slot.weight.regions[0].tensor for slot in slots if slot.kind != "attribute"]:
+                for above in ancestors(path):
                     tallies.setdefault(above, Counter())[_real(held[0].device)] += held[0].nbytes
-        self._usual.update({inventory.modules[path]: tally.most_common(1)[0][0] for path, tally in tallies.items()})
+        self._usual.update({tensor_index.modules[path]: tally.most_common(1)[0][0] for path, tally in tallies.items()})
 
     def _find(self, weight: Weight) -> _Origin | None:
         found = (self._by_module.get(slot.module, {}).get(slot.route) for slot in weight.slots)
-        return next((origin for origin in found if origin and len(origin.devices) == len(weight.leaves)), None)
+        return next((origin for origin in found if origin and len(origin.devices) == len(weight.regions)), None)
 
-    def device(self, leaf: Leaf, inventory: Inventory) -> torch.device:
+    def device(self, region: Region, tensor_index: TensorIndex) -> torch.device:
         """A tensor that was added after install goes where its nearest relatives came from."""
-        weight = leaf.weights[0]
+        weight = region.weights[0]
         if origin := self._find(weight):
-            return origin.devices[weight.leaves.index(leaf)]
-        relatives = (inventory.modules[path] for path in lineage(weight.slots[0].path))
+            return origin.devices[weight.regions.index(region)]
+        relatives = (tensor_index.modules[path] for path in ancestors(weight.slots[0].path))
         return next((self._usual[module] for module in relatives if module in self._usual), backend.CPU)
 
-    def extent(self, leaf: Leaf) -> Extent | None:
-        weight = leaf.weights[0]
+    def info(self, region: Region) -> TensorInfo | None:
+        weight = region.weights[0]
         origin = self._find(weight)
-        return origin.extents[weight.leaves.index(leaf)] if origin else None
+        return origin.infos[weight.regions.index(region)] if origin else None
 
-    def loaded(self, inventory: Inventory, extents: dict[Leaf, Extent]) -> Origins:
+    def loaded(self, tensor_index: TensorIndex, infos: dict[Region, TensorInfo]) -> Origins:
         """The origins after loading a checkpoint, whose weights come from the CPU."""
-        after = Origins(inventory)
-        for weight in inventory.weights:
-            found = [extents.get(leaf) for leaf in weight.leaves]
+        after = Origins(tensor_index)
+        for weight in tensor_index.weights:
+            found = [infos.get(region) for region in weight.regions]
             before = self._find(weight) or _Origin([], [])
             for slot in weight.slots:
                 after._by_module[slot.module][slot.route] = dataclasses.replace(
-                    before, devices=[backend.CPU] * len(found), extents=found
+                    before, devices=[backend.CPU] * len(found), infos=found
                 )
         after._usual.clear()
         after.from_a_card = False
         return after
 
-    def rest_derived_weights(self, inventory: Inventory) -> None:
+    def rest_derived_weights(self, tensor_index: TensorIndex) -> None:
         """They are computed anew for each forward, so they need not take a card's memory meanwhile."""
-        for module in inventory.modules.values():
+        for module in tensor_index.modules.values():
             for name in traits.derived_weights(module):
                 tensor = vars(module).get(name)
                 if tensor is not None and not (tensor.is_cpu or tensor.is_meta):

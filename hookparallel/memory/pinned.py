@@ -18,7 +18,7 @@ _LARGEST_SLAB = 2 << 30
 _WELL_FILLED = 0.95
 
 
-class Pins:
+class PinnedPool:
     """Pinned RAM under a cap. Its allocator rounds up to powers of two, so pieces share slabs of such sizes."""
 
     def __init__(self, cap: int, events: Events) -> None:
@@ -28,7 +28,7 @@ class Pins:
         self._slabs: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
         self._spare: Tensor | None = None
 
-    def continue_from(self, other: Pins) -> None:
+    def continue_from(self, other: PinnedPool) -> None:
         self._slabs = other._slabs
 
     @property

@@ -9,66 +9,68 @@ from dataclasses import dataclass, field
 import torch
 from torch import Tensor
 
-from ..checkpoint.safetensors import Shard
+from ..checkpoint.safetensors import CheckpointFile
 from ..devices import backend
-from ..devices.backend import CPU, Moment
+from ..devices.backend import CPU, StreamEvent
 from ..devices.trace import Span, labelled
 from ..hooks.blocks.stand_ins import RingStandIns
 from ..hooks.context import Context
 from ..model import formats
-from ..model.index import Leaf
+from ..model.index import Region
 from ..placement.values import DISK
-from ..utils.fqn import title
-from .flat import Piece, allocate, offsets_of, view_in
+from ..utils.fqn import display_name
+from .flat import FlatBuffer, allocate, offsets_of, view_in
 
 _MAX_ORDER = 100_000
 
 
 @dataclass(eq=False)
 class Source:
-    """A stretch of a buffer, filled by one copy of a piece or, without one, by a read for each leaf."""
+    """A stretch of a buffer, filled by one copy of a piece or, without one, by a read for each region."""
 
     start: int
     nbytes: int
-    piece: Piece | None
-    leaves: list[tuple[int, Leaf]]
+    flat_buffer: FlatBuffer | None
+    regions: list[tuple[int, Region]]
 
 
 @dataclass(eq=False)
-class Feed:
+class CopyPlan:
     """Everything that one stage streams."""
 
     path: str
     sources: list[Source] = field(default_factory=list)
-    offsets: dict[Leaf, int] = field(default_factory=dict)
-    witnesses: list[Tensor] = field(default_factory=list)
+    offsets: dict[Region, int] = field(default_factory=dict)
+    version_sources: list[Tensor] = field(default_factory=list)
     nbytes: int = 0
     fetched_version: int = 0
 
-    def add(self, leaves: list[Leaf], piece: Piece | None) -> None:
-        offsets, nbytes = offsets_of([leaf.tensor for leaf in leaves])
-        placed = [(self.nbytes + offset, leaf) for offset, leaf in zip(offsets, leaves)]
-        self.sources.append(Source(self.nbytes, nbytes, piece, placed))
-        self.offsets.update({leaf: offset for offset, leaf in placed})
-        self.witnesses += [tensor for leaf in leaves for weight in leaf.weights for tensor in weight.witnesses()]
+    def add(self, regions: list[Region], flat_buffer: FlatBuffer | None) -> None:
+        offsets, nbytes = offsets_of([region.tensor for region in regions])
+        placed = [(self.nbytes + offset, region) for offset, region in zip(offsets, regions)]
+        self.sources.append(Source(self.nbytes, nbytes, flat_buffer, placed))
+        self.offsets.update({region: offset for offset, region in placed})
+        self.version_sources += [
+            tensor for region in regions for weight in region.weights for tensor in weight.version_sources()
+        ]
         self.nbytes += nbytes
         self.fetched_version = self.version()
 
     def version(self) -> int:
-        return formats.total_version(self.witnesses)
+        return formats.total_version(self.version_sources)
 
 
 @dataclass(eq=False)
-class Buffer:
+class PrefetchBuffer:
     flat: Tensor
-    free: Moment  # the last block that read it has finished
+    free: StreamEvent  # the last block that read it has finished
     staging: Tensor | None = None
-    ready: Moment | None = None  # the last copy into it has landed
+    ready: StreamEvent | None = None  # the last copy into it has landed
     pending: Future[None] | None = None
-    feed: Feed | None = None
+    copy_plan: CopyPlan | None = None
     version: int = 0
     users: int = 0
-    stand_ins: dict[Feed, RingStandIns] = field(default_factory=dict)
+    stand_ins: dict[CopyPlan, RingStandIns] = field(default_factory=dict)
 
     def join(self) -> None:
         pending, self.pending = self.pending, None
@@ -76,53 +78,57 @@ class Buffer:
             try:
                 pending.result()
             except BaseException:
-                self.feed, self.pending = None, None if pending.done() else pending
+                self.copy_plan, self.pending = None, None if pending.done() else pending
                 raise
 
 
-class Streamer:
+class Prefetcher:
     """The ring of one computing device."""
 
     def __init__(
-        self, device: torch.device, feeds: list[Feed], buffers: int, context: Context, spare_ram: float
+        self, device: torch.device, copy_plans: list[CopyPlan], buffers: int, context: Context, spare_ram: float
     ) -> None:
         self.device = device
-        self.waits: list[tuple[Moment, Moment]] = []  # of the last call: when a block was due, and its weights landed
+        self.waits: list[
+            tuple[StreamEvent, StreamEvent]
+        ] = []  # of the last call: when a block was due, and its weights landed
         self._context, self._spare_ram = context, spare_ram
-        self._size = max(feed.nbytes for feed in feeds)
+        self._size = max(copy_plan.nbytes for copy_plan in copy_plans)
         self._stream = backend.side_stream(device, "weights in")
-        pieces = [source.piece for feed in feeds for source in feed.sources]
-        donors = {piece.flat.device for piece in pieces if piece} - {CPU, device}
+        flat_buffers = [source.flat_buffer for copy_plan in copy_plans for source in copy_plan.sources]
+        donors = {flat_buffer.flat.device for flat_buffer in flat_buffers if flat_buffer} - {CPU, device}
         self._donor_streams = {donor: backend.side_stream(donor, f"weights to {device}") for donor in donors}
-        self._staged = {donor for donor in donors if not context.links.is_direct(donor, device)}
-        self._needs_staging = device != CPU and (bool(self._staged) or None in pieces)
-        self._reads_pinned = any(piece and piece.pinned for piece in pieces)
-        self._reads_own_card = device != CPU and any(piece and piece.flat.device == device for piece in pieces)
-        self.ring = [self._new_buffer() for _ in range(min(buffers, len(feeds)))]
-        self._blocking = {feed for feed in feeds if any(map(self._blocks_the_host, feed.sources))}
+        self._staged = {donor for donor in donors if not context.transfers.is_direct(donor, device)}
+        self._needs_staging = device != CPU and (bool(self._staged) or None in flat_buffers)
+        self._reads_pinned = any(flat_buffer and flat_buffer.pinned for flat_buffer in flat_buffers)
+        self._reads_own_card = device != CPU and any(
+            flat_buffer and flat_buffer.flat.device == device for flat_buffer in flat_buffers
+        )
+        self.ring = [self._new_buffer() for _ in range(min(buffers, len(copy_plans)))]
+        self._blocking = {copy_plan for copy_plan in copy_plans if any(map(self._blocks_the_host, copy_plan.sources))}
         self._copier = backend.worker(device, f"copies to {device}") if self._blocking else None
-        self._order, self._position = list(feeds), 0
-        self._taken: list[Feed] = []
+        self._order, self._position = list(copy_plans), 0
+        self._taken: list[CopyPlan] = []
         if self._stream is None and device != CPU:
             context.events.emit("no_overlap", once=device, device=str(device), reason="it has no streams")
             self._blocking.clear()
 
-    def _new_buffer(self) -> Buffer:
+    def _new_buffer(self) -> PrefetchBuffer:
         # Fresh memory may still be in use by work queued on the stream that allocated it.
-        buffer = Buffer(allocate(self._size, self.device), backend.now(self.device))
+        buffer = PrefetchBuffer(allocate(self._size, self.device), backend.now(self.device))
         if self._needs_staging:
-            pins = self._context.residence.pins
-            before = pins.used
-            buffer.staging = pins.buffer(self._size, self._spare_ram)
-            self._spare_ram -= max(0, pins.used - before - self._size)
+            pinned_pool = self._context.weight_store.pinned_pool
+            before = pinned_pool.used
+            buffer.staging = pinned_pool.buffer(self._size, self._spare_ram)
+            self._spare_ram -= max(0, pinned_pool.used - before - self._size)
         return buffer
 
     def _blocks_the_host(self, source: Source) -> bool:
-        if source.piece is None or self.device == CPU:
+        if source.flat_buffer is None or self.device == CPU:
             return True
-        if source.piece.flat.device in self._staged:
+        if source.flat_buffer.flat.device in self._staged:
             return not all(buffer.staging is not None and buffer.staging.is_pinned() for buffer in self.ring)
-        return source.piece.flat.is_cpu and not source.piece.pinned
+        return source.flat_buffer.flat.is_cpu and not source.flat_buffer.pinned
 
     def holds(self, tensor: Tensor) -> bool:
         address = tensor.data_ptr()
@@ -140,9 +146,9 @@ class Streamer:
     def _follow_edits(self) -> None:
         """An edit of weights that rest on a card may still be queued there, so copies wait for that card's stream."""
         for donor, stream in self._donor_streams.items():
-            backend.now(donor).precede(stream)
+            backend.now(donor).make_wait(stream)
         if self._reads_own_card:
-            backend.now(self.device).precede(self._stream)
+            backend.now(self.device).make_wait(self._stream)
 
     def drain(self) -> None:
         """The resting weights may be edited or freed after this, so no copy may still be reading them."""
@@ -150,37 +156,37 @@ class Streamer:
             if buffer.pending:
                 buffer.pending.exception()  # a block that needs this copy raises its error
         if self._stream is not None:
-            Moment(self._stream).precede(None if self._reads_pinned else backend.current_stream(self.device))
+            StreamEvent(self._stream).make_wait(None if self._reads_pinned else backend.current_stream(self.device))
         for donor, stream in self._donor_streams.items():
-            Moment(stream).precede(backend.current_stream(donor))
+            StreamEvent(stream).make_wait(backend.current_stream(donor))
 
-    def acquire(self, feed: Feed) -> Buffer:
+    def acquire(self, copy_plan: CopyPlan) -> PrefetchBuffer:
         if len(self._taken) < _MAX_ORDER:
-            self._taken.append(feed)
-        self._advance(feed)
-        buffer = next((buffer for buffer in self.ring if buffer.feed is feed), None)
-        if buffer is None or (buffer.version != feed.version() and not buffer.users):
+            self._taken.append(copy_plan)
+        self._advance(copy_plan)
+        buffer = next((buffer for buffer in self.ring if buffer.copy_plan is copy_plan), None)
+        if buffer is None or (buffer.version != copy_plan.version() and not buffer.users):
             buffer = buffer or self._vacant(self._upcoming()) or self._vacant([]) or self._grow()
-            self._fetch(buffer, feed)
+            self._fetch(buffer, copy_plan)
         stream = backend.current_stream(self.device)
-        due = Moment(stream, timed=True)
+        due = StreamEvent(stream, timed=True)
         buffer.join()
         assert buffer.ready is not None
-        buffer.ready.precede(stream)
+        buffer.ready.make_wait(stream)
         self.waits.append((due, buffer.ready))
         buffer.users += 1
         return buffer
 
-    def release(self, buffer: Buffer) -> None:
+    def release(self, buffer: PrefetchBuffer) -> None:
         buffer.free = backend.now(self.device)
         buffer.users -= 1
         self._prefetch()
 
-    def give_up(self, buffer: Buffer) -> None:
+    def give_up(self, buffer: PrefetchBuffer) -> None:
         """Leave the buffer's memory to a view of it. See Note [References that outlive a block]."""
         if stream := backend.current_stream(self.device):
             buffer.flat.record_stream(stream)  # it may be freed while this stream still reads it
-        buffer.feed, buffer.stand_ins, buffer.flat = None, {}, allocate(0, self.device)
+        buffer.copy_plan, buffer.stand_ins, buffer.flat = None, {}, allocate(0, self.device)
         self._context.events.emit("buffer_given_up", once=self.device, device=str(self.device), nbytes=self._size)
 
     def stop_prefetching(self) -> None:
@@ -194,7 +200,7 @@ class Streamer:
                 backend.synchronize(device)
         self.drain()
         for buffer in self.ring:
-            buffer.feed, buffer.users, buffer.pending = None, 0, None
+            buffer.copy_plan, buffer.users, buffer.pending = None, 0, None
         if learn and self._taken and self._taken != self._order:
             self._order = self._taken
             self._context.events.emit("order_learned", once=self.device, device=str(self.device))
@@ -204,98 +210,108 @@ class Streamer:
             self._copier.shutdown()
         self.ring = []
 
-    def _grow(self) -> Buffer:
+    def _grow(self) -> PrefetchBuffer:
         """Only a block that calls other blocks can have every buffer in use."""
         self.ring.append(self._new_buffer())
         return self.ring[-1]
 
-    def _advance(self, feed: Feed) -> None:
+    def _advance(self, copy_plan: CopyPlan) -> None:
         """Follow the order past skipped blocks, or back to a repeated one."""
         if self._position == _MAX_ORDER:
             return
         for start in (self._position, 0):
             try:
-                self._position = self._order.index(feed, start) + 1
+                self._position = self._order.index(copy_plan, start) + 1
                 return
             except ValueError:
                 continue
 
-    def _upcoming(self) -> list[Feed]:
+    def _upcoming(self) -> list[CopyPlan]:
         return self._order[self._position : self._position + len(self.ring)]
 
-    def _vacant(self, wanted: list[Feed]) -> Buffer | None:
-        return next((buffer for buffer in self.ring if not buffer.users and buffer.feed not in wanted), None)
+    def _vacant(self, wanted: list[CopyPlan]) -> PrefetchBuffer | None:
+        return next((buffer for buffer in self.ring if not buffer.users and buffer.copy_plan not in wanted), None)
 
     def _prefetch(self) -> None:
         upcoming = self._upcoming()
-        for feed in upcoming:
-            if all(buffer.feed is not feed for buffer in self.ring) and (buffer := self._vacant(upcoming)):
-                self._fetch(buffer, feed)
+        for copy_plan in upcoming:
+            if all(buffer.copy_plan is not copy_plan for buffer in self.ring) and (buffer := self._vacant(upcoming)):
+                self._fetch(buffer, copy_plan)
 
-    def _fetch(self, buffer: Buffer, feed: Feed) -> None:
+    def _fetch(self, buffer: PrefetchBuffer, copy_plan: CopyPlan) -> None:
         if buffer.pending:
             buffer.pending.exception()
-        buffer.feed, buffer.pending, buffer.version = None, None, feed.version()
+        buffer.copy_plan, buffer.pending, buffer.version = None, None, copy_plan.version()
         if len(buffer.flat) < self._size:
             buffer.flat = allocate(self._size, self.device)
             buffer.free = backend.now(self.device)
-        if feed.fetched_version != buffer.version:
+        if copy_plan.fetched_version != buffer.version:
             self._follow_edits()
-        feed.fetched_version = buffer.version
-        if self._copier and feed in self._blocking:
-            buffer.pending = self._copier.submit(self._copy, buffer, feed)
+        copy_plan.fetched_version = buffer.version
+        if self._copier and copy_plan in self._blocking:
+            buffer.pending = self._copier.submit(self._copy, buffer, copy_plan)
         else:
-            self._copy(buffer, feed)
-        buffer.feed = feed
+            self._copy(buffer, copy_plan)
+        buffer.copy_plan = copy_plan
 
-    def _copy(self, buffer: Buffer, feed: Feed) -> None:
+    def _copy(self, buffer: PrefetchBuffer, copy_plan: CopyPlan) -> None:
         tracer = self._context.tracer
-        with labelled(f"copy {title(feed.path)} to {self.device}"), backend.using(self._stream):
-            buffer.free.precede(self._stream)
-            start = Moment(self._stream, timed=True) if tracer.recordings else None
+        with labelled(f"copy {display_name(copy_plan.path)} to {self.device}"), backend.using(self._stream):
+            buffer.free.make_wait(self._stream)
+            start = StreamEvent(self._stream, timed=True) if tracer.recordings else None
             try:
-                for source in feed.sources:
+                for source in copy_plan.sources:
                     self._copy_source(buffer, source)
             finally:
-                buffer.ready = Moment(self._stream, timed=True)
+                buffer.ready = StreamEvent(self._stream, timed=True)
         if start:
-            origins = sorted({str(source.piece.flat.device) if source.piece else DISK for source in feed.sources})
-            tracer.add(Span(f"copies from {' and '.join(origins)}", title(feed.path), self.device, start, buffer.ready))
+            origins = sorted(
+                {str(source.flat_buffer.flat.device) if source.flat_buffer else DISK for source in copy_plan.sources}
+            )
+            tracer.add(
+                Span(
+                    f"copies from {' and '.join(origins)}",
+                    display_name(copy_plan.path),
+                    self.device,
+                    start,
+                    buffer.ready,
+                )
+            )
 
-    def _copy_source(self, buffer: Buffer, source: Source) -> None:
-        links, stretch = self._context.links, slice(source.start, source.start + source.nbytes)
+    def _copy_source(self, buffer: PrefetchBuffer, source: Source) -> None:
+        transfers, stretch = self._context.transfers, slice(source.start, source.start + source.nbytes)
         target, overlap = buffer.flat[stretch], self._stream is not None
-        if source.piece is None:
+        if source.flat_buffer is None:
             if buffer.ready:
-                buffer.ready.precede(None)  # the staging buffer's last upload must have left it
+                buffer.ready.make_wait(None)  # the staging buffer's last upload must have left it
             self._read(source, buffer.flat if buffer.staging is None else buffer.staging)
             if buffer.staging is not None:
-                links.copy(buffer.staging[stretch], target, non_blocking=overlap)
+                transfers.copy(buffer.staging[stretch], target, non_blocking=overlap)
             return
-        flat = source.piece.flat
+        flat = source.flat_buffer.flat
         if flat.device in (CPU, self.device):  # the latter for a tied weight that another card streams from here
-            links.copy(flat, target, non_blocking=overlap)
+            transfers.copy(flat, target, non_blocking=overlap)
             return
         # A copy between cards is a barrier between their current streams, so the donor needs a side stream too.
         donor_stream = self._donor_streams[flat.device]
         with backend.using(donor_stream):
             if flat.device not in self._staged or buffer.staging is None:
-                links.copy(flat, target, non_blocking=overlap)
+                transfers.copy(flat, target, non_blocking=overlap)
                 return
             if buffer.ready:
-                buffer.ready.precede(donor_stream)
-            links.copy(flat, buffer.staging[stretch], non_blocking=buffer.staging.is_pinned())
-            Moment(donor_stream).precede(self._stream)
-            links.copy(buffer.staging[stretch], target, non_blocking=overlap)
+                buffer.ready.make_wait(donor_stream)
+            transfers.copy(flat, buffer.staging[stretch], non_blocking=buffer.staging.is_pinned())
+            StreamEvent(donor_stream).make_wait(self._stream)
+            transfers.copy(buffer.staging[stretch], target, non_blocking=overlap)
 
     def _read(self, source: Source, host: Tensor) -> None:
-        reads: dict[Shard, list[tuple[int, Tensor]]] = defaultdict(list)
-        for offset, leaf in source.leaves:
-            mapped = self._context.residence.mapping_of(leaf.tensor)
+        reads: dict[CheckpointFile, list[tuple[int, Tensor]]] = defaultdict(list)
+        for offset, region in source.regions:
+            mapped = self._context.weight_store.mapping_of(region.tensor)
             if mapped and mapped.is_clean:
-                reads[mapped.extent.shard].append((mapped.extent.offset, host[offset : offset + leaf.tensor.nbytes]))
-                self._context.links.count(DISK, CPU, leaf.tensor.nbytes)
-            elif leaf.tensor.nbytes:
-                self._context.links.overwrite(leaf.tensor, view_in(host, offset, leaf.tensor))
+                reads[mapped.info.file].append((mapped.info.offset, host[offset : offset + region.tensor.nbytes]))
+                self._context.transfers.count(DISK, CPU, region.tensor.nbytes)
+            elif region.tensor.nbytes:
+                self._context.transfers.overwrite(region.tensor, view_in(host, offset, region.tensor))
         for shard, targets in reads.items():
             shard.read_all(targets)

@@ -12,10 +12,10 @@ import torch
 from ..checkpoint.safetensors import Checkpoint
 from ..devices import backend
 from ..devices.backend import CPU
-from ..devices.transfer import Links
+from ..devices.transfer import TransferEngine
 from ..errors import summary
 from ..events import Events
-from ..placement.machine import UNMEASURED_DISK, Device, Machine
+from ..placement.machine import UNMEASURED_DISK, DeviceSpec, Machine
 from ..placement.values import DISK
 from .flat import allocate
 
@@ -28,20 +28,25 @@ _LONG_ENOUGH = 2e-3  # device seconds, past which launch cost no longer shows
 _PATIENCE = 0.03  # wall seconds for one run of a probe
 
 
-def survey(names: Iterable[str], held: Mapping[str, int], known: Machine | None = None) -> Machine:
+def read_memory(names: Iterable[str], held: Mapping[str, int], known: Machine | None = None) -> Machine:
     """``held`` bytes are the model's own, and count as free. Speeds carry over from ``known``."""
     found = dict(known.devices) if known else {}
     for name in dict.fromkeys([*names, "cpu"]):
         if name != DISK:
             device = backend.require(name)
             free, total = backend.memory(device)
-            before = found.get(name) or Device(0, 0, capability=backend.capability(device))
+            before = found.get(name) or DeviceSpec(0, 0, capability=backend.capability(device))
             found[name] = dataclasses.replace(before, memory=total, free=free + held.get(name, 0))
     return Machine(found)
 
 
-def measured(
-    machine: Machine, dtype: torch.dtype, pin: bool, checkpoint: Checkpoint | None, links: Links, events: Events
+def measure_speeds(
+    machine: Machine,
+    dtype: torch.dtype,
+    pin: bool,
+    checkpoint: Checkpoint | None,
+    transfers: TransferEngine,
+    events: Events,
 ) -> Machine:
     def attempt(what: str, probe: Callable[..., float], cautious: float, *args: object) -> float:
         try:
@@ -58,7 +63,7 @@ def measured(
         found[name] = dataclasses.replace(before, flops=flops, link=link, peers={})
     for pair in itertools.combinations(machine.cards, 2):
         staged = min(found[name].link for name in pair) / 2
-        speed = attempt(f"the link from {pair[0]} to {pair[1]}", _between, staged, *map(torch.device, pair), links)
+        speed = attempt(f"the link from {pair[0]} to {pair[1]}", _between, staged, *map(torch.device, pair), transfers)
         for name, peer in (pair, pair[::-1]):
             found[name] = dataclasses.replace(found[name], peers={**found[name].peers, peer: speed})
     if checkpoint:
@@ -108,8 +113,8 @@ def _upload(device: torch.device, pin: bool) -> float:
     return len(target) / _seconds(device, lambda: target.copy_(source, non_blocking=True))
 
 
-def _between(first: torch.device, second: torch.device, links: Links) -> float:
-    if not links.is_direct(first, second):
+def _between(first: torch.device, second: torch.device, transfers: TransferEngine) -> float:
+    if not transfers.is_direct(first, second):
         return min(_upload(first, True), _upload(second, True)) / 2
     nbytes = _copy_bytes(first, second)
     source, target = allocate(nbytes, first), allocate(nbytes, second)
@@ -118,8 +123,8 @@ def _between(first: torch.device, second: torch.device, links: Links) -> float:
 
 
 def _disk(checkpoint: Checkpoint) -> float:
-    extent = max(checkpoint.extents.values(), key=lambda extent: extent.nbytes)
-    buffer = allocate(min(_LARGEST_COPY, extent.nbytes), CPU).zero_()
+    info = max(checkpoint.infos.values(), key=lambda info: info.nbytes)
+    buffer = allocate(min(_LARGEST_COPY, info.nbytes), CPU).zero_()
     began = time.perf_counter()
-    extent.shard.read_into(extent.offset, buffer)
+    info.file.read_into(info.offset, buffer)
     return len(buffer) / (time.perf_counter() - began)

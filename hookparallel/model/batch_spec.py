@@ -16,7 +16,7 @@ from ..utils.arguments import Arguments
 from ..utils.trees import is_below
 
 
-def size_of_call(arguments: Any, rows: Rows) -> tuple[int, int]:
+def size_of_call(arguments: Any, rows: BatchSpec) -> tuple[int, int]:
     """The batch, and a guess at the tokens of one sample."""
     batch, tokens = max(rows.batch(arguments), 1), 0
     for tensor in trees.tensors(arguments):
@@ -31,7 +31,7 @@ Cuts = tuple[trees.Path, ...]
 MAX_TRIALS = 24
 
 
-class Rows:
+class BatchSpec:
     """What is known about a model's arguments. A host that knows more makes a subclass."""
 
     cuts_lists = True  # a list may hold one entry for each sample

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from torch import nn
 
-from ..placement.model_spec import Outline
+from ..placement.model_spec import ModelSpec
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -21,22 +21,22 @@ def is_attention(path: str, module: nn.Module) -> bool:
     return "attention" in type(module).__name__.lower() or path.endswith(("attn", "attention"))
 
 
-def find_blocks(outline: Outline, modules: Mapping[str, nn.Module]) -> list[str]:
-    sizes, tree = outline.subtree_bytes, _Tree(outline, modules)
+def find_blocks(spec: ModelSpec, modules: Mapping[str, nn.Module]) -> list[str]:
+    sizes, tree = spec.subtree_bytes, _Tree(spec, modules)
     lists = list(tree.lists_below("")) if sizes else []
     heaviest = max((sizes[path] for path in lists), default=0)
     main = [path for path in lists if tree.is_stack(path) or 4 * sizes[path] >= heaviest]
     blocks = [block for path in main for block in tree.members(path)]
-    if 4 * sum(sizes[path] for path in blocks) < outline.nbytes and not any(map(tree.is_stack, lists)):
+    if 4 * sum(sizes[path] for path in blocks) < spec.nbytes and not any(map(tree.is_stack, lists)):
         blocks = list(tree.without_lists("")) or [""]
-    return [path for path in blocks if path not in outline.aliases]
+    return [path for path in blocks if path not in spec.aliases]
 
 
 class _Tree:
     """The modules that have weights in or below them."""
 
-    def __init__(self, outline: Outline, modules: Mapping[str, nn.Module]) -> None:
-        self._outline, self._modules, self._sizes = outline, modules, outline.subtree_bytes
+    def __init__(self, spec: ModelSpec, modules: Mapping[str, nn.Module]) -> None:
+        self._outline, self._modules, self._sizes = spec, modules, spec.subtree_bytes
 
     def children(self, path: str) -> list[str]:
         return [child for child in self._outline.children[path] if child in self._sizes]
@@ -65,7 +65,7 @@ class _Tree:
                 yield child
 
     def without_lists(self, path: str) -> Iterator[str]:
-        outline = self._outline
-        for child in (found for below in self.children(path) for found in outline.called(below)):
-            dominant = 2 * self._sizes[child] > outline.nbytes and child not in outline.units
+        spec = self._outline
+        for child in (found for below in self.children(path) for found in spec.called(below)):
+            dominant = 2 * self._sizes[child] > spec.nbytes and child not in spec.units
             yield from self.without_lists(child) if dominant else [child]

@@ -13,7 +13,7 @@ from ..utils import trees
 from ..utils.snapshot import Snapshot, Table, tables_in
 from . import formats
 from .formats import addresses
-from .index import ATTRIBUTE_DEPTH, MODULE_FIELDS, Inventory
+from .index import ATTRIBUTE_DEPTH, MODULE_FIELDS, TensorIndex
 
 STRUCTURE = ("_modules", "_parameters", "_buffers")
 
@@ -27,24 +27,26 @@ class Changes:
     fields: dict[nn.Module, set[str]] = field(default_factory=lambda: defaultdict(set))  # other attributes
 
 
-class Watch:
+class ChangeTracker:
     """Compares the identity of everything that the modules hold, and the address of every tensor.
 
     Edits in place need no notice here: the memory that was edited is the memory that is used or streamed.
     """
 
-    def __init__(self, inventory: Inventory) -> None:
-        self._modules = list(dict.fromkeys(inventory.modules.values()))
+    def __init__(self, tensor_index: TensorIndex) -> None:
+        self._modules = list(dict.fromkeys(tensor_index.modules.values()))
         weights = [
             weight
-            for weight in inventory.weights
-            if weight.slots[0].path in inventory.quantized or not weight.is_attribute
+            for weight in tensor_index.weights
+            if weight.slots[0].path in tensor_index.quantized or not weight.is_attribute
         ]
         self._composites = [
             vars(w.value) for w in weights if not formats.is_plain(w.value) and hasattr(w.value, "__dict__")
         ]
-        self._carriers = [carrier for weight in weights for carrier in formats.carriers(weight.value)]
-        self._addresses = addresses(self._carriers)
+        self._inner_tensors = [
+            inner_tensor for weight in weights for inner_tensor in formats.inner_tensors(weight.value)
+        ]
+        self._addresses = addresses(self._inner_tensors)
         self._snapshot = Snapshot(self._tables())
 
     def _tables(self) -> Iterator[Table]:
@@ -68,7 +70,7 @@ class Watch:
 
     def changes(self) -> Changes | None:
         """What differs from the known state."""
-        changes = Changes(weights=addresses(self._carriers) != self._addresses)
+        changes = Changes(weights=addresses(self._inner_tensors) != self._addresses)
         for (module, name), key in self._snapshot.changes():
             if module is None or (name or key) in STRUCTURE:
                 changes.weights = True

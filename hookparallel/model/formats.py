@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, UntypedStorage, nn
 
-from ..devices.transfer import Links
+from ..devices.transfer import TransferEngine
 from ..errors import HookParallelError, quoted
 from ..utils import trees
 
@@ -21,7 +21,7 @@ from ..utils import trees
 def storages_of(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
     found = []
     for tensor in tensors:
-        for inner in (tensor,) if type(tensor) is Tensor else carriers(tensor):
+        for inner in (tensor,) if type(tensor) is Tensor else inner_tensors(tensor):
             if inner.layout is torch.strided:
                 found.append(inner.untyped_storage())
     return found
@@ -104,11 +104,11 @@ def total_version(tensors: Sequence[Tensor]) -> int:
     return sum([tensor._version for tensor in tensors])
 
 
-def point_at(carriers: Sequence[Tensor], memory: Sequence[Tensor]) -> None:
-    """Give each carrier other memory. It keeps its identity, class and version counter."""
+def point_at(inner_tensors: Sequence[Tensor], memory: Sequence[Tensor]) -> None:
+    """Give each inner tensor other memory. It keeps its identity, class and version counter."""
     with unhooked(), torch._C._DisableTorchDispatch():
-        for carrier, tensor in zip(carriers, memory):
-            _set_data(carrier, tensor)
+        for inner_tensor, tensor in zip(inner_tensors, memory):
+            _set_data(inner_tensor, tensor)
 
 
 def _format_of(value: object) -> _Format | None:
@@ -128,7 +128,7 @@ def is_wrapper(value: object) -> bool:
     return not is_plain(value) and (_format_of(value) is not None or hasattr(value, "__tensor_flatten__"))
 
 
-def named_carriers(value: Any) -> list[tuple[str, Tensor]]:
+def named_inner_tensors(value: Any) -> list[tuple[str, Tensor]]:
     """The tensor objects that hold a weight's memory, each with its name inside the weight."""
     inner: list[tuple[str, Any]]
     if is_plain(value) and not vars(value):
@@ -143,33 +143,33 @@ def named_carriers(value: Any) -> list[tuple[str, Tensor]]:
         ]
         return [("", value), *((name, tensor) for name, tensor in held if not is_wrapper(tensor))]
     return [
-        (f"{name}.{deeper}".rstrip("."), carrier)
+        (f"{name}.{deeper}".rstrip("."), inner_tensor)
         for name, tensor in inner
-        for deeper, carrier in ([("", value)] if tensor is value else named_carriers(tensor))
+        for deeper, inner_tensor in ([("", value)] if tensor is value else named_inner_tensors(tensor))
     ]
 
 
-def carriers(value: Any) -> list[Tensor]:
+def inner_tensors(value: Any) -> list[Tensor]:
     if type(value) in _WATCHED and not value.__dict__:
         return [value]
-    return [tensor for _, tensor in named_carriers(value)]
+    return [tensor for _, tensor in named_inner_tensors(value)]
 
 
-def bare(carrier: Tensor) -> Tensor:
+def bare(inner_tensor: Tensor) -> Tensor:
     """A plain tensor over the same memory, with the same version counter."""
-    if type(carrier) in _WATCHED and carrier.is_inference() == torch.is_inference_mode_enabled():
-        return carrier.detach()
-    with unhooked(), torch.inference_mode(carrier.is_inference()):
-        return Tensor.detach(carrier)
+    if type(inner_tensor) in _WATCHED and inner_tensor.is_inference() == torch.is_inference_mode_enabled():
+        return inner_tensor.detach()
+    with unhooked(), torch.inference_mode(inner_tensor.is_inference()):
+        return Tensor.detach(inner_tensor)
 
 
-def address(carrier: Tensor) -> int:
+def address(inner_tensor: Tensor) -> int:
     with unhooked():
-        return Tensor.data_ptr(carrier)
+        return Tensor.data_ptr(inner_tensor)
 
 
 def with_memory(value: Any, memory: Sequence[Tensor], *, versioned: bool = False) -> Any:
-    """A weight like ``value`` over other memory, given in the order of its carriers.
+    """A weight like ``value`` over other memory, given in the order of its inner tensors.
 
     It requires gradients and is an inference tensor if ``value`` does and is: kernel choice and torch.compile's
     guards both depend on that.
@@ -261,10 +261,10 @@ def is_watched(value: object) -> bool:
     return type(value) in _UNWATCHED
 
 
-def copied_to(value: Any, device: torch.device, links: Links) -> Any:
-    return moved(value, lambda tensor: links.move(tensor, device))
+def copied_to(value: Any, device: torch.device, transfers: TransferEngine) -> Any:
+    return moved(value, lambda tensor: transfers.move(tensor, device))
 
 
 def moved(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
     """A weight like ``value`` whose every tensor went through ``move``."""
-    return with_memory(value, [move(bare(carrier)) for carrier in carriers(value)])
+    return with_memory(value, [move(bare(inner_tensor)) for inner_tensor in inner_tensors(value)])

@@ -14,9 +14,9 @@ import torch
 from torch import Tensor, nn
 
 from ..errors import HookParallelError
-from ..placement.model_spec import Outline, Part, Unit
+from ..placement.model_spec import ModelSpec, TensorSpec, Unit
 from ..utils import trees
-from ..utils.fqn import lineage, title
+from ..utils.fqn import ancestors, display_name
 from . import aliases, formats, traits
 from .blocks import find_blocks, is_attention, is_container
 
@@ -37,7 +37,7 @@ _names_a_scale = functools.lru_cache(maxsize=1024)(re.compile(r"scale|quant|zero
 
 
 @dataclass(eq=False, slots=True)
-class Leaf:
+class Region:
     """One stretch of memory."""
 
     key: int
@@ -50,9 +50,9 @@ class Weight:
     """One object in a model, such as a Parameter, with the memory of its payload and of any scales inside it."""
 
     value: Any
-    leaves: list[Leaf]
+    regions: list[Region]
     slots: list[Slot] = field(default_factory=list)
-    window: aliases.Window | None = None  # for a view of a part of its one leaf
+    window: aliases.Window | None = None  # for a view of a part of its one region
     is_alias: bool = False  # a parameter or buffer shares its memory
 
     @property
@@ -60,16 +60,16 @@ class Weight:
         """Code outside the model may share a plain attribute, so it is replaced by a copy, and not itself moved."""
         return not self.is_alias and all(slot.kind == "attribute" for slot in self.slots)
 
-    def over(self, memory: Mapping[Leaf, Tensor]) -> list[Tensor]:
+    def over(self, memory: Mapping[Region, Tensor]) -> list[Tensor]:
         """Its tensors, if the leaves in ``memory`` were there."""
-        tensors = [memory.get(leaf, leaf.tensor) for leaf in self.leaves]
+        tensors = [memory.get(region, region.tensor) for region in self.regions]
         return tensors if self.window is None else [self.window.onto(tensors[0])]
 
-    def witnesses(self) -> list[Tensor]:
+    def version_sources(self) -> list[Tensor]:
         """The tensors whose version counters show edits."""
-        candidates = [leaf.tensor for leaf in self.leaves]
-        shares_a_leaf = formats.is_plain(self.value) and len(self.leaves[0].weights) > 1
-        if shares_a_leaf or (isinstance(self.value, Tensor) and formats.is_wrapper(self.value)):
+        candidates = [region.tensor for region in self.regions]
+        shares_a_region = formats.is_plain(self.value) and len(self.regions[0].weights) > 1
+        if shares_a_region or (isinstance(self.value, Tensor) and formats.is_wrapper(self.value)):
             candidates.append(self.value)
         return [tensor for tensor in candidates if not tensor.is_inference()]
 
@@ -127,17 +127,17 @@ def is_in_ram(value: Any) -> bool:
     return formats.is_plain(value) and value.is_cpu
 
 
-class Inventory:
+class TensorIndex:
     def __init__(self, model: nn.Module, left_alone: Callable[[Any], bool] | None = None) -> None:
         """``left_alone`` says which attributes are not placed. By default, what ``model.to(card)`` left on the CPU."""
         self._left_alone = left_alone or (is_in_ram if is_on_a_card(model) else lambda attribute: False)
         self.modules: dict[str, nn.Module] = {}
         self.slots: dict[str, list[Slot]] = {}  # by module path
-        self.leaves: list[Leaf] = []
+        self.regions: list[Region] = []
         self.quantized: set[str] = set()
         self._children: dict[str, list[str]] = {}
         self._weights: dict[int, Weight] = {}
-        self._by_memory: dict[object, dict[str | None, Leaf]] = {}
+        self._by_memory: dict[object, dict[str | None, Region]] = {}
         self._visit("", model, (), None)
         del self._by_memory
         self._join_views()
@@ -145,8 +145,8 @@ class Inventory:
     def release(self) -> None:
         """Leaves, weights and slots refer to each other, and would hold old memory until the next collection."""
         for weight in self._weights.values():
-            weight.leaves, weight.slots = [], []
-        self.slots, self.leaves, self._weights = {}, [], {}
+            weight.regions, weight.slots = [], []
+        self.slots, self.regions, self._weights = {}, [], {}
 
     __del__ = release
 
@@ -170,7 +170,9 @@ class Inventory:
                 f"The model has over {MAX_MODULES} modules, or nests them over {MAX_NESTING} deep. Place a part of it."
             )
         if isinstance(module, torch.jit.ScriptModule):
-            raise HookParallelError(f"{title(path)} is TorchScript, which takes no hooks. Place the eager module.")
+            raise HookParallelError(
+                f"{display_name(path)} is TorchScript, which takes no hooks. Place the eager module."
+            )
         self.modules[path] = module
         self._children[path] = []
         if unit is None and not _LAYER_WRAPPERS.isdisjoint(module._modules):
@@ -197,48 +199,54 @@ class Inventory:
         if id(value) in self._weights:
             return self._weights[id(value)]
         if nn.parameter.is_lazy(value):
-            raise HookParallelError(f"{title(path)} has an uninitialized weight. Run the model once before placing it.")
+            raise HookParallelError(
+                f"{display_name(path)} has an uninitialized weight. Run the model once before placing it."
+            )
         weight = self._weights[id(value)] = Weight(value, [])
-        for carrier in formats.carriers(value):
-            if carrier.layout is not torch.strided or carrier.is_quantized or carrier.is_nested:
+        for inner_tensor in formats.inner_tensors(value):
+            if inner_tensor.layout is not torch.strided or inner_tensor.is_quantized or inner_tensor.is_nested:
                 raise HookParallelError(
-                    f"{title(path)} holds a sparse, nested or torch.qint tensor, which cannot be placed. "
+                    f"{display_name(path)} holds a sparse, nested or torch.qint tensor, which cannot be placed. "
                     "Make it dense, or wrap it in a class described with hp.register_format."
                 )
-            tensor = formats.bare(carrier)
+            tensor = formats.bare(inner_tensor)
             # A lookup table that the scales of all layers share must not tie those layers to each other.
-            scope = None if carrier is value and kind != "attribute" else path
+            scope = None if inner_tensor is value and kind != "attribute" else path
             address = tensor.data_ptr()
-            memory = (tensor.device, address, tensor.shape, tensor.stride(), tensor.dtype) if address else id(carrier)
+            memory = (
+                (tensor.device, address, tensor.shape, tensor.stride(), tensor.dtype) if address else id(inner_tensor)
+            )
             by_scope = self._by_memory.setdefault(memory, {})
-            leaf = by_scope.get(path) or by_scope.get(scope)
-            if leaf is None:
-                self.leaves.append(leaf := Leaf(len(self.leaves), tensor))
-            by_scope[path] = by_scope[scope] = leaf
-            leaf.weights.append(weight)
-            weight.leaves.append(leaf)
+            region = by_scope.get(path) or by_scope.get(scope)
+            if region is None:
+                self.regions.append(region := Region(len(self.regions), tensor))
+            by_scope[path] = by_scope[scope] = region
+            region.weights.append(weight)
+            weight.regions.append(region)
         return weight
 
     def _join_views(self) -> None:
-        """Give the plain tensors that overlap one leaf, so that they go on sharing their memory wherever it is."""
-        plain = [leaf for leaf in self.leaves if leaf.tensor.numel() and all(map(_is_one_tensor, leaf.weights))]
-        for indexes in aliases.overlapping([leaf.tensor for leaf in plain]):
+        """Give the plain tensors that overlap one region, so that they go on sharing their memory wherever it is."""
+        plain = [
+            region for region in self.regions if region.tensor.numel() and all(map(_is_one_tensor, region.weights))
+        ]
+        for indexes in aliases.overlapping([region.tensor for region in plain]):
             group = [plain[index] for index in indexes]
-            joined = Leaf(0, aliases.covering([leaf.tensor for leaf in group]))
-            for leaf in group:
-                for weight in leaf.weights:
-                    weight.leaves, weight.window = [joined], aliases.window_of(leaf.tensor, joined.tensor)
-                joined.weights += leaf.weights
+            joined = Region(0, aliases.covering([region.tensor for region in group]))
+            for region in group:
+                for weight in region.weights:
+                    weight.regions, weight.window = [joined], aliases.window_of(region.tensor, joined.tensor)
+                joined.weights += region.weights
             joined.weights.sort(key=lambda weight: (weight.window is not None, weight.is_attribute))
-        self.leaves = list(dict.fromkeys(leaf for weight in self._weights.values() for leaf in weight.leaves))
-        for key, leaf in enumerate(self.leaves):
-            leaf.key = key
-            if len(leaf.weights) > 1 and all(map(_is_one_tensor, leaf.weights)):
-                self._follow_owner(leaf)
+        self.regions = list(dict.fromkeys(region for weight in self._weights.values() for region in weight.regions))
+        for key, region in enumerate(self.regions):
+            region.key = key
+            if len(region.weights) > 1 and all(map(_is_one_tensor, region.weights)):
+                self._follow_owner(region)
 
-    def _follow_owner(self, leaf: Leaf) -> None:
+    def _follow_owner(self, region: Region) -> None:
         """A view that a layer, or a module above it, keeps of the layer's weight is part of that layer's unit."""
-        slots = [slot for weight in leaf.weights for slot in weight.slots]
+        slots = [slot for weight in region.weights for slot in weight.slots]
         owner = next((slot for slot in slots if slot.kind != "attribute"), None)
         if owner is None:
             return
@@ -246,7 +254,7 @@ class Inventory:
             if slot.weight is owner.weight or slot.kind == "parameter":
                 continue
             slot.weight.is_alias = True
-            if slot.path in lineage(owner.path) and not isinstance(slot.holder(), tuple):
+            if slot.path in ancestors(owner.path) and not isinstance(slot.holder(), tuple):
                 self.slots[slot.path].remove(slot)
                 self.slots[owner.path].append(slot)
                 if not self.slots[slot.path]:
@@ -263,58 +271,58 @@ class Inventory:
             if slot.kind != "parameter":
                 in_tuple = isinstance(slot.holder(), tuple)
                 saved = slot.kind == "buffer" and slot.name not in slot.module._non_persistent_buffers_set
-                is_matrix = saved and slot.weight.leaves[0].tensor.dim() > 1
+                is_matrix = saved and slot.weight.regions[0].tensor.dim() > 1
                 slot.streams = not in_tuple and (path in self.quantized or is_matrix)
 
-    def outline(self, on_disk: Callable[[Leaf], bool]) -> Outline:
+    def spec(self, on_disk: Callable[[Region], bool]) -> ModelSpec:
         first_paths: dict[int, str] = {}
         later_paths = {}
         for path, module in self.modules.items():
             if (first := first_paths.setdefault(id(module), path)) != path:
                 later_paths[path] = first
         shapes = [weight.value.shape for weight in self._weights.values() if isinstance(weight.value, Tensor)]
-        floats = [leaf.tensor.element_size() for leaf in self.leaves if leaf.tensor.is_floating_point()]
+        floats = [region.tensor.element_size() for region in self.regions if region.tensor.is_floating_point()]
         attention = {path: m for path, m in self.modules.items() if is_attention(path, m)}
         heads = [vars(module).get(name) for module in attention.values() for name in ("heads", "num_heads")]
-        outline = Outline(
+        spec = ModelSpec(
             self._children,
             {path: self._unit(path, slots, on_disk) for path, slots in self.slots.items()},
             [],
             frozenset(path for path, module in self.modules.items() if path and is_container(module)),
             later_paths,
-            frozenset(above for path in attention for above in lineage(path)),
+            frozenset(above for path in attention for above in ancestors(path)),
             tuple(f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(self.modules[""]).__mro__),
             statistics.median_low([min(shape[0], shape[1]) for shape in shapes if len(shape) > 1] or [1]),
             max(2, statistics.median_low(floats or [2])),
             max((count for count in heads if type(count) is int and count > 0), default=None),
         )
-        outline.blocks = find_blocks(outline, self.modules)
-        return outline
+        spec.blocks = find_blocks(spec, self.modules)
+        return spec
 
-    def _unit(self, path: str, slots: list[Slot], on_disk: Callable[[Leaf], bool]) -> Unit:
-        parts: dict[int, Part] = {}
+    def _unit(self, path: str, slots: list[Slot], on_disk: Callable[[Region], bool]) -> Unit:
+        parts: dict[int, TensorSpec] = {}
         tied = False
         for slot in slots:
-            for leaf in slot.weight.leaves:
+            for region in slot.weight.regions:
                 streams = slot.streams
-                if len(leaf.weights) > 1 or len(slot.weight.slots) > 1:
-                    users = [other for weight in leaf.weights for other in weight.slots]
+                if len(region.weights) > 1 or len(slot.weight.slots) > 1:
+                    users = [other for weight in region.weights for other in weight.slots]
                     streams = all(other.streams for other in users if other.path == path)
                     tied |= streams and any(other.path != path and other.module is not slot.module for other in users)
-                parts[leaf.key] = Part(leaf.key, leaf.tensor.nbytes, streams, on_disk(leaf))
+                parts[region.key] = TensorSpec(region.key, region.tensor.nbytes, streams, on_disk(region))
         return Unit(path, tuple(parts.values()), tuple([s.name for s in slots if s.owner == path]), tied, _needs(slots))
 
 
 def _is_one_tensor(weight: Weight) -> bool:
-    return len(weight.leaves) == 1 and formats.is_plain(weight.value)
+    return len(weight.regions) == 1 and formats.is_plain(weight.value)
 
 
 def _is_payload(slot: Slot, scales: list[Slot]) -> bool:
-    if len(slot.weight.leaves) != 1 or not formats.is_plain(slot.weight.value):
+    if len(slot.weight.regions) != 1 or not formats.is_plain(slot.weight.value):
         return True
     if not scales or scales == [slot]:
         return False
-    tensor = slot.weight.leaves[0].tensor
+    tensor = slot.weight.regions[0].tensor
     packed = tensor.dim() > 1 and (
         tensor.element_size() == 1 or not (tensor.is_floating_point() or tensor.is_complex())
     )
@@ -333,7 +341,7 @@ def is_plain_fp8(slots: list[Slot]) -> bool:
 
 
 def _needs(slots: list[Slot]) -> frozenset[str]:
-    tensors = [leaf.tensor for slot in slots for leaf in slot.weight.leaves]
+    tensors = [region.tensor for slot in slots for region in slot.weight.regions]
     needs = {"bf16" for slot in slots if getattr(slot.weight.value, "dtype", None) is torch.bfloat16}
     if any(map(is_fp8, tensors)):
         payload = max(tensors, key=lambda tensor: tensor.nbytes)

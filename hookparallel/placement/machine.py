@@ -19,7 +19,7 @@ MAX_WORKING_ROOM = 4 << 30
 
 
 @dataclass(frozen=True)
-class Device:
+class DeviceSpec:
     """Speeds that were not measured or stated are those of a modest card on PCIe 3."""
 
     memory: int
@@ -34,14 +34,14 @@ class Device:
         return int(min(WORKING_ROOM * self.memory, MAX_WORKING_ROOM, self.free / 2))
 
 
-UNMEASURED_DISK = Device(MAX_BYTES, MAX_BYTES, link=1e9)
+UNMEASURED_DISK = DeviceSpec(MAX_BYTES, MAX_BYTES, link=1e9)
 
 
 @dataclass(frozen=True)
 class Machine:
-    devices: Mapping[str, Device]
+    devices: Mapping[str, DeviceSpec]
 
-    def __getitem__(self, name: str) -> Device:
+    def __getitem__(self, name: str) -> DeviceSpec:
         if name == DISK:
             return self.devices.get(DISK, UNMEASURED_DISK)
         if name not in self.devices:
@@ -79,8 +79,8 @@ def described(description: Mapping[str, Any] | str | os.PathLike[str]) -> Machin
     return Machine(found)
 
 
-def _device(name: str, figures: Any) -> Device:
-    known = list(Device.__dataclass_fields__)
+def _device(name: str, figures: Any) -> DeviceSpec:
+    known = list(DeviceSpec.__dataclass_fields__)
     if not isinstance(figures, Mapping) or not set(figures) <= set(known) or (name != DISK and "memory" not in figures):
         raise HookParallelError(f"{name} is described by {quoted(figures)}. Give 'memory', and any of {known[1:]}.")
 
@@ -98,11 +98,11 @@ def _device(name: str, figures: Any) -> Device:
         isinstance(capability, (list, tuple)) and [*map(type, capability)] == [int, int]
     ):
         raise HookParallelError(f"The capability of {name} is {quoted(capability)}. Write it like [8, 6].")
-    return Device(
+    return DeviceSpec(
         memory,
         parse_size(figures.get("free", memory), f"free memory of {name}"),
-        speed(figures.get("flops", 2e11 if name == CPU else Device.flops), "flops"),
-        speed(figures.get("link", UNMEASURED_DISK.link if name == DISK else Device.link), "link"),
+        speed(figures.get("flops", 2e11 if name == CPU else DeviceSpec.flops), "flops"),
+        speed(figures.get("link", UNMEASURED_DISK.link if name == DISK else DeviceSpec.link), "link"),
         {device_name(peer): speed(value, "peer link") for peer, value in peers.items()},
         (capability[0], capability[1]) if capability else None,
     )

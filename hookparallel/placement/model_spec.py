@@ -11,7 +11,7 @@ from ..utils.fqn import parent
 from ..utils.sizes import aligned
 
 
-class Part(NamedTuple):
+class TensorSpec(NamedTuple):
     """One stretch of memory. Units that are tied list the same key."""
 
     key: int
@@ -25,7 +25,7 @@ class Unit:
     """All the tensors that one module owns, such as a weight with its scales and bias. Never parted."""
 
     path: str
-    parts: tuple[Part, ...]
+    parts: tuple[TensorSpec, ...]
     tensor_names: tuple[str, ...] = ()
     tied: bool = False
     needs: frozenset[str] = frozenset()  # "fp8", "fp4", "bf16"
@@ -42,7 +42,7 @@ class Unit:
 
 
 @dataclass(eq=False)
-class Outline:
+class ModelSpec:
     children: dict[str, list[str]]  # every module by path, parents first; the root is ""
     units: dict[str, Unit]
     blocks: list[str]
@@ -53,7 +53,7 @@ class Outline:
     width: int = 1  # the typical hidden size
     itemsize: int = 2  # of an activation
     heads: int | None = None  # of its attention, if the modules say
-    last_stages: tuple[Any, Any] = (None, None)  # kept by stages_of
+    last_hook_points: tuple[Any, Any] = (None, None)  # kept by stages_of
 
     @cached_property
     def own_bytes(self) -> dict[str, int]:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import HookParallelError, quoted
-from ..utils.fqn import lineage
+from ..utils.fqn import ancestors
 from ..utils.sizes import parse_size
 from ..utils.text import write_file
 from . import plan_file, printing, values
-from .rows import Note, Prediction, Row, Split, Where
+from .rows import Diagnostic, Prediction, Row, Split, Where
 
 
 @dataclass(frozen=True, repr=False)
@@ -23,7 +23,7 @@ class Placement:
     split: Split | None = None
     budgets: tuple[tuple[str, int], ...] = ()
     buffers: int = 2  # streaming buffers on each device that computes
-    notes: tuple[Note, ...] = field(default=(), compare=False)
+    notes: tuple[Diagnostic, ...] = field(default=(), compare=False)
     prediction: Prediction | None = field(default=None, compare=False)
     group: Any = field(default=None, compare=False)  # a process group, which no file can hold
 
@@ -51,7 +51,7 @@ class Placement:
     def where(self, module: str) -> Where:
         """The device that computes a module, and the one on which its weights rest."""
         by_path = {row.module: row for row in self.rows}
-        row = next(by_path[path] for path in lineage(module) if path in by_path)
+        row = next(by_path[path] for path in ancestors(module) if path in by_path)
         return row.compute, row.store
 
     def to_json(self) -> str:
@@ -89,13 +89,13 @@ def checked(placement: Placement) -> Placement:
     if not 1 <= placement.buffers <= 16:
         raise HookParallelError(f"The placement asks for {quoted(placement.buffers)} buffers. Give 1 to 16.")
     if split and placement.group is None:
-        leads = [rows[0].compute for rows in tables]
-        if len(split.shares) != len(tables) or len(set(leads)) != len(leads) or min(split.shares) <= 0:
+        primaries = [rows[0].compute for rows in tables]
+        if len(split.shares) != len(tables) or len(set(primaries)) != len(primaries) or min(split.shares) <= 0:
             raise HookParallelError(
                 "A split needs one share above zero, and one device, for the rows and each replica."
             )
-        for lead, share in zip(leads, split.shares):
-            values.shares({lead: share})
+        for primary, share in zip(primaries, split.shares):
+            values.shares({primary: share})
         if split.timeout <= 0 or (split.kind == "tokens" and split.plan is None):
             raise HookParallelError("A split needs a timeout above zero, and a split of tokens needs a plan.")
     return dataclasses.replace(

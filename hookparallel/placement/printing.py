@@ -6,7 +6,7 @@ import itertools
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 
-from ..utils.fqn import lineage, parent
+from ..utils.fqn import ancestors, parent
 from ..utils.sizes import readable
 from ..utils.text import columns
 from .rows import Prediction, Row, Split
@@ -31,7 +31,7 @@ def _lines(rows: Sequence[Row]) -> Iterable[tuple[str, str, str]]:
     """One line for each run of neighbouring blocks that are placed alike."""
     heads: dict[str, tuple[Row, Counter[str]]] = {}
     for row in rows:
-        head = next((heads[path] for path in lineage(row.module) if path in heads and heads[path][0].block), None)
+        head = next((heads[path] for path in ancestors(row.module) if path in heads and heads[path][0].block), None)
         if head is None or head[0].compute != row.compute:
             head = heads[row.module] = row, Counter()
         head[1][row.store] += row.nbytes

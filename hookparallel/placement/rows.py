@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import Literal
 
 from ..utils.fqn import parent
-from .model_spec import Outline
+from .model_spec import ModelSpec
 from .token_plans import TokenPlan
 
 Where = tuple[str, str]  # (compute, store)
@@ -39,7 +39,7 @@ class Split:
 
 
 @dataclass(frozen=True)
-class Note:
+class Diagnostic:
     """An event from planning, sent when the plan is used."""
 
     event: str
@@ -54,21 +54,21 @@ class Prediction:
     alternatives: tuple[tuple[str, str], ...]  # (choice, why it lost)
 
 
-def resolve(outline: Outline, rows: Iterable[Row]) -> dict[str, Where]:
+def resolve(spec: ModelSpec, rows: Iterable[Row]) -> dict[str, Where]:
     """Where every module is, inheriting from its parent."""
     given = {row.module: (row.compute, row.store) for row in rows}
     where = {"": given[""]}
-    for path in outline.children:
+    for path in spec.children:
         where[path] = given.get(path) or where[parent(path)]
     return where
 
 
-def tabulate(outline: Outline, where: Mapping[str, Where], blocks: Iterable[str]) -> tuple[Row, ...]:
+def tabulate(spec: ModelSpec, where: Mapping[str, Where], blocks: Iterable[str]) -> tuple[Row, ...]:
     """The shortest table for a place per module: the root, the blocks, and whatever differs from its parent."""
     is_block = set(blocks)
     governor, sizes = {"": ""}, {"": 0}
-    for path in outline.children:
+    for path in spec.children:
         has_row = path in is_block or where[path] != where[parent(path)]
         row = governor[path] = path if has_row else governor[parent(path)]
-        sizes[row] = sizes.get(row, 0) + outline.own_bytes.get(path, 0)
+        sizes[row] = sizes.get(row, 0) + spec.own_bytes.get(path, 0)
     return tuple(Row(path, *where[path], nbytes, path in is_block) for path, nbytes in sizes.items())

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ..errors import HookParallelError, quoted
-from .model_spec import Outline
+from .model_spec import ModelSpec
 
 
 @dataclass(frozen=True)
@@ -31,14 +31,14 @@ class TokenPlan:
     blocks: tuple[TokenBlocks, ...]
     kernel: Literal["sdpa", "caller"] = "sdpa"
 
-    def check(self, outline: Outline) -> None:
-        if not any(outline.children.get(run.path) for run in self.blocks):
+    def check(self, spec: ModelSpec) -> None:
+        if not any(spec.children.get(run.path) for run in self.blocks):
             raise HookParallelError("The token plan names no blocks of this model. Pass a plan that fits it.")
         for run in self.blocks:
-            if run.path not in outline.children:
+            if run.path not in spec.children:
                 raise HookParallelError(f"The token plan names {quoted(run.path)}, which the model lacks. Correct it.")
-            for block in outline.children[run.path]:
-                if f"{block}.{run.attention}".rstrip(".") not in outline.children:
+            for block in spec.children[run.path]:
+                if f"{block}.{run.attention}".rstrip(".") not in spec.children:
                     raise HookParallelError(
                         f"{block} has no attention module {quoted(run.attention)}. Correct the plan."
                     )

@@ -9,7 +9,7 @@ def parent(path: str) -> str:
     return path.rpartition(".")[0]
 
 
-def lineage(path: str) -> Iterator[str]:
+def ancestors(path: str) -> Iterator[str]:
     """The path, then each ancestor up to the root."""
     while path:
         yield path
@@ -17,5 +17,5 @@ def lineage(path: str) -> Iterator[str]:
     yield ""
 
 
-def title(path: str) -> str:
+def display_name(path: str) -> str:
     return path or "the model"

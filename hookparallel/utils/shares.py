@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Sequence
 
 
-def deal(count: int, speeds: Sequence[float], least: Sequence[int] = (1,), most: Sequence[int] = ()) -> list[int]:
+def apportion(count: int, speeds: Sequence[float], least: Sequence[int] = (1,), most: Sequence[int] = ()) -> list[int]:
     """Deal so that the slowest finishes soonest. ``least`` and ``most`` bound the first few.
 
     The first takes what the caps leave over.
@@ -17,16 +17,16 @@ def deal(count: int, speeds: Sequence[float], least: Sequence[int] = (1,), most:
     spare, total = count - sum(floors), sum(speeds)
     dealt = [max(floor, min(cap, int(spare * speed / total))) for speed, floor, cap in zip(speeds, floors, caps)]
 
-    def turn(lane: int) -> tuple[float, int, int]:
-        return (dealt[lane] + 1) / speeds[lane], dealt[lane], lane
+    def turn(rank: int) -> tuple[float, int, int]:
+        return (dealt[rank] + 1) / speeds[rank], dealt[rank], rank
 
-    queue = [turn(lane) for lane in range(len(speeds)) if dealt[lane] < caps[lane]]
+    queue = [turn(rank) for rank in range(len(speeds)) if dealt[rank] < caps[rank]]
     heapq.heapify(queue)
     for _ in range(count - sum(dealt)):
-        *_, lane = heapq.heappop(queue)
-        dealt[lane] += 1
-        if dealt[lane] < caps[lane]:
-            heapq.heappush(queue, turn(lane))
+        *_, rank = heapq.heappop(queue)
+        dealt[rank] += 1
+        if dealt[rank] < caps[rank]:
+            heapq.heappush(queue, turn(rank))
     return dealt
 
 

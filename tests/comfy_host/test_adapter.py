@@ -15,7 +15,7 @@ from torch.nn import functional
 
 import hookparallel as hp
 from hookparallel.comfy import nodes, place, report
-from hookparallel.comfy.arguments import ComfyRows, exchanging
+from hookparallel.comfy.arguments import ComfyBatchSpec, exchanging
 from tests.models import WIDTH, Block, Toy, sample
 from tests.rig import A, B, assert_same, places, reference, vgpu, weight_bytes
 
@@ -167,7 +167,7 @@ def test_refusals_name_the_fix(events):
 def test_a_share_describes_its_own_rows(rows, conds, sigmas):
     options = {"cond_or_uncond": [1, 0], "uuids": [1, 0], "sigmas": torch.arange(3), "sample_sigmas": torch.ones(6)}
     arguments = {"x": torch.arange(6), "control": {"input": [torch.arange(6), None]}, "transformer_options": options}
-    host = ComfyRows(None, injected=False)
+    host = ComfyBatchSpec(None, injected=False)
     shard = host.shard(arguments, next(host.candidates(arguments, host.batch(arguments))), slice(*rows), 6)
     described = shard["transformer_options"]
     assert shard["x"].tolist() == shard["control"]["input"][0].tolist() == [*range(*rows)]

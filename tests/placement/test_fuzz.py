@@ -10,13 +10,13 @@ from hypothesis import strategies as st
 
 import hookparallel as hp
 from hookparallel.cli.diagnosis import read_log
-from hookparallel.model.index import Inventory
+from hookparallel.model.index import TensorIndex
 from hookparallel.placement.layout import Layout
 from hookparallel.utils import sizes, trees
 from tests.placement.machines import FIXTURE, MACHINE, model, planned, resting
 
 MODEL = model(4, 2)
-OUTLINE = Inventory(MODEL).outline(lambda leaf: True)
+OUTLINE = TensorIndex(MODEL).spec(lambda leaf: True)
 DEVICES = ["cuda:0", "cuda:1", "cpu", "disk"]
 devices = st.sampled_from([*DEVICES, "CUDA", "cuda:9", "meta", "", "mps"])
 amounts = st.sampled_from(["*", "0", "1", "0.5", ".1", "64mb", "0.1gb", "25%", "100%", "1e9", "-1", "٣", "9" * 99, ""])

@@ -18,7 +18,7 @@ from torch import Tensor, UntypedStorage
 from torch.nn.utils.rnn import PackedSequence
 
 from ...devices import backend
-from ...devices.transfer import Links
+from ...devices.transfer import TransferEngine
 from ...model import formats
 from ...model.formats import storages_of
 from ...utils import trees
@@ -26,7 +26,7 @@ from ...utils.trees import OBJECT, OPAQUE, TENSOR, TUPLE, kind_of
 
 
 @dataclass(slots=True, eq=False)
-class Copy:
+class CachedCopy:
     """Holds no strong reference to the original, which can then be freed as early as without hooks."""
 
     tensor: Tensor
@@ -66,17 +66,17 @@ def _is_cache(cls: type) -> bool:
 
 is_cache: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_cache)
 
-_NONE: dict[object, Copy] = {}
+_NONE: dict[object, CachedCopy] = {}
 
 _second = operator.itemgetter(1)
 
 
-class Mover:
-    def __init__(self, links: Links, weights_in_ram: bool) -> None:
-        self._links = links
+class ActivationCache:
+    def __init__(self, transfers: TransferEngine, weights_in_ram: bool) -> None:
+        self._transfers = transfers
         self._weights_in_ram = weights_in_ram  # code that asks for a weight's device then makes tensors there too
         # By the original's storage. Not a WeakKeyDictionary, whose lookups and iteration run in Python.
-        self._copies: dict[ref[UntypedStorage], dict[object, Copy]] = {}
+        self._copies: dict[ref[UntypedStorage], dict[object, CachedCopy]] = {}
         self.has_copies = False
         self.cpu_computes = False
         self.staying: dict[int, Tensor] = {}  # lengths and the like, which the caller keeps on the CPU on purpose
@@ -152,7 +152,7 @@ class Mover:
                 if not in_cache and not self.stays(found):
                     trees.put_at(node, path, self.fetch(found, device, remember=False))
 
-    def deliver(self, output: Any, device: torch.device) -> Any:
+    def send_to_device(self, output: Any, device: torch.device) -> Any:
         """The output on a device. A cache in it stays with its blocks."""
         caches: list[trees.Path] = []
 
@@ -176,15 +176,15 @@ class Mover:
             if copy.source() is tensor and copy.device == device and copy.matches(tensor):
                 return copy.tensor
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
-            return (tensor if self._links.is_direct(tensor.device, device) else tensor.cpu()).to(device)
+            return (tensor if self._transfers.is_direct(tensor.device, device) else tensor.cpu()).to(device)
         geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
         key = device, geometry, tensor.dtype, tensor.is_conj(), tensor.grad_fn or tensor.requires_grad
         if key in known and known[key].matches(tensor):
             return known[key].tensor
-        moved = self._links.move(tensor, device)
+        moved = self._transfers.move(tensor, device)
         if remember:
             version = None if tensor.is_inference() else tensor._version
-            copy = Copy(moved, moved._version, version, geometry, moved.untyped_storage(), device, ref(tensor))
+            copy = CachedCopy(moved, moved._version, version, geometry, moved.untyped_storage(), device, ref(tensor))
             self._copies.setdefault(ref(tensor.untyped_storage(), self._forget), {})[key] = copy
             self.has_copies = True
         return moved
@@ -192,7 +192,7 @@ class Mover:
     def _forget(self, original: ref[UntypedStorage]) -> None:
         self._copies.pop(original, None)
 
-    def reconcile(self, exposed: list[Tensor], output: Any = None, surely: bool = False) -> None:
+    def write_back(self, exposed: list[Tensor], output: Any = None, surely: bool = False) -> None:
         """After a block or an in-place operation: carry edits of copies home, and edits of originals out.
 
         The ``exposed`` tensors may have been edited, or with ``surely`` were.
@@ -214,7 +214,7 @@ class Mover:
                     if any(version is None or version != copy.original_version for copy in known.values()):
                         self._spread(storage, homeward=False)
 
-    def _spread(self, storage: UntypedStorage, homeward: bool, source: Copy | None = None) -> None:
+    def _spread(self, storage: UntypedStorage, homeward: bool, source: CachedCopy | None = None) -> None:
         """Some memory has changed. Update its copies and, if it is itself one, its original."""
         known = self._copies.get(ref(storage), _NONE)
         for key, copy in list(known.items()):
@@ -223,7 +223,7 @@ class Mover:
             if copy is source or has_own_edit:
                 continue
             if copy.escaped or ref(copy.storage) in self._copies:
-                self._links.overwrite(copy.original(storage), copy.tensor)
+                self._transfers.overwrite(copy.original(storage), copy.tensor)
                 copy.version, copy.original_version = copy.tensor._version, None
                 self._spread(copy.storage, homeward=False)
             else:
@@ -231,7 +231,7 @@ class Mover:
         for reference, copies in list(self._copies.items()) if homeward else ():
             for copy in list(copies.values()):
                 if copy.storage is storage and (original := reference()) is not None:
-                    self._links.overwrite(copy.tensor, copy.original(original))
+                    self._transfers.overwrite(copy.tensor, copy.original(original))
                     copy.version = copy.tensor._version
                     self._spread(original, homeward=True, source=copy)
 

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from ...devices.transfer import same_bytes
 from ...memory.flat import view_in
-from ...memory.prefetch import Buffer, Feed, Streamer
+from ...memory.prefetch import CopyPlan, PrefetchBuffer, Prefetcher
 from ...model import aliases, formats
 from ...model.formats import addresses, total_version
-from ...model.index import Leaf, Slot, Weight, attributes
+from ...model.index import Region, Slot, Weight, attributes
 from ...utils import trees
 from ..context import Context
 from .stand_ins import RingStandIns, StandIns
@@ -22,7 +22,7 @@ from .stand_ins import RingStandIns, StandIns
 BeforeWrite = Callable[[Sequence[Tensor]], None]  # told of resting tensors that are about to be edited
 
 
-class Loan:
+class ParamGroup:
     """The weights of one stage that do not rest on its device.
 
     An interrupt can land between any two lines, so each step is recorded before it is taken, and ``release`` can be
@@ -41,9 +41,11 @@ class Loan:
         self.weights = list(dict.fromkeys(slot.weight for slot, _ in slots))
         index = {weight: position for position, weight in enumerate(self.weights)}
         self._slots = [_Bound.of(slot, module, index[slot.weight]) for slot, module in slots]
-        self._carriers = [carrier for weight in self.weights for carrier in formats.carriers(weight.value)]
-        self._addresses = addresses(self._carriers)
-        self._witnesses = [tensor for weight in self.weights for tensor in weight.witnesses()]
+        self._inner_tensors = [
+            inner_tensor for weight in self.weights for inner_tensor in formats.inner_tensors(weight.value)
+        ]
+        self._addresses = addresses(self._inner_tensors)
+        self._version_sources = [tensor for weight in self.weights for tensor in weight.version_sources()]
         self._lent: StandIns | None = None
         self._lent_version = 0
         self._depth = 0
@@ -62,16 +64,16 @@ class Loan:
         self._depth += 1
         if self._depth > 1:
             return
-        self._lent_version = total_version(self._witnesses)
+        self._lent_version = total_version(self._version_sources)
         self._lent = lent = self._stand_ins()
-        unmoved = addresses(self._carriers) == self._addresses
+        unmoved = addresses(self._inner_tensors) == self._addresses
         for bound in self._slots:
             resting = bound.get()
             if unmoved and resting is bound.known:
                 bound.lend(resting, lent.values[bound.index])
-            elif formats.is_weight(resting) and formats.carriers(resting)[0].device != self.device:
+            elif formats.is_weight(resting) and formats.inner_tensors(resting)[0].device != self.device:
                 # Replaced in the middle of a call, so what was prefetched is out of date.
-                bound.lend(resting, formats.copied_to(resting, self.device, self._context.links))
+                bound.lend(resting, formats.copied_to(resting, self.device, self._context.transfers))
                 self._context.outdated = True
 
     def release(self, interrupted: bool = False) -> None:
@@ -84,7 +86,7 @@ class Loan:
                 if not bound.take_back():
                     self._keep_replacement(bound)
             # After an interrupt, the user may have edited a stand-in through .data, believing it to be the weight.
-            unseen = interrupted and total_version(self._witnesses) == self._lent_version
+            unseen = interrupted and total_version(self._version_sources) == self._lent_version
             if edited and self._is_replica:
                 self._edited_on_replica()
             elif lent and (edited or (unseen and not lent.watched)) and not self._is_replica:
@@ -102,24 +104,27 @@ class Loan:
         self._context.outdated |= not self._is_replica
 
     def _write_back(self, weight: Weight, value: Any) -> None:
-        links = self._context.links
+        transfers = self._context.transfers
         pairs = [
-            (formats.bare(new), formats.bare(old)) for new, old in zip(*map(formats.carriers, (value, weight.value)))
+            (formats.bare(new), formats.bare(old))
+            for new, old in zip(*map(formats.inner_tensors, (value, weight.value)))
         ]
         if all((new.shape, new.dtype) == (old.shape, old.dtype) for new, old in pairs):
             for new, old in pairs:
                 if not same_bytes(new, old):
                     self._before_write([old])
-                    links.overwrite(new, old)
+                    transfers.overwrite(new, old)
         else:
             self._before_write([old for _, old in pairs])
             self._context.outdated = True
-            formats.become(weight.value, formats.with_memory(weight.value, [links.move(n, o.device) for n, o in pairs]))
+            formats.become(
+                weight.value, formats.with_memory(weight.value, [transfers.move(n, o.device) for n, o in pairs])
+            )
 
 
 @dataclass(slots=True, eq=False)
 class _Bound:
-    """A slot, in the module of one lane."""
+    """A slot, in the module of one rank."""
 
     module: nn.Module
     route: trees.Path
@@ -169,18 +174,18 @@ def _is_same_view(first: Any, second: Any) -> bool:
     return first.untyped_storage() is second.untyped_storage() and aliases.window_of(first, second) is None
 
 
-class Streamed(Loan):
+class OffloadedGroup(ParamGroup):
     """Weights that arrive in a buffer of the ring for each call."""
 
-    feed: Feed
-    streamer: Streamer
+    copy_plan: CopyPlan
+    prefetcher: Prefetcher
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self._held: tuple[Buffer, RingStandIns] | None = None
+        self._held: tuple[PrefetchBuffer, RingStandIns] | None = None
 
     def _stand_ins(self) -> StandIns:
-        buffer = self.streamer.acquire(self.feed)
+        buffer = self.prefetcher.acquire(self.copy_plan)
         self._held = buffer, self._over(buffer)
         self._held[1].enter_buffer()
         return self._held[1]
@@ -188,13 +193,13 @@ class Streamed(Loan):
     def prepare(self, turn: int) -> None:
         """Made between a CPU's activations, these small lasting objects would keep the heap from reusing them."""
         if all(formats.is_plain(weight.value) for weight in self.weights):
-            self._over(self.streamer.ring[turn % len(self.streamer.ring)])
+            self._over(self.prefetcher.ring[turn % len(self.prefetcher.ring)])
 
-    def _over(self, buffer: Buffer) -> RingStandIns:
-        stand_ins = buffer.stand_ins.get(self.feed)
+    def _over(self, buffer: PrefetchBuffer) -> RingStandIns:
+        stand_ins = buffer.stand_ins.get(self.copy_plan)
         if stand_ins is None or not stand_ins.reusable or stand_ins.watched != self._context.watches:
-            memory = {leaf: view_in(buffer.flat, at, leaf.tensor) for leaf, at in self.feed.offsets.items()}
-            stand_ins = buffer.stand_ins[self.feed] = RingStandIns(self.weights, memory, self._context.watches)
+            memory = {region: view_in(buffer.flat, at, region.tensor) for region, at in self.copy_plan.offsets.items()}
+            stand_ins = buffer.stand_ins[self.copy_plan] = RingStandIns(self.weights, memory, self._context.watches)
         return stand_ins
 
     def _return(self, edited: bool) -> None:
@@ -204,21 +209,21 @@ class Streamed(Loan):
         if torch.is_autocast_enabled(self.device.type):
             torch.clear_autocast_cache()  # or it would keep a cast of every streamed weight
         if edited:
-            buffer.stand_ins.pop(self.feed, None)
-            buffer.feed = None
+            buffer.stand_ins.pop(self.copy_plan, None)
+            buffer.copy_plan = None
         if stand_ins.leave_buffer():
-            self.streamer.give_up(buffer)
+            self.prefetcher.give_up(buffer)
         self._held = None
-        self.streamer.release(buffer)
+        self.prefetcher.release(buffer)
 
     def _edited_on_replica(self) -> None:
-        """The edit would be lost when the buffer is next filled, so the lane must not go on."""
-        self._before_write([leaf.tensor for leaf in self.feed.offsets])
+        """The edit would be lost when the buffer is next filled, so the rank must not go on."""
+        self._before_write([region.tensor for region in self.copy_plan.offsets])
 
     def _borrows(self, tensor: Tensor) -> bool:
         if type(tensor) is Tensor:
-            return tensor.layout is torch.strided and not tensor.is_nested and self.streamer.holds(tensor)
-        return any(self.streamer.holds(formats.bare(carrier)) for carrier in formats.carriers(tensor))
+            return tensor.layout is torch.strided and not tensor.is_nested and self.prefetcher.holds(tensor)
+        return any(self.prefetcher.holds(formats.bare(inner_tensor)) for inner_tensor in formats.inner_tensors(tensor))
 
     def _is_stand_in(self, tensor: Tensor) -> bool:
         return self._held is not None and any(tensor is value for value in self._held[1].values)
@@ -227,7 +232,7 @@ class Streamed(Loan):
         """The tensor, over memory of its own if it was in the ring."""
         if not self._borrows(tensor):
             return tensor
-        copy = formats.copied_to(tensor, self.device, self._context.links)
+        copy = formats.copied_to(tensor, self.device, self._context.transfers)
         return formats.become(tensor, copy) if type(tensor) is Tensor and not self._is_stand_in(tensor) else copy
 
     def _keep_replacement(self, bound: _Bound) -> None:
@@ -247,15 +252,15 @@ class Streamed(Loan):
                 self._move_kept_views(inner, self._held[0])
         return output
 
-    def _move_kept_views(self, module: nn.Module, buffer: Buffer) -> None:
+    def _move_kept_views(self, module: nn.Module, buffer: PrefetchBuffer) -> None:
         """A view that the block keeps becomes one of the resting weight, and streams with it from the next call on."""
         slots = {bound.route for bound in self._slots if bound.module is module and bound.stand_in is not None}
         for route, kept in list(attributes(module)):
             if route in slots or type(kept) is not Tensor or not self._borrows(kept) or self._is_stand_in(kept):
                 continue
             at = kept.data_ptr() - buffer.flat.data_ptr()
-            places = [(leaf, at - start) for leaf, start in self.feed.offsets.items()]
-            found = next(((leaf, offset) for leaf, offset in places if 0 <= offset < leaf.tensor.nbytes), None)
+            places = [(region, at - start) for region, start in self.copy_plan.offsets.items()]
+            found = next(((region, offset) for region, offset in places if 0 <= offset < region.tensor.nbytes), None)
             if found is None or self._is_replica:
                 self._detached(kept)
                 continue
@@ -265,54 +270,54 @@ class Streamed(Loan):
             trees.put_at(vars(module), route, resting)
 
 
-class Copies:
-    """The second copies that one lane keeps: of tied weights, or on a replica of all that do not stream."""
+class WeightCopies:
+    """The second copies that one rank keeps: of tied weights, or on a replica of all that do not stream."""
 
     def __init__(self, context: Context) -> None:
         self._context = context
-        self.memory: dict[tuple[Leaf, torch.device], Tensor] = {}
-        self._versions: dict[tuple[Leaf, torch.device], tuple[list[Tensor], int]] = {}
+        self.memory: dict[tuple[Region, torch.device], Tensor] = {}
+        self._versions: dict[tuple[Region, torch.device], tuple[list[Tensor], int]] = {}
 
-    def of(self, leaf: Leaf, device: torch.device) -> Tensor:
-        key = leaf, device
+    def of(self, region: Region, device: torch.device) -> Tensor:
+        key = region, device
         if key not in self.memory:
-            self.memory[key] = self._context.links.move(leaf.tensor, device)
-            witnesses = [tensor for weight in leaf.weights for tensor in weight.witnesses()]
-            self._versions[key] = witnesses, total_version(witnesses)
+            self.memory[key] = self._context.transfers.move(region.tensor, device)
+            version_sources = [tensor for weight in region.weights for tensor in weight.version_sources()]
+            self._versions[key] = version_sources, total_version(version_sources)
         return self.memory[key]
 
-    def freshen(self, keys: Sequence[tuple[Leaf, torch.device]] | None = None, force: bool = False) -> None:
+    def freshen(self, keys: Sequence[tuple[Region, torch.device]] | None = None, force: bool = False) -> None:
         for key in list(self.memory) if keys is None else keys:
-            witnesses, version = self._versions[key]
-            if force or total_version(witnesses) != version:
-                self._versions[key] = witnesses, -1
-                self._context.links.overwrite(key[0].tensor, self.memory[key])
-                self._versions[key] = witnesses, total_version(witnesses)
+            version_sources, version = self._versions[key]
+            if force or total_version(version_sources) != version:
+                self._versions[key] = version_sources, -1
+                self._context.transfers.overwrite(key[0].tensor, self.memory[key])
+                self._versions[key] = version_sources, total_version(version_sources)
 
-    def distrust(self, keys: Sequence[tuple[Leaf, torch.device]]) -> None:
+    def distrust(self, keys: Sequence[tuple[Region, torch.device]]) -> None:
         """These copies were edited, and are made again before their next use."""
         for key in keys:
             self._versions[key] = self._versions[key][0], -1
 
-    def drop(self, keys: Sequence[tuple[Leaf, torch.device]]) -> None:
+    def drop(self, keys: Sequence[tuple[Region, torch.device]]) -> None:
         for key in keys:
             self.memory.pop(key, None)
             self._versions.pop(key, None)
 
 
-class Copied(Loan):
-    """Weights that have a lasting copy on the stage's device."""
+class ReplicatedGroup(ParamGroup):
+    """Weights that have a lasting copy on the hooked module's device."""
 
-    copies: Copies
+    copies: WeightCopies
     lasting = True  # off for a moment when memory is short: the copies are then made for each call
 
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        self.keys = [(leaf, self.device) for weight in self.weights for leaf in weight.leaves]
+        self.keys = [(region, self.device) for weight in self.weights for region in weight.regions]
         self._kept: StandIns | None = None
 
-    def prepare(self) -> dict[Leaf, Tensor]:
-        return {leaf: self.copies.of(leaf, device) for leaf, device in self.keys}
+    def prepare(self) -> dict[Region, Tensor]:
+        return {region: self.copies.of(region, device) for region, device in self.keys}
 
     def forget(self) -> None:
         self._kept = None

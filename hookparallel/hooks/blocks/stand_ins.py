@@ -10,25 +10,25 @@ from torch import Tensor
 
 from ...model import formats
 from ...model.formats import addresses
-from ...model.index import Leaf, Weight
+from ...model.index import Region, Weight
 from ..backward import refuse_gradients
 
 
 class StandIns:
     """With ``watched``, the plain ones show every edit in their version, even one made through ``.data``."""
 
-    def __init__(self, weights: Sequence[Weight], memory: Mapping[Leaf, Tensor], watched: bool) -> None:
+    def __init__(self, weights: Sequence[Weight], memory: Mapping[Region, Tensor], watched: bool) -> None:
         self.watched = watched
         self.values = [_stand_in(weight, memory, watched) for weight in weights]
-        self._carriers = [carrier for value in self.values for carrier in formats.carriers(value)]
+        self._inner_tensors = [inner_tensor for value in self.values for inner_tensor in formats.inner_tensors(value)]
         wrappers = [value for value in self.values if isinstance(value, Tensor) and formats.is_wrapper(value)]
-        self._witnesses = [tensor for tensor in [*self._carriers, *wrappers] if not tensor.is_inference()]
+        self._version_sources = [tensor for tensor in [*self._inner_tensors, *wrappers] if not tensor.is_inference()]
         self._state = self._read_state()
         # A format that copies its scales when it is rebuilt would keep the ones that it first saw.
         self.reusable = self._state[0] == [tensor.data_ptr() for weight in weights for tensor in weight.over(memory)]
 
     def _read_state(self) -> tuple[list[int], int]:
-        return addresses(self._carriers), formats.total_version(self._witnesses)
+        return addresses(self._inner_tensors), formats.total_version(self._version_sources)
 
     @property
     def were_edited(self) -> bool:
@@ -43,20 +43,22 @@ class RingStandIns(StandIns):
     cannot be redirected like that, but it counts as a user of the storage, and the buffer is then left to it.
     """
 
-    def __init__(self, weights: Sequence[Weight], memory: Mapping[Leaf, Tensor], watched: bool) -> None:
+    def __init__(self, weights: Sequence[Weight], memory: Mapping[Region, Tensor], watched: bool) -> None:
         super().__init__(weights, memory, watched)
-        resting = [formats.bare(carrier) for weight in weights for carrier in formats.carriers(weight.value)]
-        self._in_buffer = list(map(formats.bare, self._carriers))
+        resting = [
+            formats.bare(inner_tensor) for weight in weights for inner_tensor in formats.inner_tensors(weight.value)
+        ]
+        self._in_buffer = list(map(formats.bare, self._inner_tensors))
         self._at_rest = []
-        for carrier, tensor in zip(self._carriers, resting):
-            with torch.inference_mode(carrier.is_inference()):
+        for inner_tensor, tensor in zip(self._inner_tensors, resting):
+            with torch.inference_mode(inner_tensor.is_inference()):
                 self._at_rest.append(formats.alias(tensor))
         self._storages = {tensor.untyped_storage() for tensor in memory.values()}
         self._own_users = sum(tensor.untyped_storage() in self._storages for tensor in self._in_buffer)
         self._users = 0
 
     def enter_buffer(self) -> None:
-        formats.point_at(self._carriers, self._in_buffer)
+        formats.point_at(self._inner_tensors, self._in_buffer)
         self._users = self._count_users()
 
     @property
@@ -66,14 +68,14 @@ class RingStandIns(StandIns):
 
     def leave_buffer(self) -> bool:
         """Returns whether a view still uses the buffer. That is read last, since another thread may be making one."""
-        formats.point_at(self._carriers, self._at_rest)
+        formats.point_at(self._inner_tensors, self._at_rest)
         return self._count_users() > self._users - self._own_users
 
     def _count_users(self) -> int:
         return sum([torch._C._storage_Use_Count(storage._cdata) for storage in self._storages])
 
 
-def _stand_in(weight: Weight, memory: Mapping[Leaf, Tensor], watched: bool) -> Any:
+def _stand_in(weight: Weight, memory: Mapping[Region, Tensor], watched: bool) -> Any:
     watched = watched and formats.is_plain(weight.value)
     # Blocks update buffers, and only a version counter shows that.
     versioned = watched or weight.slots[0].kind != "parameter"

@@ -37,7 +37,7 @@ class Derived:
 
     def __init__(self, module: nn.Module, name: str, sources: Sequence[Slot], is_replica: bool) -> None:
         self._fields, self._name, self._is_replica = vars(module), name, is_replica
-        self._witnesses = [tensor for slot in sources for tensor in slot.weight.witnesses()]
+        self._version_sources = [tensor for slot in sources for tensor in slot.weight.version_sources()]
         self._version: int | None = None  # of the parameters, when the resting weight was computed from them
         self._resting: Tensor | None = None
 
@@ -47,7 +47,7 @@ class Derived:
     def undo(self) -> None:
         resting, computed = self._resting, self._fields.get(self._name)
         if resting is not None and computed is not None and computed is not resting:
-            version = formats.total_version(self._witnesses)
+            version = formats.total_version(self._version_sources)
             if version != self._version and not (self._is_replica or resting.is_meta):
                 resting, self._version = computed.detach().cpu(), version
             self._fields[self._name] = resting

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 
 from ...devices import backend
-from ...devices.backend import Moment
+from ...devices.backend import StreamEvent
 from ...errors import HookParallelError
 from ...model import traits
-from ...model.batch_spec import Cuts, Rows
-from ...model.index import Inventory
+from ...model.batch_spec import BatchSpec, Cuts
+from ...model.index import TensorIndex
 from ...placement.rows import Split
 from ...utils import trees
 from ...utils.arguments import Arguments, as_call
 from ...utils.trees import is_below
 from ..base import make_innermost
 from ..context import Context
-from ..executor import Lane
+from ..executor import Executor
 from .joining import ResultLayout
 from .replicate import can_reflect
 from .verify import compare
@@ -58,23 +58,23 @@ class Splitter:
     """
 
     def __init__(
-        self, split: Split, lead: Lane, replicas: list[Replica], inventory: Inventory, context: Context
+        self, split: Split, primary: Executor, replicas: list[Replica], tensor_index: TensorIndex, context: Context
     ) -> None:
-        self.split, self.lead, self.replicas, self.context = split, lead, replicas, context
-        self.model, self.device = lead.root.module, lead.root.device
+        self.split, self.primary, self.replicas, self.context = split, primary, replicas, context
+        self.model, self.device = primary.root.module, primary.root.device
         self.devices = [self.device, *(replica.device for replica in replicas)]
-        self.rows = context.options.rows or Rows(split.per_row)
+        self.rows = context.options.rows or BatchSpec(split.per_row)
         self.dealt: Counter[torch.device] = Counter()  # rows or tokens, in the last call
-        self.busy: dict[torch.device, tuple[Moment, Moment]] = {}
+        self.busy: dict[torch.device, tuple[StreamEvent, StreamEvent]] = {}
         # Told when the model starts to compute some samples by itself, and (with None) when it has.
         self.observer: Callable[[int | None], object] = lambda samples: None
-        self._dtypes = {weight.value.dtype for weight in inventory.weights if isinstance(weight.value, torch.Tensor)}
-        self._streamed = {path for path, slot in inventory.slots_by_route().items() if slot.streams}
+        self._dtypes = {weight.value.dtype for weight in tensor_index.weights if isinstance(weight.value, torch.Tensor)}
+        self._streamed = {path for path, slot in tensor_index.slots_by_route().items() if slot.streams}
         self._state: ModelState | None = None
         self._tool: str | None = None  # what in that state keeps the model from being split
         self._late_hooks = 0  # how many calls in a row have had a pre-hook that runs after ``scatter``
-        self._started: Moment | None = None
-        lead.on_shared_write = self._on_shared_write
+        self._started: StreamEvent | None = None
+        primary.on_shared_write = self._on_shared_write
 
     def scatter(self, arguments: Arguments, positional: int) -> Arguments:
         raise NotImplementedError
@@ -162,33 +162,35 @@ class Splitter:
 
     def _new_trial(self) -> Trial:
         self.context.trials += 1
-        return Trial(self._model_state(), [*self.lead.computing, *self.devices[1:]], self.context.links)
+        return Trial(self._model_state(), [*self.primary.computing, *self.devices[1:]], self.context.transfers)
 
     def _trial_on_model(self, arguments: Arguments, positional: int) -> Outcome:
         def call() -> Any:
             with trial.guard():
                 return self._call_again(copies, positional)
 
-        trial, copies = self._new_trial(), copied(arguments, self.context.links)
+        trial, copies = self._new_trial(), copied(arguments, self.context.transfers)
         return trial.run(self._model_state(), self.device, copies, call)
 
     def _baseline(self, arguments: Arguments, cuts: Cuts) -> Baseline:
         given = State(dict(arguments))
         rows = {path for path in given.tensors if is_below(path, cuts)}
-        return Baseline(self._model_state(), given, rows, [*self.lead.computing, *self.devices[1:]], self.context.links)
+        return Baseline(
+            self._model_state(), given, rows, [*self.primary.computing, *self.devices[1:]], self.context.transfers
+        )
 
     def _call_again(self, arguments: Arguments, positional: int) -> Any:
         """Run the model's forward once more inside the present call."""
         args, kwargs = as_call(arguments, positional)
-        self.lead.keep_on_cpu(arguments)
+        self.primary.keep_on_cpu(arguments)
         try:
-            with self.lead.aligning(True):
+            with self.primary.aligning(True):
                 return self.model.forward(*args, **kwargs)
         finally:
-            self.lead.start_over()
+            self.primary.start_over()
 
     def _divergence(self, baseline: Baseline, working: Sequence[tuple[Replica, State]], cuts: Cuts) -> str | None:
-        """What the lanes did differently besides their results. The state is that of each replica's arguments."""
+        """What the ranks did differently besides their results. The state is that of each replica's arguments."""
         if baseline.random.was_used():
             return "the model draws random numbers, and each card would draw others"
         changed = baseline.model.assigned() | baseline.model.edited()
@@ -218,7 +220,7 @@ class Splitter:
     def _clock_in(self) -> None:
         self._started = backend.now(self.device, timed=True)
 
-    def _clock_out(self, working: list[Replica], ended: Moment) -> None:
+    def _clock_out(self, working: list[Replica], ended: StreamEvent) -> None:
         assert self._started is not None
         self.busy = {self.device: (self._started, ended)}
         self.busy.update({replica.device: replica.busy for replica in working if replica.busy})

@@ -15,7 +15,7 @@ from ...devices import backend
 from ...errors import HookParallelError, quoted
 from ...utils import trees
 from ...utils.arguments import Arguments, accepts
-from ...utils.shares import deal, ranges
+from ...utils.shares import apportion, ranges
 from ...utils.trees import is_below
 from ..backward import graph_position, refuse_backward
 from .base import SHARED_WRITE, Splitter, Verdict, raise_first
@@ -40,7 +40,7 @@ class _Share:
 
 
 @dataclass
-class _Flight:
+class _InFlightSplit:
     """A call that is split."""
 
     key: Hashable
@@ -61,12 +61,12 @@ class _Flight:
         return sum(self.counts)
 
 
-class BatchSplit(Splitter):
+class DataParallel(Splitter):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self._speeds = list(self.split.shares)
         self._caps: dict[object, list[int]] = {}  # the most rows that each device can take, by call signature
-        self._flight: _Flight | None = None
+        self._flight: _InFlightSplit | None = None
         self._measured: tuple[object, list[int], list[int]] | None = None
         for name in self.split.per_row or ():
             if not accepts(self.model, name.partition(".")[0]):
@@ -78,7 +78,7 @@ class BatchSplit(Splitter):
             self.observer(batch)
             return arguments
         self._adapt()
-        counts = deal(batch, self._speeds, most=self._caps.get(shapes, ())) if batch else [0]
+        counts = apportion(batch, self._speeds, most=self._caps.get(shapes, ())) if batch else [0]
         if batch < 2:
             alone = f"it has {batch} row, so {self.device} computes alone. Use Auto or SequenceParallel for one sample"
             return self._run_whole(arguments, batch, alone)
@@ -93,7 +93,7 @@ class BatchSplit(Splitter):
             return self._run_whole(arguments, batch, verdict.obstacle)
         cut = self._cut_tensors(arguments, verdict)
         pristine = trees.map_tensors(arguments, lambda t: t if id(t) in cut else t.clone(), fresh=True)
-        return self._launch(_Flight(key, verdict, shapes, counts, arguments, positional, pristine))
+        return self._launch(_InFlightSplit(key, verdict, shapes, counts, arguments, positional, pristine))
 
     def _run_whole(self, arguments: Arguments, batch: int, reason: str) -> Arguments:
         self.dealt, self.busy = Counter({self.device: batch}), {}
@@ -105,7 +105,7 @@ class BatchSplit(Splitter):
     def _cut_tensors(arguments: Arguments, verdict: Verdict) -> dict[int, Tensor]:
         return {id(t): t for t in trees.tensors([trees.get_at(arguments, path) for path in verdict.cuts])}
 
-    def _launch(self, flight: _Flight) -> Arguments:
+    def _launch(self, flight: _InFlightSplit) -> Arguments:
         """Start the replicas, and return the model's own share."""
         self._flight, cuts, spans = flight, flight.verdict.cuts, ranges(flight.counts)
         if self.split.adapt:
@@ -114,7 +114,7 @@ class BatchSplit(Splitter):
         flight.shares = [_Share(*pair) for pair in zip(self.replicas, spans[1:]) if pair[1].stop > pair[1].start]
         received = [self._hand_over(flight, share) for share in flight.shares]
         own = self.rows.shard(flight.arguments, cuts, spans[0], flight.batch, flight.swaps)
-        self.lead.keep_on_cpu(own)
+        self.primary.keep_on_cpu(own)
         flight.baseline = self._baseline(own, cuts)
         for share, arguments in zip(flight.shares, received):
             if arguments is not None:
@@ -123,7 +123,7 @@ class BatchSplit(Splitter):
         self.observer(flight.counts[0])
         return own
 
-    def _hand_over(self, flight: _Flight, share: _Share) -> Arguments | None:
+    def _hand_over(self, flight: _InFlightSplit, share: _Share) -> Arguments | None:
         shard = self.rows.shard(flight.arguments, flight.verdict.cuts, share.rows, flight.batch)
         try:
             share.replica.follow(self._model_state())
@@ -145,7 +145,7 @@ class BatchSplit(Splitter):
                 obstacle="the cards would draw from one generator at once. Pass a list with one for each row"
             )
         check = BatchCheck(self.rows, self._model_state(), functools.partial(self._trial, positional, counts))
-        verdict = check.run(copied(arguments, self.context.links), counts, self._tolerance(arguments))
+        verdict = check.run(copied(arguments, self.context.transfers), counts, self._tolerance(arguments))
         if verdict.conclusive:
             self._remember(key, verdict)
         if verdict.obstacle:
@@ -155,11 +155,11 @@ class BatchSplit(Splitter):
             self.context.events.emit("split_checked", once=key, what=f"a batch of {sum(counts)}", arguments=cut)
         return verdict
 
-    def _trial(self, positional: int, counts: list[int], lane: int, arguments: Arguments) -> Outcome:
-        """What does not fit its lane, as the whole batch may not, runs on a replica that has given up its weights."""
-        replica = self.replicas[(lane or counts.index(max(counts[1:]), 1)) - 1]
+    def _trial(self, positional: int, counts: list[int], rank: int, arguments: Arguments) -> Outcome:
+        """What does not fit its rank, as the whole batch may not, runs on a replica that has given up its weights."""
+        replica = self.replicas[(rank or counts.index(max(counts[1:]), 1)) - 1]
         try:
-            if lane:
+            if rank:
                 return self._trial_on_replica(replica, arguments, positional)
             return self._trial_on_model(arguments, positional)
         except torch.OutOfMemoryError:
@@ -212,7 +212,7 @@ class BatchSplit(Splitter):
             refuse_backward(output, flight.graph_position)
         return output
 
-    def _collect(self, flight: _Flight, output: Any) -> Any:
+    def _collect(self, flight: _InFlightSplit, output: Any) -> Any:
         ended = backend.now(self.device, timed=True)
         results = [share.replica.finish() for share in flight.shares]
         self._flight = None
@@ -237,7 +237,7 @@ class BatchSplit(Splitter):
             problem = str(error).rstrip(".")
         return self._run_again_whole(flight, problem)
 
-    def _join(self, flight: _Flight, output: Any, results: list[tuple[Any, BaseException | None]]) -> Any:
+    def _join(self, flight: _InFlightSplit, output: Any, results: list[tuple[Any, BaseException | None]]) -> Any:
         # An argument that the model returns is about to hold the whole batch again.
         given = {id(container) for container, *_ in flight.swaps}
         returned = [(path, node) for path, node in trees.walk(output) if id(node) in given] if given else []
@@ -256,13 +256,13 @@ class BatchSplit(Splitter):
         joined = Joiner(counts, flight.verdict.layout, compare.between(self.devices)).join(outputs)
         for replica, copy, original in edits:
             with replica.on_stream():
-                self.context.links.overwrite(copy, original)
+                self.context.transfers.overwrite(copy, original)
         if not self.rows.declared:  # the check has shown that nothing is stored in such an argument
             for path, node in returned:
                 joined = trees.put_at(joined, path, node) if path else node
         return joined
 
-    def _run_again_whole(self, flight: _Flight, reason: str) -> Any:
+    def _run_again_whole(self, flight: _InFlightSplit, reason: str) -> Any:
         """See Note [Trusting a split]."""
         self._remember(flight.key, Verdict(obstacle=reason))
         self.context.unsplittable.add("batch")
@@ -271,7 +271,7 @@ class BatchSplit(Splitter):
         trees.unswap(flight.swaps)
         return self._call_again(self._run_whole(flight.arguments, flight.batch, reason), flight.positional)
 
-    def _redo(self, flight: _Flight, replica: Replica, rows: slice) -> list[tuple[Any, int]]:
+    def _redo(self, flight: _InFlightSplit, replica: Replica, rows: slice) -> list[tuple[Any, int]]:
         """On the model itself, no more rows at a time than it has just shown it can take."""
         self._lighten(flight, self.devices.index(replica.device))
         self._measured = None
@@ -294,11 +294,11 @@ class BatchSplit(Splitter):
                 ending.undo_state()
         return parts
 
-    def _lighten(self, flight: _Flight, lane: int) -> None:
+    def _lighten(self, flight: _InFlightSplit, rank: int) -> None:
         caps = self._caps.setdefault(flight.shapes, [flight.batch] * len(self.devices))
-        caps[lane] = flight.counts[lane] * 2 // 3
-        rows = str(deal(flight.batch, self._speeds, most=caps))
-        self.context.events.emit("shares_changed", rows=rows, reason=f"{self.devices[lane]} ran out of memory")
+        caps[rank] = flight.counts[rank] * 2 // 3
+        rows = str(apportion(flight.batch, self._speeds, most=caps))
+        self.context.events.emit("shares_changed", rows=rows, reason=f"{self.devices[rank]} ran out of memory")
 
     def _adapt(self) -> None:
         """Follow the speed and the memory per row that the last call showed."""
@@ -306,19 +306,19 @@ class BatchSplit(Splitter):
         if measured is None or len(self.busy) < 2:
             return
         shapes, counts, floors = measured
-        lanes = [lane for lane, device in enumerate(self.devices) if device in self.busy and counts[lane]]
-        seconds = [end.seconds_since(start) for start, end in (self.busy[self.devices[lane]] for lane in lanes)]
+        ranks = [rank for rank, device in enumerate(self.devices) if device in self.busy and counts[rank]]
+        seconds = [end.seconds_since(start) for start, end in (self.busy[self.devices[rank]] for rank in ranks)]
         if min(seconds) <= 0:
             return
-        rates = [counts[lane] / busy for lane, busy in zip(lanes, seconds)]
-        scale = sum(self._speeds[lane] for lane in lanes) / sum(rates)
+        rates = [counts[rank] / busy for rank, busy in zip(ranks, seconds)]
+        scale = sum(self._speeds[rank] for rank in ranks) / sum(rates)
         caps = self._caps.setdefault(shapes, [sum(counts)] * len(self.devices))
-        for lane, rate in zip(lanes, rates):
-            self._speeds[lane] = (self._speeds[lane] + 3 * rate * scale) / 4
-            if (taken := backend.peak_memory(self.devices[lane]) - floors[lane]) > 0:
-                fitting = int(0.9 * backend.memory(self.devices[lane])[0] * counts[lane] / taken)
-                caps[lane] = min(caps[lane], max(counts[lane], fitting))
-        if (dealt := deal(sum(counts), self._speeds, most=caps)) != counts:
+        for rank, rate in zip(ranks, rates):
+            self._speeds[rank] = (self._speeds[rank] + 3 * rate * scale) / 4
+            if (taken := backend.peak_memory(self.devices[rank]) - floors[rank]) > 0:
+                fitting = int(0.9 * backend.memory(self.devices[rank])[0] * counts[rank] / taken)
+                caps[rank] = min(caps[rank], max(counts[rank], fitting))
+        if (dealt := apportion(sum(counts), self._speeds, most=caps)) != counts:
             self.context.events.emit("shares_changed", rows=str(dealt), reason="of measured speed and free memory")
 
     def abandon(self) -> None:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...devices.backend import CPU
 from ...errors import summary
-from ...model.batch_spec import Cuts, Rows
+from ...model.batch_spec import BatchSpec, Cuts
 from ...utils import trees
 from ...utils.arguments import Arguments
 from ...utils.shares import ranges
@@ -24,9 +24,9 @@ _REMEDY = "If it can be split, name the per-row arguments with per_row="
 
 
 class BatchCheck:
-    """``trial(lane, arguments)`` runs a lane on copies of the arguments. Lane 0 is the model itself."""
+    """``trial(rank, arguments)`` runs a rank on copies of the arguments. Lane 0 is the model itself."""
 
-    def __init__(self, rows: Rows, state: ModelState, trial: Callable[[int, Arguments], Outcome]) -> None:
+    def __init__(self, rows: BatchSpec, state: ModelState, trial: Callable[[int, Arguments], Outcome]) -> None:
         self._rows, self._state, self._trial = rows, state, trial
 
     def run(self, arguments: Arguments, counts: list[int], allowed: float) -> Verdict:
@@ -60,9 +60,9 @@ class BatchCheck:
         self, arguments: Arguments, counts: list[int], cuts: Cuts, whole: Outcome, allowed: float, conclusive: bool
     ) -> Verdict:
         parts = [
-            self._trial(lane, self._rows.shard(arguments, cuts, rows, sum(counts)))
-            for lane, rows in enumerate(ranges(counts))
-            if counts[lane]
+            self._trial(rank, self._rows.shard(arguments, cuts, rows, sum(counts)))
+            for rank, rows in enumerate(ranges(counts))
+            if counts[rank]
         ]
         outputs, dealt = [part.output for part in parts], [count for count in counts if count]
         layout = layout_of(whole.output, outputs, sum(counts))

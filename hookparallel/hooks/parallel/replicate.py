@@ -28,7 +28,7 @@ def _is_compiled(node: Any) -> bool:
     return isinstance(node, types.FunctionType) and hasattr(node, "_torchdynamo_orig_callable")
 
 
-class Mirror:
+class ReplicaTree:
     def __init__(self, model: nn.Module) -> None:
         self._root = model
         self.of: dict[nn.Module, nn.Module] = {}  # each module's twin

@@ -14,16 +14,16 @@ import torch
 from torch import Tensor, nn
 
 from ...devices import backend
-from ...devices.backend import Moment
+from ...devices.backend import StreamEvent
 from ...errors import HookParallelError, summary
 from ...model import formats
-from ...model.index import Inventory
+from ...model.index import TensorIndex
 from ...utils import trees
 from ...utils.arguments import Arguments, as_call
 from ..base import Hooks
 from ..context import Context
-from ..executor import Lane
-from .replicate import Mirror
+from ..executor import Executor
+from .replicate import ReplicaTree
 from .verify.state import ModelState, plain_tensors
 from .verify.trial import copy_of
 
@@ -31,29 +31,33 @@ _Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 class Stopped(Exception):
-    """A lane was told to stop, because the call has failed elsewhere."""
+    """A rank was told to stop, because the call has failed elsewhere."""
 
 
 class SharedWrite(Stopped):
-    """A lane was about to edit a weight that the others stream, and has stopped."""
+    """A rank was about to edit a weight that the others stream, and has stopped."""
 
 
 class Replica:
     state: ModelState  # of its own module tree, as ``follow`` left it
 
     def __init__(
-        self, inventory: Inventory, build: Callable[[dict[str, nn.Module]], Lane], lead: torch.device, context: Context
+        self,
+        tensor_index: TensorIndex,
+        build: Callable[[dict[str, nn.Module]], Executor],
+        primary: torch.device,
+        context: Context,
     ) -> None:
-        self._lead, self._context = lead, context
-        self.mirror = Mirror(inventory.modules[""])
-        self.modules = {path: self.mirror.of[module] for path, module in inventory.modules.items()}
-        self.lane = build(self.modules)
-        self.lane.is_live = lambda: True  # its thread always cleans up after itself
-        self.lane.on_shared_write = _refuse_shared_write
-        self.device = self.lane.root.device
-        self.busy: tuple[Moment, Moment] | None = None  # in its last call
+        self._primary, self._context = primary, context
+        self.tree = ReplicaTree(tensor_index.modules[""])
+        self.modules = {path: self.tree.of[module] for path, module in tensor_index.modules.items()}
+        self.executor = build(self.modules)
+        self.executor.is_live = lambda: True  # its thread always cleans up after itself
+        self.executor.on_shared_write = _refuse_shared_write
+        self.device = self.executor.root.device
+        self.busy: tuple[StreamEvent, StreamEvent] | None = None  # in its last call
         self._hooks = Hooks(context)
-        for site in self.lane.sites.values():
+        for site in self.executor.sites.values():
             self._hooks.around(site.module, site.path, self._enter, self._leave)
         self._stream = backend.side_stream(self.device, "replica")
         self._caller_stream = backend.current_stream(self.device)
@@ -61,15 +65,15 @@ class Replica:
         self._job: Future[None] | None = None
         self._handed: list[Any] = []  # arguments, then the output: the pool would hold them a moment past the call
         self._stopping = self._cramped = False
-        self._slots = inventory.slots_by_route()
+        self._slots = tensor_index.slots_by_route()
         self._source: ModelState | None = None  # the model's state that the twins were made from
         self._extras: list[
             tuple[Tensor, Tensor]
         ] = []  # tensors that the model got since it was placed, and their copies
         self._updated = [
             key
-            for loan in self.lane.copied
-            for key in loan.keys
+            for group in self.executor.copied
+            for key in group.keys
             if not all(slot.streams for weight in key[0].weights for slot in weight.slots)
         ]
         self._watches = context.watches
@@ -78,23 +82,23 @@ class Replica:
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._stopping:
             raise Stopped
-        return self.lane.enter(module, args, kwargs)
+        return self.executor.enter(module, args, kwargs)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
-        return self.lane.leave(module, output)
+        return self.executor.leave(module, output)
 
     def _bind_copies(self, on: bool) -> None:
-        if on and self.lane.copies_bound:
+        if on and self.executor.copies_bound:
             return
-        self.lane.copies_bound = False
-        for loan in self.lane.copied:
-            loan.release()
+        self.executor.copies_bound = False
+        for group in self.executor.copied:
+            group.release()
         if on:
-            for loan in self.lane.copied:
-                loan.lasting = True
-                loan.prepare()
-                loan.bind()
-            self.lane.copies_bound = True
+            for group in self.executor.copied:
+                group.lasting = True
+                group.prepare()
+                group.bind()
+            self.executor.copies_bound = True
 
     @contextlib.contextmanager
     def making_room(self) -> Iterator[None]:
@@ -102,9 +106,9 @@ class Replica:
         backend.synchronize(self.device)  # the worker's stream may still be reading the copies that are freed here
         self.forget_source()
         self._bind_copies(False)
-        for loan in self.lane.copied:
-            loan.lasting = False
-            loan.forget()
+        for group in self.executor.copied:
+            group.lasting = False
+            group.forget()
         self._cramped = True
         try:
             yield
@@ -118,22 +122,24 @@ class Replica:
 
     def follow(self, model: ModelState) -> None:
         """Become what the model is now. Nothing of the replica's own earlier calls is kept, so it cannot drift."""
-        Moment(self._stream).precede(backend.current_stream(self.device))  # its last result may still be read there
+        StreamEvent(self._stream).make_wait(
+            backend.current_stream(self.device)
+        )  # its last result may still be read there
         unchanged = self._source is model and self._watches == self._context.watches and self.state.is_current()
-        if unchanged and not any(loan.was_edited for loan in self.lane.copied):
+        if unchanged and not any(group.was_edited for group in self.executor.copied):
             for source, copy in self._extras:
-                self._context.links.overwrite(source, copy)
+                self._context.transfers.overwrite(source, copy)
         else:
             self._rebuild(model)
         # Buffers and attributes are small, and are updated in ways that no version shows, so they are always copied.
-        self.lane.copies.freshen([key for key in self._updated if key in self.lane.copies.memory], force=True)
-        self.lane.copies.freshen()
+        self.executor.copies.freshen([key for key in self._updated if key in self.executor.copies.memory], force=True)
+        self.executor.copies.freshen()
         self.state.mark()
 
     def _rebuild(self, model: ModelState) -> None:
         self.forget_source()
         self._bind_copies(False)
-        self.mirror.follow()
+        self.tree.follow()
         root, streamed = self.modules[""], model.streamed
         extras = {
             path: value
@@ -145,14 +151,16 @@ class Replica:
             if id(value) not in made:
                 made[id(value)] = self._own_copy(value)
                 self._extras += zip(plain_tensors(value), plain_tensors(made[id(value)]))
-            trees.put_at(vars(self.mirror.of[model.modules[path[0]]]), path[1:], made[id(value)])
+            trees.put_at(vars(self.tree.of[model.modules[path[0]]]), path[1:], made[id(value)])
         self._bind_copies(not self._cramped)
         self.state, self._watches, self._source = ModelState(root, streamed), self._context.watches, model
 
     def _own_copy(self, value: Any) -> Any:
-        in_ram = formats.carriers(value)[0].is_cpu and self._lead != backend.CPU
+        in_ram = formats.inner_tensors(value)[0].is_cpu and self._primary != backend.CPU
         return copy_of(
-            value, backend.CPU if in_ram and not isinstance(value, nn.Parameter) else self.device, self._context.links
+            value,
+            backend.CPU if in_ram and not isinstance(value, nn.Parameter) else self.device,
+            self._context.transfers,
         )
 
     def receive(self, arguments: Arguments) -> tuple[Arguments, dict[int, Tensor]]:
@@ -161,15 +169,15 @@ class Replica:
         The caller's thread makes them before it starts computing, or they would queue behind its work.
         """
         self._caller_stream = backend.current_stream(self.device)
-        Moment(self._caller_stream).precede(self._stream)  # the weights were copied there
+        StreamEvent(self._caller_stream).make_wait(self._stream)  # the weights were copied there
         made: dict[int, Tensor] = {}
 
         def bring(path: trees.Path, node: Any) -> Any:
             if not isinstance(node, Tensor):
                 return node.copy() if trees.is_flat_container(node) else node
             if id(node) not in made:
-                target = self.device if node.device == self._lead else node.device
-                made[id(node)] = copy_of(node, target, self._context.links)
+                target = self.device if node.device == self._primary else node.device
+                made[id(node)] = copy_of(node, target, self._context.transfers)
             return made[id(node)]
 
         with self.on_stream():
@@ -187,14 +195,14 @@ class Replica:
     def _run(self, modes: _Scope, within: _Scope) -> None:
         (args, kwargs), root, completed = self._handed.pop(), self.modules[""], False
         with within(), modes(), self.on_stream():
-            started = Moment(self._stream, timed=True)
+            started = StreamEvent(self._stream, timed=True)
             try:
-                self.lane.begin(root, args, kwargs)
+                self.executor.begin(root, args, kwargs)
                 self._handed.append(root(*args, **kwargs))
                 completed = True
             finally:
-                self.lane.end(completed)
-                self.busy = started, Moment(self._stream, timed=True)
+                self.executor.end(completed)
+                self.busy = started, StreamEvent(self._stream, timed=True)
 
     def stop(self) -> None:
         self._stopping = True
@@ -205,7 +213,7 @@ class Replica:
         if job is None:
             return None, None
         error = job.exception()
-        Moment(self._stream).precede(self._caller_stream)
+        StreamEvent(self._stream).make_wait(self._caller_stream)
         if error:
             traceback.clear_frames(error.__traceback__)  # they hold its activations, in a cycle with the job
         output, self._handed, self._job = None if error else self._handed[0], [], None
@@ -220,9 +228,9 @@ class Replica:
         self.forget_source()
 
     def send(self, output: Any) -> Any:
-        move = self._context.links.move
+        move = self._context.transfers.move
         with self.on_stream():
-            return trees.map_tensors(output, lambda t: move(t, self._lead) if t.device == self.device else t)
+            return trees.map_tensors(output, lambda t: move(t, self._primary) if t.device == self.device else t)
 
     def close(self) -> None:
         self.stop()
@@ -230,11 +238,11 @@ class Replica:
         self._worker.shutdown()
         self._hooks.remove()
         self._bind_copies(False)
-        self.lane.close()
+        self.executor.close()
         self.forget_source()
         self._updated, self._slots = [], {}
         vars(self).pop("state", None)
-        for twin in self.mirror.of.values():
+        for twin in self.tree.of.values():
             vars(twin).clear()
 
 

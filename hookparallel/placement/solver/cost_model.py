@@ -9,9 +9,9 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
-from ...utils.shares import deal
+from ...utils.shares import apportion
 from ..machine import Machine
-from ..model_spec import Outline
+from ..model_spec import ModelSpec
 from ..values import CPU
 
 DEFAULT_TOKENS = 4096  # a one-megapixel image
@@ -30,12 +30,12 @@ class Workload:
     flops: Mapping[str, float] | None = None  # of one sample, by block, with "" for the rest; None until measured
     activations: int | None = None  # bytes, for the whole batch
     room: int = 0  # at least this is kept free on each card
-    squeezed: bool = False  # after running out of memory, all that can be is kept free, until a call is measured
+    after_oom: bool = False  # after running out of memory, all that can be is kept free, until a call is measured
     unsplittable: frozenset[str] = frozenset()  # "batch", "tokens"
 
 
 @dataclass(frozen=True)
-class Strategy:
+class Candidate:
     name: str
     seconds: float
     bottleneck: str
@@ -80,24 +80,24 @@ def _slices(kinds: Sequence[_Blocks], overflow: float) -> list[float]:
 
 
 class Costs:
-    def __init__(self, outline: Outline, machine: Machine, budgets: Mapping[str, int], workload: Workload) -> None:
-        self.outline, self.machine, self.budgets, self.workload = outline, machine, budgets, workload
-        sizes = {path: outline.subtree_bytes.get(path, 0) for path in outline.blocks}
-        self._bytes = {"": outline.nbytes - sum(sizes.values()), **sizes}
-        guess = {path: 2 * workload.tokens * nbytes / outline.itemsize for path, nbytes in self._bytes.items()}
-        attending = outline.attention.intersection(outline.blocks)
-        one_attention = 4 * workload.tokens**2 * outline.width
+    def __init__(self, spec: ModelSpec, machine: Machine, budgets: Mapping[str, int], workload: Workload) -> None:
+        self.spec, self.machine, self.budgets, self.workload = spec, machine, budgets, workload
+        sizes = {path: spec.subtree_bytes.get(path, 0) for path in spec.blocks}
+        self._bytes = {"": spec.nbytes - sum(sizes.values()), **sizes}
+        guess = {path: 2 * workload.tokens * nbytes / spec.itemsize for path, nbytes in self._bytes.items()}
+        attending = spec.attention.intersection(spec.blocks)
+        one_attention = 4 * workload.tokens**2 * spec.width
         guess.update({path: guess[path] + one_attention for path in attending})
         self._attention_part = len(attending) * one_attention / max(sum(guess.values()), 1)
         self._flops = {path: workload.flops.get(path, 0.0) for path in guess} if workload.flops else guess
         self._sample_flops = sum(self._flops.values())
-        self._sums = _running_sums([_Blocks(1, self._bytes[path], self._flops[path]) for path in outline.blocks])
-        self._activation = workload.batch * workload.tokens * outline.width * outline.itemsize
+        self._sums = _running_sums([_Blocks(1, self._bytes[path], self._flops[path]) for path in spec.blocks])
+        self._activation = workload.batch * workload.tokens * spec.width * spec.itemsize
         self._cards = sorted((n for n in budgets if n in machine.cards), key=lambda name: -machine[name].flops)
 
-    def strategies(self, has_token_plan: bool) -> Iterator[Strategy]:
+    def candidates(self, has_token_plan: bool) -> Iterator[Candidate]:
         for name in [n for n in self.budgets if n in self._cards] or [CPU]:
-            yield self._lanes("single", {name: self.workload.batch})
+            yield self._ranks("single", {name: self.workload.batch})
         yield from self._pipelines()
         for team in self._teams():
             if "batch" not in self.workload.unsplittable and len(team) <= self.workload.batch:
@@ -107,9 +107,9 @@ class Costs:
 
     def stores_for(self, computing: Iterable[str]) -> list[str]:
         """The other devices, fastest first. RAM wins a near tie, since a donor is then free for other work."""
-        lead, *_ = busy = list(computing)
+        primary, *_ = busy = list(computing)
         stores = [name for name in self.budgets if name not in busy]
-        return sorted(stores, key=lambda name: -self.machine.bandwidth(name, lead) * (1.05 if name == CPU else 1))
+        return sorted(stores, key=lambda name: -self.machine.bandwidth(name, primary) * (1.05 if name == CPU else 1))
 
     def _stage(self, device: str, samples: float, stores: Sequence[str], start: int, end: int) -> _Stage:
         """One device runs a stretch of the blocks. Whoever has the first also runs what is in no block."""
@@ -135,21 +135,21 @@ class Costs:
         unhidden = min(computing, streaming) / max(end - start, 1)
         return _Stage(max(overlapped, computing, streaming) + unhidden, computing, streaming, store)
 
-    def _lanes(
+    def _ranks(
         self, kind: Literal["single", "batch", "tokens"], shares: Mapping[str, float], busy: float | None = None
-    ) -> Strategy:
-        """Each lane computes its share of the samples, or else is ``busy`` for so long with tokens."""
-        lanes = []
+    ) -> Candidate:
+        """Each rank computes its share of the samples, or else is ``busy`` for so long with tokens."""
+        ranks = []
         for device, samples in shares.items():
-            stage = self._stage(device, samples, self.stores_for(shares), 0, len(self.outline.blocks))
+            stage = self._stage(device, samples, self.stores_for(shares), 0, len(self.spec.blocks))
             if busy is not None:  # an exchange queues behind the weights on the same link, so the two add up
                 stage = stage._replace(seconds=busy + stage.streaming, computing=busy)
             waits = stage.streaming > stage.computing
-            lanes.append((stage, f"copies from {stage.store} to {device}" if waits else f"computing on {device}"))
-        slowest, limit = max(lanes)
+            ranks.append((stage, f"copies from {stage.store} to {device}" if waits else f"computing on {device}"))
+        slowest, limit = max(ranks)
         name = {"single": "{} alone", "batch": "a batch split over {}", "tokens": "a token split over {}"}[kind]
-        source = next((f", streaming from {stage.store}" for stage, _ in lanes if stage.store), "")
-        return Strategy(
+        source = next((f", streaming from {stage.store}" for stage, _ in ranks if stage.store), "")
+        return Candidate(
             name.format(" and ".join(shares)) + source, slowest.seconds, limit, kind, shares, {}, slowest.streaming
         )
 
@@ -158,29 +158,29 @@ class Costs:
         teams = [team for size in range(2, len(searched) + 1) for team in itertools.combinations(searched, size)]
         return teams + [tuple(self._cards[:size]) for size in range(len(searched) + 1, len(self._cards) + 1)]
 
-    def _batch_split(self, team: Sequence[str]) -> Iterator[Strategy]:
-        rows = deal(self.workload.batch, [self.machine[name].flops for name in team])
+    def _batch_split(self, team: Sequence[str]) -> Iterator[Candidate]:
+        rows = apportion(self.workload.batch, [self.machine[name].flops for name in team])
         if all(rows):
-            yield self._lanes("batch", dict(zip(team, rows)))
+            yield self._ranks("batch", dict(zip(team, rows)))
 
-    def token_split(self, team: Sequence[str]) -> Strategy:
+    def token_split(self, team: Sequence[str]) -> Candidate:
         speeds = {name: self.machine[name].flops for name in team}
         total = sum(speeds.values())
         link = min(self.machine.bandwidth(a, b) for a, b in itertools.permutations(team[:_SEARCHED_CARDS], 2))
         # Queries, keys, values and results each cross once; the overlap hides about half of that.
         crossing = max(4 * (speed / total) * (1 - speed / total) for speed in speeds.values()) * self._activation
-        exchanging = len(self.outline.blocks) * (crossing / link / 2 + 4 * _EXCHANGE_LATENCY)
+        exchanging = len(self.spec.blocks) * (crossing / link / 2 + 4 * _EXCHANGE_LATENCY)
         attending = 1 / total
-        if heads := self.outline.heads:  # they are dealt whole
-            dealt = deal(heads, list(speeds.values()), least=())
+        if heads := self.spec.heads:  # they are dealt whole
+            dealt = apportion(heads, list(speeds.values()), least=())
             attending = max(count / heads / speed for count, speed in zip(dealt, speeds.values()))
         per_flop = (1 - self._attention_part) / total + self._attention_part * attending
         busy = self.workload.batch * self._sample_flops * per_flop + exchanging
-        return self._lanes("tokens", {name: speed / total for name, speed in speeds.items()}, busy)
+        return self._ranks("tokens", {name: speed / total for name, speed in speeds.items()}, busy)
 
-    def _pipelines(self) -> Iterator[Strategy]:
+    def _pipelines(self) -> Iterator[Candidate]:
         """The best order and cuts for each set of cards, by dynamic programming over (cards used, blocks done)."""
-        blocks, cards = self.outline.blocks, self._cards[:_SEARCHED_CARDS]
+        blocks, cards = self.spec.blocks, self._cards[:_SEARCHED_CARDS]
         if len(cards) < 2 or not blocks:
             return
         cuts = sorted({round(len(blocks) * step / _CUTS) for step in range(_CUTS + 1)})
@@ -206,7 +206,7 @@ class Costs:
                 seconds, route = routes.get(len(blocks), (math.inf, ()))
                 order = [card for card, *_ in route] or list(team)
                 streaming = sum(times[leg][1] for leg in route)
-                yield Strategy(
+                yield Candidate(
                     f"a pipeline over {' and '.join(order)}" + (", streaming the overflow" if streaming else ""),
                     seconds,
                     f"the stage on {max(route, key=lambda leg: times[leg])[0]}" if route else "",

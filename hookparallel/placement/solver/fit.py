@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from ...errors import DoesNotFit
-from ...utils.fqn import parent, title
+from ...utils.fqn import display_name, parent
 from ...utils.sizes import readable
-from ..layout import Stage, stages_of
-from ..model_spec import Outline, Unit
+from ..layout import HookPoint, hook_points_of
+from ..model_spec import ModelSpec, Unit
 from ..plan import Placement
-from ..rows import Note, Row, Split, tabulate
+from ..rows import Diagnostic, Row, Split, tabulate
 from ..values import CPU, DISK
 from .slicing import Slicer, take, trim
 
@@ -20,70 +20,70 @@ Compute = Mapping[str, str]  # a device for the root, and for any module that di
 
 @dataclass
 class Load:
-    """What one device computes in one lane."""
+    """What one device computes in one rank."""
 
-    lane: int
+    rank: int
     device: str
     nbytes: int
     blocks: list[list[Unit]]  # the units that can stream, by stage
     others: list[list[Unit]]
 
 
-def inherit(outline: Outline, compute: Compute) -> dict[str, str]:
+def inherit(spec: ModelSpec, compute: Compute) -> dict[str, str]:
     full = {"": compute[""]}
-    for path in outline.children:
+    for path in spec.children:
         full[path] = compute.get(path) or full[parent(path)]
     return full
 
 
-def loads_of(lane: int, compute: Compute, stages: Mapping[str, Stage], only_disk: bool = False) -> list[Load]:
+def loads_of(rank: int, compute: Compute, hook_points: Mapping[str, HookPoint], only_disk: bool = False) -> list[Load]:
     loads: dict[str, Load] = {}
     counted: set[tuple[int, str]] = set()
-    for stage in stages.values():
-        for unit in stage.units:
+    for point in hook_points.values():
+        for unit in point.units:
             device = compute[unit.path]
-            load = loads.get(device) or loads.setdefault(device, Load(lane, device, 0, [], []))
+            load = loads.get(device) or loads.setdefault(device, Load(rank, device, 0, [], []))
             for key, nbytes, _, _ in unit.parts:
                 if (key, device) not in counted:
                     counted.add((key, device))
                     load.nbytes += nbytes
         # A tied weight would need a buffer as large as itself for each user, so streaming it frees nothing.
-        group = [u for u in stage.units if u.streamed_bytes and not u.tied and (u.on_disk or not only_disk)]
-        if group and not stage.encloses:
-            (loads[stage.device].blocks if stage.is_block else loads[stage.device].others).append(group)
+        group = [u for u in point.units if u.streamed_bytes and not u.tied and (u.on_disk or not only_disk)]
+        if group and not point.encloses:
+            (loads[point.device].blocks if point.is_block else loads[point.device].others).append(group)
     return list(loads.values())
 
 
-def table_of(outline: Outline, compute: Compute, stores: Mapping[str, str], blocks: Iterable[str]) -> tuple[Row, ...]:
+def table_of(spec: ModelSpec, compute: Compute, stores: Mapping[str, str], blocks: Iterable[str]) -> tuple[Row, ...]:
     """A module whose layers all rest in one place gets one row for them all."""
     where: dict[str, tuple[str, str]] = {}
     elsewhere = set(stores.values())
-    for path in reversed(outline.children):
-        below = {where[child][1] for child in outline.children[path] if child in outline.subtree_bytes}
-        agreed = below.pop() if len(below) == 1 and path not in outline.units else None
+    for path in reversed(spec.children):
+        below = {where[child][1] for child in spec.children[path] if child in spec.subtree_bytes}
+        agreed = below.pop() if len(below) == 1 and path not in spec.units else None
         where[path] = compute[path], stores.get(path) or (agreed if agreed and agreed in elsewhere else compute[path])
-    for path in outline.children:
-        if path and path not in outline.subtree_bytes:
+    for path in spec.children:
+        if path and path not in spec.subtree_bytes:
             where[path] = where[parent(path)] if compute[path] == compute[parent(path)] else where[path]
-    return tabulate(outline, where, blocks)
+    return tabulate(spec, where, blocks)
 
 
 def fit(
-    outline: Outline, lanes: Sequence[Compute], budgets: Mapping[str, int], split: Split | None = None, ahead: int = 0
+    spec: ModelSpec, ranks: Sequence[Compute], budgets: Mapping[str, int], split: Split | None = None, ahead: int = 0
 ) -> Placement:
     """Keep what fits each computing device's budget, and stream the rest from the other devices, in their order.
 
     ``ahead`` bytes go to those devices even if they would fit.
     """
-    computes = [inherit(outline, lane) for lane in lanes]
+    computes = [inherit(spec, rank) for rank in ranks]
     computing = {device for compute in computes for device in compute.values()}
     given, budgets = tuple(budgets.items()), dict(budgets)
     if DISK in budgets and CPU in budgets:
         # What was added to a layer on disk, such as a LoRA, stays in RAM.
-        added = [part for unit in outline.units.values() if unit.on_disk for part in unit.parts if not part.on_disk]
+        added = [part for unit in spec.units.values() if unit.on_disk for part in unit.parts if not part.on_disk]
         budgets[CPU] -= sum(part.nbytes for part in added if part.streams)
     stores = {device: budget for device, budget in budgets.items() if device not in computing}
-    blocks = outline.blocks
+    blocks = spec.blocks
     failure = ""  # not the error, whose traceback would hold the caller's weights until a collection
     # Overlap matters most, so blocks are cut finer before the second buffer is given up.
     for buffers in (2, 1):
@@ -91,31 +91,31 @@ def fit(
         while finer is not None:
             loads = [
                 load
-                for lane, compute in enumerate(computes)
-                for load in loads_of(lane, compute, stages_of(outline, compute, finer), list(stores) == [DISK])
+                for rank, compute in enumerate(computes)
+                for load in loads_of(rank, compute, hook_points_of(spec, compute, finer), list(stores) == [DISK])
             ]
             try:
-                chosen = _choose(loads, budgets, bool(stores), buffers, ahead, len(lanes) > 1)
+                chosen = _choose(loads, budgets, bool(stores), buffers, ahead, len(ranks) > 1)
             except DoesNotFit as error:
-                failure, finer = str(error), _refine(outline, finer) if stores else None
+                failure, finer = str(error), _refine(spec, finer) if stores else None
                 continue
             homes = _house(chosen, stores, buffers, budgets)
             tables = [
-                table_of(outline, compute, {u.path: homes[u.path] for u in _of_lane(chosen, lane)}, finer)
-                for lane, compute in enumerate(computes)
+                table_of(spec, compute, {u.path: homes[u.path] for u in _of_rank(chosen, rank)}, finer)
+                for rank, compute in enumerate(computes)
             ]
             notes = [
-                Note("no_overlap", {"device": load.device, "reason": "its budget has room for one buffer only"})
+                Diagnostic("no_overlap", {"device": load.device, "reason": "its budget has room for one buffer only"})
                 for load, slices in chosen
                 if buffers == 1 and any(slices)
             ]
             split = split and replace(split, replicas=tuple(tables[1:]))
             return Placement(tables[0], split, given, buffers, tuple(notes))
-    if list(stores) == [DISK] and not any(unit.on_disk for unit in outline.units.values()):
+    if list(stores) == [DISK] and not any(unit.on_disk for unit in spec.units.values()):
         raise DoesNotFit("The overflow can only rest on 'disk', which streams from a checkpoint. Pass weights=.")
-    fixed = {unit.path: outline.own_bytes[unit.path] - unit.streamed_bytes for unit in outline.units.values()}
-    if stores and 4 * sum(fixed.values()) > outline.nbytes:
-        first = title(max(fixed, key=fixed.__getitem__))
+    fixed = {unit.path: spec.own_bytes[unit.path] - unit.streamed_bytes for unit in spec.units.values()}
+    if stores and 4 * sum(fixed.values()) > spec.nbytes:
+        first = display_name(max(fixed, key=fixed.__getitem__))
         raise DoesNotFit(f"{failure} State, and weights that attributes also hold, cannot stream, as in {first}.")
     raise DoesNotFit(failure)
 
@@ -123,8 +123,8 @@ def fit(
 _Chosen = list[tuple[Load, list[list[Unit]]]]
 
 
-def _of_lane(chosen: _Chosen, lane: int) -> list[Unit]:
-    return [unit for load, slices in chosen if load.lane == lane for units in slices for unit in units]
+def _of_rank(chosen: _Chosen, rank: int) -> list[Unit]:
+    return [unit for load, slices in chosen if load.rank == rank for units in slices for unit in units]
 
 
 def _choose(
@@ -163,15 +163,15 @@ def _too_small(load: Load, budget: int, freed: int | None) -> DoesNotFit:
     return DoesNotFit(
         f"{load.device} needs at least {load.nbytes - freed} bytes ({readable(load.nbytes - freed)}) for streaming "
         f"buffers and for what cannot stream, but its budget is {readable(budget)}"
-        + (f"; the largest layer is {title(largest.path)}" if largest else "")
+        + (f"; the largest layer is {display_name(largest.path)}" if largest else "")
         + ". Raise that budget."
     )
 
 
-def _refine(outline: Outline, blocks: list[str]) -> list[str] | None:
+def _refine(spec: ModelSpec, blocks: list[str]) -> list[str] | None:
     """Replace the largest blocks by their children; None if no block has any."""
-    parts = {path: [p for child in outline.children[path] for p in outline.called(child)] for path in blocks}
-    sizes = {path: outline.subtree_bytes.get(path, 0) for path in blocks if parts[path]}
+    parts = {path: [p for child in spec.children[path] for p in spec.called(child)] for path in blocks}
+    sizes = {path: spec.subtree_bytes.get(path, 0) for path in blocks if parts[path]}
     if not sizes:
         return None
     largest = max(sizes.values())
@@ -180,8 +180,8 @@ def _refine(outline: Outline, blocks: list[str]) -> list[str] | None:
 
 def _house(chosen: _Chosen, stores: Mapping[str, int], buffers: int, budgets: Mapping[str, int]) -> dict[str, str]:
     """A store for every unit that streams."""
-    lane = chosen[0][0].lane if chosen else 0
-    slices = [units for load, found in chosen if load.lane == lane for units in found]
+    rank = chosen[0][0].rank if chosen else 0
+    slices = [units for load, found in chosen if load.rank == rank for units in found]
     homes, left = _deal(slices, stores)
     if DISK in homes.values() and CPU in stores:
         # Reads for a GPU land in RAM first, in buffers that count against its budget.
@@ -197,7 +197,7 @@ def _house(chosen: _Chosen, stores: Mapping[str, int], buffers: int, budgets: Ma
         listed = ", ".join(f"{device} {readable(budget)}" for device, budget in budgets.items())
         raise DoesNotFit(
             f"The budgets ({listed}) leave no place for {readable(sum(unit.packed_bytes for unit in left))}, first "
-            f"{title(left[0].path)}. Raise one, or add 'cpu': '*', or 'disk': '*' with weights=."
+            f"{display_name(left[0].path)}. Raise one, or add 'cpu': '*', or 'disk': '*' with weights=."
         )
     return homes
 

@@ -15,7 +15,7 @@ from ..model_spec import Unit
 
 Groups = Sequence[Sequence[Unit]]  # the units of each stage, in running order
 
-_Shape = tuple[tuple[int, int], ...]  # (packed, real) bytes of a stage's units, largest first
+_Shape = tuple[tuple[int, int], ...]  # (packed, real) bytes of a hooked module's units, largest first
 
 
 class Slicer:

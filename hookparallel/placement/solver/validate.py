@@ -6,13 +6,13 @@ import dataclasses
 from collections.abc import Collection, Iterator
 
 from ...errors import DoesNotFit
-from ...utils.fqn import title
+from ...utils.fqn import display_name
 from ...utils.sizes import readable
 from ..layout import Layout
 from ..machine import Machine
-from ..model_spec import Outline
+from ..model_spec import ModelSpec
 from ..plan import Placement
-from ..rows import Note
+from ..rows import Diagnostic
 from ..values import CPU, DISK
 from .fit import fit
 
@@ -28,7 +28,7 @@ _FEATURES = {  # the compute capability that brought it, its name, the remedy
 FP8_SINCE, FLASH_SINCE = _FEATURES["fp8"][0], _FEATURES["attention"][0]
 
 
-def check_memory(layout: Layout, machine: Machine, lenient: bool) -> Iterator[Note]:
+def check_memory(layout: Layout, machine: Machine, lenient: bool) -> Iterator[Diagnostic]:
     for name, nbytes in layout.footprint.items():
         device = machine[name]
         if nbytes > device.free:
@@ -38,47 +38,51 @@ def check_memory(layout: Layout, machine: Machine, lenient: bool) -> Iterator[No
             )
             if not lenient:
                 raise DoesNotFit(f"The {problem}.")
-            yield Note("allocation_suspect", {"spot": name, "reason": f"it cannot be installed, since the {problem}"})
+            yield Diagnostic(
+                "allocation_suspect", {"spot": name, "reason": f"it cannot be installed, since the {problem}"}
+            )
         elif name not in (CPU, DISK) and device.free - nbytes < LOW_HEADROOM * device.memory:
             fields = {"device": name, "free": device.free - nbytes, "total": device.memory, "when": "for activations"}
-            yield Note("low_headroom", fields)
+            yield Diagnostic("low_headroom", fields)
 
 
-def check_features(outline: Outline, layout: Layout, machine: Machine, remedied: Collection[str]) -> Iterator[Note]:
+def check_features(
+    spec: ModelSpec, layout: Layout, machine: Machine, remedied: Collection[str]
+) -> Iterator[Diagnostic]:
     said = set()
-    for stages in layout.stages:
-        for path, stage in stages.items():
-            capability = machine[stage.device].capability
+    for hook_points in layout.hook_points:
+        for path, point in hook_points.items():
+            capability = machine[point.device].capability
             if capability is None:
                 continue
-            needs = {need for unit in stage.units for need in unit.needs}
-            if path in outline.attention and not stage.encloses:
+            needs = {need for unit in point.units for need in unit.needs}
+            if path in spec.attention and not point.encloses:
                 needs.add("attention")
             for need in sorted(needs - set(remedied)):
                 since, feature, remedy = _FEATURES[need.removeprefix("plain ")]
-                if capability < since and (stage.device, feature) not in said:
-                    said.add((stage.device, feature))
-                    fields = {"device": stage.device, "feature": feature, "block": title(path), "remedy": remedy}
-                    yield Note("card_lacks_feature", fields)
+                if capability < since and (point.device, feature) not in said:
+                    said.add((point.device, feature))
+                    fields = {"device": point.device, "feature": feature, "block": display_name(path), "remedy": remedy}
+                    yield Diagnostic("card_lacks_feature", fields)
 
 
-def within_budgets(outline: Outline, placement: Placement, staged: Collection[tuple[str, str]]) -> Placement:
+def within_budgets(spec: ModelSpec, placement: Placement, staged: Collection[tuple[str, str]]) -> Placement:
     """The placement, fitted again if it has outgrown its budgets, as when a LoRA adds layers or a link is staged."""
     if not placement.budgets:
         return placement
-    layout, budgets = Layout(outline, placement, staged), dict(placement.budgets)
+    layout, budgets = Layout(spec, placement, staged), dict(placement.budgets)
     if all(layout.footprint[name] <= budget for name, budget in budgets.items()):
         return placement
     if staged and budgets.get(CPU):
-        staging = layout.staging - Layout(outline, placement).staging
+        staging = layout.staging - Layout(spec, placement).staging
         if staging > budgets[CPU]:
             raise DoesNotFit(
                 f"Copies from the donor go through {readable(staging)} of buffers in RAM, but the budget of cpu is "
                 f"{readable(budgets[CPU])}. Raise it."
             )
         budgets[CPU] -= staging
-    lanes = [{row.module: row.compute for row in rows} for rows in placement._tables]
-    refitted = fit(outline, lanes, budgets, placement.split)
+    ranks = [{row.module: row.compute for row in rows} for rows in placement._tables]
+    refitted = fit(spec, ranks, budgets, placement.split)
     return dataclasses.replace(
         refitted, budgets=placement.budgets, prediction=placement.prediction, group=placement.group
     )

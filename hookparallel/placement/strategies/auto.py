@@ -13,13 +13,13 @@ from ...errors import DoesNotFit, HookParallelError, quoted
 from ...utils.sizes import readable
 from .. import token_plans, values
 from ..machine import Machine
-from ..model_spec import Outline
+from ..model_spec import ModelSpec
 from ..plan import Placement
 from ..rows import Prediction, Split
-from ..solver.cost_model import DEFAULT_TOKENS, Costs, Strategy, Workload
+from ..solver.cost_model import DEFAULT_TOKENS, Candidate, Costs, Workload
 from ..solver.fit import fit
 from ..values import ALL, CPU, DISK
-from .base import Budgets, Request
+from .base import Budgets, Strategy
 from .replicate import row_names
 
 _ACTIVATIONS_PER_TOKEN = 24  # hidden states alive at once in a transformer block, until they have been measured
@@ -28,17 +28,17 @@ _SAFETY = 1.2
 
 _FRAGMENTATION = 0.02  # of a card's memory
 
-_SQUEEZES = (0.95, 0.9, 0.8, 0.65, 0.5, 0.3)  # the parts of a card to try keeping free
+_HEADROOMS = (0.95, 0.9, 0.8, 0.65, 0.5, 0.3)  # the parts of a card to try keeping free
 
 
-class Auto(Request):
+class Auto(Strategy):
     """The fastest placement for the measured machine. Beside a GPU, ``cpu`` only stores.
 
     ``batch``, ``tokens`` and ``example`` (the call's arguments, as a tuple or a dict) are hints for the first plan.
     The first call is measured, and the plan corrected. ``per_row`` is as for ``Replicate``.
     """
 
-    _needs_speeds = True
+    needs_speeds = True
 
     def __init__(
         self,
@@ -55,103 +55,101 @@ class Auto(Request):
         self.budgets = None if budgets is None else values.budgets(budgets)
         self.batch, self.tokens, self._example = batch, tokens, example
         self.per_row = row_names(per_row)
-        self._workload = Workload(batch or 1, tokens or DEFAULT_TOKENS)
+        self.workload = Workload(batch or 1, tokens or DEFAULT_TOKENS)
 
-    def _with(self, workload: Workload) -> Auto:
+    def for_calls(self, workload: Workload) -> Auto:
         changed = copy.copy(self)
-        changed._workload = workload
+        changed.workload = workload
         return changed
 
-    def _bound(self, cards: list[str]) -> Auto:
+    def resolve(self, cards: list[str]) -> Auto:
         bound = copy.copy(self)
         bound.budgets = self.budgets or dict.fromkeys([*cards, CPU, DISK], ALL)
         return bound
 
-    def _devices(self) -> list[str]:
+    def device_names(self) -> list[str]:
         return list(self.budgets or ())
 
-    def _room(self, outline: Outline, machine: Machine, name: str) -> int:
-        device, workload = machine[name], self._workload
+    def _room(self, spec: ModelSpec, machine: Machine, name: str) -> int:
+        device, workload = machine[name], self.workload
         if workload.activations is not None:
             room = _SAFETY * workload.activations + _FRAGMENTATION * device.memory
         else:
-            guess = _ACTIVATIONS_PER_TOKEN * workload.batch * workload.tokens * outline.width * outline.itemsize
+            guess = _ACTIVATIONS_PER_TOKEN * workload.batch * workload.tokens * spec.width * spec.itemsize
             known = workload.tokens != DEFAULT_TOKENS
             room = max(device.working_room, min(guess, device.free / 2) if known else 0)
         return int(max(room, workload.room))
 
-    def _usable(self, outline: Outline, machine: Machine) -> dict[str, int]:
+    def _usable(self, spec: ModelSpec, machine: Machine) -> dict[str, int]:
         assert self.budgets is not None
         budgets = machine.bytes_of(self.budgets)
         for name in budgets:
             if name in machine.cards:
-                spare = max(0, machine[name].free - self._room(outline, machine, name))
+                spare = max(0, machine[name].free - self._room(spec, machine, name))
                 budgets[name] = spare if self.budgets[name] == ALL else min(spare, budgets[name])
-        if not any(unit.on_disk for unit in outline.units.values()):
+        if not any(unit.on_disk for unit in spec.units.values()):
             budgets.pop(DISK, None)
         if not set(budgets) - {DISK}:
             raise HookParallelError("Auto has no device to compute on. Add a budget for a GPU or for 'cpu'.")
         return budgets
 
-    def _place(self, outline: Outline, machine: Machine) -> Placement:
-        budgets = self._usable(outline, machine)
-        for part in _SQUEEZES if self._workload.squeezed else ():
+    def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
+        budgets = self._usable(spec, machine)
+        for part in _HEADROOMS if self.workload.after_oom else ():
             caps = {name: int((1 - part) * machine[name].free) for name in machine.cards}
             with contextlib.suppress(DoesNotFit):
-                return self._choose(outline, machine, {k: min(v, caps.get(k, v)) for k, v in budgets.items()})
-        return self._choose(outline, machine, budgets)
+                return self._choose(spec, machine, {k: min(v, caps.get(k, v)) for k, v in budgets.items()})
+        return self._choose(spec, machine, budgets)
 
-    def _choose(self, outline: Outline, machine: Machine, budgets: Mapping[str, int]) -> Placement:
-        costs = Costs(outline, machine, budgets, self._workload)
-        plan = token_plans.find(outline.classes)
+    def _choose(self, spec: ModelSpec, machine: Machine, budgets: Mapping[str, int]) -> Placement:
+        costs = Costs(spec, machine, budgets, self.workload)
+        plan = token_plans.find(spec.classes)
         # Between near equals, the one with fewer cards and copies loses less when an estimate is off.
         ranked = sorted(
-            costs.strategies(plan is not None),
+            costs.candidates(plan is not None),
             key=lambda s: (
                 (s.seconds + 0.02 * s.stream_seconds) * (1 + 0.005 * len(s.shares) + 0.05 * (s.kind == "tokens"))
             ),
         )
         lost: list[tuple[str, str]] = []
-        for rank, strategy in enumerate(ranked):
+        for position, candidate in enumerate(ranked):
             try:
-                placement = self._build(outline, costs, strategy)
+                placement = self._build(spec, costs, candidate)
             except DoesNotFit as error:
-                lost.append((strategy.name, str(error).partition(". ")[0]))
+                lost.append((candidate.name, str(error).partition(". ")[0]))
                 continue
-            lost += [(other.name, _why_slower(other)) for other in ranked[rank + 1 :]]
+            lost += [(other.name, _why_slower(other)) for other in ranked[position + 1 :]]
             lost += self._not_tried(costs, plan is not None)
-            prediction = Prediction(strategy.name, strategy.seconds, strategy.bottleneck, tuple(lost))
+            prediction = Prediction(candidate.name, candidate.seconds, candidate.bottleneck, tuple(lost))
             return dataclasses.replace(placement, prediction=prediction)
         listed = ", ".join(f"{name} {readable(budget)}" for name, budget in budgets.items())
         raise DoesNotFit(
-            f"No placement holds {readable(outline.nbytes)} of weights in what is left after working room ({listed}): "
+            f"No placement holds {readable(spec.nbytes)} of weights in what is left after working room ({listed}): "
             f"{lost[0][1]}. Free memory, or add 'cpu': '*', or 'disk': '*' with weights=."
         )
 
-    def _build(self, outline: Outline, costs: Costs, strategy: Strategy) -> Placement:
-        if math.isinf(strategy.seconds):
-            raise DoesNotFit(_why_slower(strategy))
-        budgets = {name: costs.budgets[name] for name in [*strategy.shares, *costs.stores_for(strategy.shares)]}
-        if strategy.kind == "single":
-            return fit(outline, [{"": next(iter(strategy.shares)), **strategy.blocks}], budgets)
-        plan = token_plans.find(outline.classes) if strategy.kind == "tokens" else None
-        split = Split(strategy.kind, tuple(map(float, strategy.shares.values())), per_row=self.per_row, plan=plan)
-        return fit(outline, [{"": name} for name in strategy.shares], budgets, split)
+    def _build(self, spec: ModelSpec, costs: Costs, candidate: Candidate) -> Placement:
+        if math.isinf(candidate.seconds):
+            raise DoesNotFit(_why_slower(candidate))
+        budgets = {name: costs.budgets[name] for name in [*candidate.shares, *costs.stores_for(candidate.shares)]}
+        if candidate.kind == "single":
+            return fit(spec, [{"": next(iter(candidate.shares)), **candidate.blocks}], budgets)
+        plan = token_plans.find(spec.classes) if candidate.kind == "tokens" else None
+        split = Split(candidate.kind, tuple(map(float, candidate.shares.values())), per_row=self.per_row, plan=plan)
+        return fit(spec, [{"": name} for name in candidate.shares], budgets, split)
 
     def _not_tried(self, costs: Costs, has_plan: bool) -> list[tuple[str, str]]:
         if len([name for name in costs.budgets if name in costs.machine.cards]) < 2:
             return []
-        failed = self._workload.unsplittable
+        failed = self.workload.unsplittable
         reasons: Mapping[str, object] = {
-            "a batch split": "it did not match"
-            if "batch" in failed
-            else self._workload.batch == 1 and "the batch is 1",
+            "a batch split": "it did not match" if "batch" in failed else self.workload.batch == 1 and "the batch is 1",
             "a token split": "it did not match" if "tokens" in failed else not has_plan and "the model has no plan",
         }
         return [(name, str(reason)) for name, reason in reasons.items() if reason]
 
 
-def _why_slower(strategy: Strategy) -> str:
-    if math.isinf(strategy.seconds):
+def _why_slower(candidate: Candidate) -> str:
+    if math.isinf(candidate.seconds):
         return "the weights do not fit"
-    return f"{strategy.seconds:.3g} s a step, limited by {strategy.bottleneck}"
+    return f"{candidate.seconds:.3g} s a step, limited by {candidate.bottleneck}"

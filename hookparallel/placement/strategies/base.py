@@ -8,9 +8,9 @@ from typing import Any
 
 from .. import values
 from ..machine import Machine
-from ..model_spec import Outline
+from ..model_spec import ModelSpec
 from ..plan import Placement
-from ..rows import Note
+from ..rows import Diagnostic
 from ..values import ALL, CPU
 
 Budgets = Mapping[Any, int | float | str]
@@ -18,28 +18,30 @@ Budgets = Mapping[Any, int | float | str]
 Shares = Mapping[Any, float]
 
 
-class Request:
+class Strategy:
     """Something that becomes a placement, given a model and a machine."""
 
-    _needs_speeds = False
-    _shown_if_overfull = False  # a mere plan that overfills a device is returned with a warning
+    needs_speeds = False
+    shown_if_overfull = False  # a mere plan that overfills a device is returned with a warning
 
-    def _bound(self, cards: list[str]) -> Request:
+    def resolve(self, cards: list[str]) -> Strategy:
         """The request with its defaults filled in from the names of the machine's cards."""
         return self
 
-    def _devices(self) -> list[str]:
+    def device_names(self) -> list[str]:
         raise NotImplementedError
 
-    def _place(self, outline: Outline, machine: Machine) -> Placement:
+    def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
         raise NotImplementedError
 
     def __repr__(self) -> str:
-        fields = ", ".join(f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_" and value)
+        fields = ", ".join(
+            f"{name}={value!r}" for name, value in vars(self).items() if name[0] != "_" and name != "workload" and value
+        )
         return f"{type(self).__name__}({fields})"
 
 
-def with_notes(placement: Placement, notes: Iterable[Note]) -> Placement:
+def with_notes(placement: Placement, notes: Iterable[Diagnostic]) -> Placement:
     return dataclasses.replace(placement, notes=(*placement.notes, *notes))
 
 

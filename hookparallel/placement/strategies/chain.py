@@ -11,10 +11,10 @@ from ...errors import HookParallelError, quoted
 from ...utils.sizes import readable
 from .. import values
 from ..machine import Machine
-from ..model_spec import Outline
+from ..model_spec import ModelSpec
 from ..plan import Placement
-from ..rows import Note
-from .base import Request, with_notes
+from ..rows import Diagnostic
+from .base import Strategy, with_notes
 from .pipeline import Pipeline
 from .replicate import Replicate
 
@@ -36,7 +36,7 @@ def chain_shares(chain: Sequence[Any]) -> dict[str, float]:
     return {name: share for name, share in values.shares(summed).items() if share}
 
 
-class Chain(Request):
+class Chain(Strategy):
     """A pipeline at batch 1, and a batch split above it where every device can hold the model."""
 
     def __init__(self, chain: Sequence[Any], *, per_row: Sequence[str] | None = None, adapt: bool = False) -> None:
@@ -44,23 +44,25 @@ class Chain(Request):
         self.batch = 1
         self._split = Replicate(self.shares, per_row=per_row, adapt=adapt)
 
-    def _with(self, batch: int) -> Chain:
+    def for_calls(self, batch: int) -> Chain:
         changed = copy.copy(self)
         changed.batch = batch
         return changed
 
-    def _devices(self) -> list[str]:
+    def device_names(self) -> list[str]:
         return list(self.shares)
 
-    def _place(self, outline: Outline, machine: Machine) -> Placement:
+    def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
         if self.batch == 1 or len(self.shares) == 1:
-            return Pipeline(self.shares)._place(outline, machine)
+            return Pipeline(self.shares).build_plan(spec, machine)
         room = machine.bytes_of(dict.fromkeys(self.shares, values.ALL))
-        short = next((name for name in room if room[name] < outline.nbytes), None)
+        short = next((name for name in room if room[name] < spec.nbytes), None)
         if short is None:
-            return self._split._place(outline, machine)
+            return self._split.build_plan(spec, machine)
         reason = (
-            f"{short} has room for {readable(room[short])} of the model's {readable(outline.nbytes)}, so the chain "
+            f"{short} has room for {readable(room[short])} of the model's {readable(spec.nbytes)}, so the chain "
             "stays a pipeline. Replicate with budgets can stream the overflow"
         )
-        return with_notes(self._with(1)._place(outline, machine), [Note("batch_not_split", {"reason": reason})])
+        return with_notes(
+            self.for_calls(1).build_plan(spec, machine), [Diagnostic("batch_not_split", {"reason": reason})]
+        )

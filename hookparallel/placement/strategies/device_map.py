@@ -6,11 +6,11 @@ from collections.abc import Mapping
 
 from ...errors import HookParallelError, quoted
 from ..values import CPU, DISK, device_name
-from .base import Request
+from .base import Strategy
 from .rules import Rules
 
 
-def from_device_map(device_map: Mapping[str, object], main_device: object = None) -> Request:
+def from_device_map(device_map: Mapping[str, object], main_device: object = None) -> Strategy:
     """An accelerate device map. As there, ``"cpu"`` and ``"disk"`` only store, and the first GPU computes for them."""
     if not isinstance(device_map, Mapping) or not device_map:
         raise HookParallelError(
@@ -20,12 +20,12 @@ def from_device_map(device_map: Mapping[str, object], main_device: object = None
     return _DeviceMap(dict(device_map), main_device)
 
 
-class _DeviceMap(Request):
+class _DeviceMap(Strategy):
     def __init__(self, device_map: dict[str, object], main_device: object) -> None:
         self._map, self._main = device_map, main_device
-        self._bound(["gpu:0"])  # finds mistakes now
+        self.resolve(["gpu:0"])  # finds mistakes now
 
-    def _bound(self, cards: list[str]) -> Request:
+    def resolve(self, cards: list[str]) -> Strategy:
         def name(value: object) -> str:
             if type(value) is not int:
                 return device_name(value, storage=True)

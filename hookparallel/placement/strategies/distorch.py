@@ -7,15 +7,15 @@ from dataclasses import dataclass
 
 from ...errors import HookParallelError, quoted
 from ...utils.sizes import readable
-from ..layout import stages_of
+from ..layout import hook_points_of
 from ..machine import Machine
-from ..model_spec import Outline
+from ..model_spec import ModelSpec
 from ..plan import Placement
-from ..rows import Note
+from ..rows import Diagnostic
 from ..solver.fit import inherit, loads_of, table_of
 from ..solver.slicing import Slicer, take
 from ..values import CPU, DISK, device_name
-from .base import Request
+from .base import Strategy
 
 MAX_LENGTH = 4096
 
@@ -36,14 +36,14 @@ class _Entry:
     amount: float = 0.0
 
 
-class Allocation(Request):
-    _shown_if_overfull = True  # DisTorch2 never looks at free memory, so its users' strings often are
+class Allocation(Strategy):
+    shown_if_overfull = True  # DisTorch2 never looks at free memory, so its users' strings often are
 
     def __init__(self, text: str, first_card: str | None = None) -> None:
         if len(text) > MAX_LENGTH:
             raise HookParallelError(f"An allocation string has at most {MAX_LENGTH} characters. {_FORM}")
         self.text = text
-        self._notes: list[Note] = []
+        self._notes: list[Diagnostic] = []
         expert, _, tail = text.strip().lower().partition("#")
         self._entries = [self._entry(piece.strip()) for piece in expert.split(";") if piece.strip()]
         self._compute, self._moved = first_card or CPU, 0.0
@@ -54,8 +54,8 @@ class Allocation(Request):
     def _refuse(self, spot: str, problem: str) -> HookParallelError:
         return HookParallelError(f"In the allocation string {quoted(self.text)}, at {quoted(spot)}: {problem}. {_FORM}")
 
-    def _suspect(self, spot: str, reason: str) -> Note:
-        return Note("allocation_suspect", {"spot": quoted(spot), "reason": reason})
+    def _suspect(self, spot: str, reason: str) -> Diagnostic:
+        return Diagnostic("allocation_suspect", {"spot": quoted(spot), "reason": reason})
 
     def _device(self, text: str, storage: bool = True) -> str:
         try:
@@ -96,7 +96,7 @@ class Allocation(Request):
         if self._compute in self._donors and self._moved:
             self._donors.remove(self._compute)
             reason = "it is also the compute device. Name another donor"
-            self._notes.append(Note("donor_idle", {"device": self._compute, "reason": reason}))
+            self._notes.append(Diagnostic("donor_idle", {"device": self._compute, "reason": reason}))
 
     def _check_entries(self) -> None:
         amounts = [entry for entry in self._entries if entry.mode != "star"]
@@ -120,13 +120,13 @@ class Allocation(Request):
             if len(amounts) == 1 and amounts[0].amount != 100:
                 raise self._refuse(amounts[0].text, "one percentage alone leaves the rest open; add 'cpu,*'")
 
-    def _bound(self, cards: list[str]) -> Allocation:
+    def resolve(self, cards: list[str]) -> Allocation:
         return Allocation(self.text, cards[0] if cards else None)
 
-    def _devices(self) -> list[str]:
+    def device_names(self) -> list[str]:
         return [self._compute, *self._donors, *(entry.device for entry in self._entries)]
 
-    def _quotas(self, total: int, machine: Machine) -> tuple[dict[str, float], list[Note]]:
+    def _quotas(self, total: int, machine: Machine) -> tuple[dict[str, float], list[Diagnostic]]:
         """Bytes by device. What no device is given stays on the one that computes."""
         entries = [entry for entry in self._entries if entry.mode != "star"]
         rest, left = self._star, float(total)
@@ -153,21 +153,21 @@ class Allocation(Request):
             return quotas, [self._suspect(self.text, reason)]
         return quotas, []
 
-    def _place(self, outline: Outline, machine: Machine) -> Placement:
-        quotas, notes = self._quotas(outline.nbytes, machine)
+    def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
+        quotas, notes = self._quotas(spec.nbytes, machine)
         stores = {name: round(nbytes) for name, nbytes in quotas.items() if name != self._compute and nbytes >= 1}
-        compute = inherit(outline, {"": self._compute})
+        compute = inherit(spec, {"": self._compute})
         homes: dict[str, str] = {}
-        for load in loads_of(0, compute, stages_of(outline, compute, outline.blocks)) if stores else ():
+        for load in loads_of(0, compute, hook_points_of(spec, compute, spec.blocks)) if stores else ():
             moved, everything = sum(stores.values()), load.blocks + load.others
             tries = (Slicer(groups, 0).free(0, moved) for groups in (load.blocks, everything))
             slices = next((found for found in tries if found is not None), everything)
             for name, quota in stores.items():
                 last = name == next(reversed(stores)) and (self._mode != "fraction" or name == self._star)
-                taken, slices = take(slices, outline.nbytes if last else quota, lambda u: u.streamed_bytes, whole=True)
+                taken, slices = take(slices, spec.nbytes if last else quota, lambda u: u.streamed_bytes, whole=True)
                 homes.update({unit.path: name for unit in taken})
         asked = [*(self._donors if self._moved else ()), *(entry.device for entry in self._entries if entry.amount)]
         reason = "the devices before it take all that is moved, or no layer fits its amount"
         idle = [name for name in asked if name not in (self._compute, CPU, DISK, *homes.values())]
-        notes += [Note("donor_idle", {"device": name, "reason": reason}) for name in idle]
-        return Placement(table_of(outline, compute, homes, outline.blocks), notes=(*self._notes, *notes))
+        notes += [Diagnostic("donor_idle", {"device": name, "reason": reason}) for name in idle]
+        return Placement(table_of(spec, compute, homes, spec.blocks), notes=(*self._notes, *notes))

@@ -9,18 +9,18 @@ from typing import Any
 from ...utils.sizes import readable
 from .. import values
 from ..machine import Machine
-from ..model_spec import Outline
+from ..model_spec import ModelSpec
 from ..plan import Placement
-from ..rows import Note
+from ..rows import Diagnostic
 from ..solver.fit import fit
 from ..values import CPU, DISK
-from .base import Budgets, Request, with_notes
+from .base import Budgets, Strategy, with_notes
 
 
-def _idle_stores(placement: Placement, asked: Mapping[str, object]) -> list[Note]:
+def _idle_stores(placement: Placement, asked: Mapping[str, object]) -> list[Diagnostic]:
     used = placement.devices
     return [
-        Note("donor_idle", {"device": name, "reason": _why_idle(budget)})
+        Diagnostic("donor_idle", {"device": name, "reason": _why_idle(budget)})
         for name, budget in placement.budgets
         if name not in (*used, CPU, DISK) and name in asked
     ]
@@ -33,23 +33,23 @@ def _why_idle(budget: int) -> str:
     )
 
 
-class Offload(Request):
+class Offload(Strategy):
     """One device computes. Weights fill the budgets in order, and are streamed in ahead of use."""
 
     def __init__(self, compute: Any, budgets: Budgets) -> None:
         self.compute = values.device_name(compute)
         self.budgets = values.budgets(budgets)
 
-    def _devices(self) -> list[str]:
+    def device_names(self) -> list[str]:
         return [self.compute, *self.budgets]
 
-    def _place(self, outline: Outline, machine: Machine) -> Placement:
+    def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
         budgets = machine.bytes_of(self.budgets)
         earlier = itertools.takewhile(lambda name: name != self.compute, budgets)
         ahead = sum(budgets[name] for name in earlier)
-        if ahead < outline.nbytes:
+        if ahead < spec.nbytes:
             # Padding takes some of those budgets, and the last layer may overshoot.
-            ahead -= sum(unit.packed_bytes - unit.streamed_bytes for unit in outline.units.values())
-            ahead -= max((unit.packed_bytes for unit in outline.units.values()), default=0)
-        placement = fit(outline, [{"": self.compute}], budgets, ahead=max(ahead, 0))
+            ahead -= sum(unit.packed_bytes - unit.streamed_bytes for unit in spec.units.values())
+            ahead -= max((unit.packed_bytes for unit in spec.units.values()), default=0)
+        placement = fit(spec, [{"": self.compute}], budgets, ahead=max(ahead, 0))
         return with_notes(placement, _idle_stores(placement, self.budgets))

@@ -10,38 +10,38 @@ from collections.abc import Mapping
 from ...errors import HookParallelError, quoted
 from ...utils.text import read_file
 from ..machine import Machine
-from ..model_spec import Outline
+from ..model_spec import ModelSpec
 from ..plan import Placement, checked
 from .auto import Auto
-from .base import Request
+from .base import Strategy
 from .chain import Chain
 from .distorch import Allocation
 from .rules import Rules
 
 
-class Table(Request):
+class Table(Strategy):
     """A finished placement, to be checked against the model."""
 
     def __init__(self, placement: Placement) -> None:
         self.placement = placement
 
-    def _devices(self) -> list[str]:
+    def device_names(self) -> list[str]:
         return self.placement.devices
 
-    def _place(self, outline: Outline, machine: Machine) -> Placement:
+    def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
         for row in itertools.chain(*self.placement._tables):
-            if row.module not in outline.children:
+            if row.module not in spec.children:
                 raise HookParallelError(
                     f"The placement has a row for {quoted(row.module)}, and the model has no such module. "
                     "It was made for another model; plan again, or correct the row."
                 )
         if self.placement.split and self.placement.split.plan:
-            self.placement.split.plan.check(outline)
+            self.placement.split.plan.check(spec)
         return self.placement
 
 
-def as_request(placement: object) -> Request:
-    if isinstance(placement, Request):
+def as_strategy(placement: object) -> Strategy:
+    if isinstance(placement, Strategy):
         return placement
     if isinstance(placement, Placement):
         return Table(checked(placement))

@@ -7,40 +7,40 @@ from collections.abc import Mapping
 
 from .. import values
 from ..machine import Machine
-from ..model_spec import Outline
+from ..model_spec import ModelSpec
 from ..plan import Placement
-from ..rows import Note
+from ..rows import Diagnostic
 from ..solver.fit import fit
-from .base import Budgets, Request, Shares, overflow_budgets, with_notes
+from .base import Budgets, Shares, Strategy, overflow_budgets, with_notes
 
 
-class Pipeline(Request):
+class Pipeline(Strategy):
     """Consecutive blocks run where their weights live. Shares are by bytes. With budgets, the overflow streams."""
 
     def __init__(self, shares: Shares, *, budgets: Budgets | None = None) -> None:
         self.shares = values.shares(shares)
         self.budgets = overflow_budgets(budgets, self.shares)
 
-    def _devices(self) -> list[str]:
+    def device_names(self) -> list[str]:
         return [*self.shares, *self.budgets]
 
-    def _place(self, outline: Outline, machine: Machine) -> Placement:
-        compute = deal_blocks(outline, self.shares)
-        placement = fit(outline, [compute], machine.bytes_of(self.budgets))
-        reason = f"its share is less than one of the model's {len(outline.blocks)} blocks. Raise the share"
+    def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
+        compute = apportion_blocks(spec, self.shares)
+        placement = fit(spec, [compute], machine.bytes_of(self.budgets))
+        reason = f"its share is less than one of the model's {len(spec.blocks)} blocks. Raise the share"
         idle = [name for name, share in self.shares.items() if share and name not in compute.values()]
-        return with_notes(placement, [Note("device_unused", {"device": name, "reason": reason}) for name in idle])
+        return with_notes(placement, [Diagnostic("device_unused", {"device": name, "reason": reason}) for name in idle])
 
 
-def deal_blocks(outline: Outline, shares: Mapping[str, float]) -> dict[str, str]:
+def apportion_blocks(spec: ModelSpec, shares: Mapping[str, float]) -> dict[str, str]:
     """Each block goes to the device in whose share its middle lies. What is in no block counts for the first."""
     names = [name for name, share in shares.items() if share]
     total = sum(shares.values())
-    ends = [outline.nbytes * end / total for end in itertools.accumulate(shares[name] for name in names)]
-    sizes = [outline.subtree_bytes.get(path, 0) for path in outline.blocks]
-    passed, turn = outline.nbytes - sum(sizes), 0
+    ends = [spec.nbytes * end / total for end in itertools.accumulate(shares[name] for name in names)]
+    sizes = [spec.subtree_bytes.get(path, 0) for path in spec.blocks]
+    passed, turn = spec.nbytes - sum(sizes), 0
     compute = {"": next(iter(shares))}
-    for path, nbytes in zip(outline.blocks, sizes):
+    for path, nbytes in zip(spec.blocks, sizes):
         while turn < len(names) - 1 and passed + nbytes / 2 > ends[turn]:
             turn += 1
         compute[path] = names[turn]

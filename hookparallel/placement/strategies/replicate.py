@@ -9,42 +9,44 @@ from ...errors import DoesNotFit, HookParallelError, quoted
 from ...utils.sizes import readable
 from .. import values
 from ..machine import Machine
-from ..model_spec import Outline
+from ..model_spec import ModelSpec
 from ..plan import Placement
-from ..rows import Note, Split
+from ..rows import Diagnostic, Split
 from ..solver.fit import fit
-from .base import Budgets, Request, Shares, overflow_budgets, with_notes
+from .base import Budgets, Shares, Strategy, overflow_budgets, with_notes
 
 
 def replicate(
-    outline: Outline, machine: Machine, shares: Mapping[str, float], budgets: Mapping[str, int], split: Split
+    spec: ModelSpec, machine: Machine, shares: Mapping[str, float], budgets: Mapping[str, int], split: Split
 ) -> Placement:
-    """A lane on each device. A device but the first that cannot hold its replica is dropped."""
-    lead, *others = shares
-    kept, notes = [lead], []
+    """A rank on each device. A device but the first that cannot hold its replica is dropped."""
+    primary, *others = shares
+    kept, notes = [primary], []
     for name in others:
         if not shares[name]:
             continue
         try:
             if budgets:
-                fit(outline, [{"": name}], {k: v for k, v in budgets.items() if k == name or k not in shares})
-            elif outline.nbytes > machine[name].free:
+                fit(spec, [{"": name}], {k: v for k, v in budgets.items() if k == name or k not in shares})
+            elif spec.nbytes > machine[name].free:
                 raise DoesNotFit(
-                    f"the model takes {readable(outline.nbytes)}, and it has {readable(machine[name].free)} free"
+                    f"the model takes {readable(spec.nbytes)}, and it has {readable(machine[name].free)} free"
                 )
             kept.append(name)
         except DoesNotFit as error:
-            notes.append(Note("replica_dropped", {"device": name, "reason": str(error).partition(". ")[0]}))
+            notes.append(Diagnostic("replica_dropped", {"device": name, "reason": str(error).partition(". ")[0]}))
     budgets = {name: budget for name, budget in budgets.items() if name in kept or name not in shares}
     split = dataclasses.replace(split, shares=tuple(shares[name] for name in kept))
-    return with_notes(fit(outline, [{"": name} for name in kept], budgets, split), notes)
+    return with_notes(fit(spec, [{"": name} for name in kept], budgets, split), notes)
 
 
 def rank_shares(shares: Shares) -> dict[str, float]:
     parsed = values.shares(shares)
-    lead = next(iter(parsed))
-    if not parsed[lead]:
-        raise HookParallelError(f"{lead} comes first, so the model itself computes there. Give it a share above zero.")
+    primary = next(iter(parsed))
+    if not parsed[primary]:
+        raise HookParallelError(
+            f"{primary} comes first, so the model itself computes there. Give it a share above zero."
+        )
     return parsed
 
 
@@ -57,7 +59,7 @@ def row_names(per_row: Iterable[str] | None) -> tuple[str, ...] | None:
     return names
 
 
-class Replicate(Request):
+class Replicate(Strategy):
     """The batch is split by these shares, and the devices compute at once.
 
     With ``budgets``, each replica streams its overflow from the one copy in RAM or on disk. ``per_row`` names the
@@ -78,9 +80,9 @@ class Replicate(Request):
         self.per_row = row_names(per_row)
         self.adapt = adapt
 
-    def _devices(self) -> list[str]:
+    def device_names(self) -> list[str]:
         return [*self.shares, *self.budgets]
 
-    def _place(self, outline: Outline, machine: Machine) -> Placement:
+    def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
         split = Split("batch", (), per_row=self.per_row, adapt=self.adapt)
-        return replicate(outline, machine, self.shares, machine.bytes_of(self.budgets), split)
+        return replicate(spec, machine, self.shares, machine.bytes_of(self.budgets), split)

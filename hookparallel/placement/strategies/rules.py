@@ -10,13 +10,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from ...errors import HookParallelError, quoted
-from ...utils.fqn import parent, title
+from ...utils.fqn import display_name, parent
 from ..machine import Machine
-from ..model_spec import Outline
+from ..model_spec import ModelSpec
 from ..plan import Placement
-from ..rows import Note, Where, tabulate
+from ..rows import Diagnostic, Where, tabulate
 from ..values import CPU, DISK, device_name
-from .base import Request
+from .base import Strategy
 
 MAX_RULES = 100_000
 
@@ -39,18 +39,18 @@ class _Rule:
         return -sum("*" in segment for segment in self.segments), -len(ranges), -sum(ranges)
 
 
-class Rules(Request):
+class Rules(Strategy):
     def __init__(self, rules: Mapping[str, object]) -> None:
         if not 0 < len(rules) <= MAX_RULES:
             raise HookParallelError(f"A rule table needs 1 to {MAX_RULES} rules, like {{'': 'cuda:0'}}.")
         self._rules = [_parse(pattern, target) for pattern, target in rules.items()]
 
-    def _devices(self) -> list[str]:
+    def device_names(self) -> list[str]:
         return [name for rule in self._rules for name in (rule.compute, rule.store) if name]
 
-    def _place(self, outline: Outline, machine: Machine) -> Placement:
-        names = {path: {child.rpartition(".")[2]: child for child in below} for path, below in outline.children.items()}
-        for path, unit in outline.units.items():
+    def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
+        names = {path: {child.rpartition(".")[2]: child for child in below} for path, below in spec.children.items()}
+        for path, unit in spec.units.items():
             names[path].update({name: f"{path}.{name}".lstrip(".") for name in unit.tensor_names})
         winners: dict[str, _Rule] = {}
         for rule in sorted(self._rules, key=lambda rule: rule.specificity, reverse=True):
@@ -58,29 +58,31 @@ class Rules(Request):
                 rival = winners.setdefault(path, rule)
                 if rival.specificity == rule.specificity and (rival.compute, rival.store) != (rule.compute, rule.store):
                     raise HookParallelError(
-                        f"The rules {quoted(rival.text)} and {quoted(rule.text)} disagree about {title(path)}, and "
-                        "neither is more specific. Narrow one, or add a rule for that module."
+                        f"The rules {quoted(rival.text)} and {quoted(rule.text)} disagree about {display_name(path)}, "
+                        "and neither is more specific. Narrow one, or add a rule for that module."
                     )
-        notes = _merge_tensor_rules(outline, winners)
-        where = self._resolve(outline, winners)
-        for path, first in outline.aliases.items():
+        notes = _merge_tensor_rules(spec, winners)
+        where = self._resolve(spec, winners)
+        for path, first in spec.aliases.items():
             if path in winners and where[path] != where[first]:
-                reason = f"it is the same module as {title(first)}"
-                notes.append(Note("unit_kept_together", {"block": path, "reason": reason}))
-        return Placement(tabulate(outline, where, outline.blocks), notes=tuple(notes))
+                reason = f"it is the same module as {display_name(first)}"
+                notes.append(Diagnostic("unit_kept_together", {"block": path, "reason": reason}))
+        return Placement(tabulate(spec, where, spec.blocks), notes=tuple(notes))
 
-    def _resolve(self, outline: Outline, winners: Mapping[str, _Rule]) -> dict[str, Where]:
-        lead = next((rule.compute for rule in self._rules if rule.compute), CPU)
-        where: dict[str, Where] = {"": (lead, lead)}
+    def _resolve(self, spec: ModelSpec, winners: Mapping[str, _Rule]) -> dict[str, Where]:
+        primary = next((rule.compute for rule in self._rules if rule.compute), CPU)
+        where: dict[str, Where] = {"": (primary, primary)}
         covered: set[str] = set()
-        for path in outline.children:
+        for path in spec.children:
             compute, store = where[parent(path)]
             rule = winners.get(path)
             where[path] = (rule.compute or compute, rule.store or rule.compute or store) if rule else (compute, store)
             if (rule and rule.compute) or parent(path) in covered:
                 covered.add(path)
-            elif path in outline.units and any(part.streams for part in outline.units[path].parts):
-                raise HookParallelError(f"No rule says where {title(path)} computes. Add a default, like '': '{lead}'.")
+            elif path in spec.units and any(part.streams for part in spec.units[path].parts):
+                raise HookParallelError(
+                    f"No rule says where {display_name(path)} computes. Add a default, like '': '{primary}'."
+                )
         return where
 
 
@@ -107,7 +109,7 @@ def _matches(rule: _Rule, names: Mapping[str, Mapping[str, str]]) -> list[str]:
             options = list(itertools.islice(names.get(paths[0], {}), 1000))
             hint = ", ".join(difflib.get_close_matches(segment, options) or options[:8]) or "nothing"
             raise HookParallelError(
-                f"The rule {quoted(rule.text)} matches nothing: {title(paths[0])} has no {quoted(segment)}. "
+                f"The rule {quoted(rule.text)} matches nothing: {display_name(paths[0])} has no {quoted(segment)}. "
                 f"It has {hint}. Correct or remove the rule."
             )
         paths = found
@@ -123,14 +125,14 @@ def _named(segment: str, names: Mapping[str, str]) -> list[str]:
     return [name for name in names if fnmatch.fnmatchcase(name, pattern)] if "*" in segment else []
 
 
-def _merge_tensor_rules(outline: Outline, winners: dict[str, _Rule]) -> list[Note]:
+def _merge_tensor_rules(spec: ModelSpec, winners: dict[str, _Rule]) -> list[Diagnostic]:
     """A rule for one tensor holds only if it agrees with the rest of that tensor's unit."""
     notes = []
-    for owner in dict.fromkeys(parent(path) for path in winners if path not in outline.children):
-        paths = [f"{owner}.{name}".lstrip(".") for name in outline.units[owner].tensor_names]
+    for owner in dict.fromkeys(parent(path) for path in winners if path not in spec.children):
+        paths = [f"{owner}.{name}".lstrip(".") for name in spec.units[owner].tensor_names]
         rules = {path: winners.pop(path) for path in paths if path in winners}
         targets = {(rule.compute, rule.store) for rule in rules.values()}
-        if len(rules) == len(paths) and len(targets) == 1 and (owner not in winners and not outline.children[owner]):
+        if len(rules) == len(paths) and len(targets) == 1 and (owner not in winners and not spec.children[owner]):
             winners[owner] = rules[paths[0]]
             continue
         governing = owner
@@ -140,9 +142,9 @@ def _merge_tensor_rules(outline: Outline, winners: dict[str, _Rule]) -> list[Not
             winners[owner] = next(iter(rules.values()))
             governing = owner
         kept = winners[governing]
-        reason = f"it would part the tensors of {title(owner)}, such as a weight and its scales"
+        reason = f"it would part the tensors of {display_name(owner)}, such as a weight and its scales"
         notes += [
-            Note("unit_kept_together", {"block": path, "reason": reason})
+            Diagnostic("unit_kept_together", {"block": path, "reason": reason})
             for path, rule in rules.items()
             if (rule.compute or kept.compute, rule.store or rule.compute) != (kept.compute, kept.store or kept.compute)
         ]

@@ -8,19 +8,19 @@ from typing import Any
 from ...errors import HookParallelError, quoted
 from .. import token_plans, values
 from ..machine import Machine
-from ..model_spec import Outline
+from ..model_spec import ModelSpec
 from ..plan import Placement
 from ..rows import Split
 from ..token_plans import TokenPlan
-from .base import Budgets, Request, overflow_budgets
+from .base import Budgets, Strategy, overflow_budgets
 from .replicate import rank_shares, replicate
 
 
-class SequenceParallel(Request):
+class SequenceParallel(Strategy):
     """One sample's tokens are split: over ``shares`` in this process, or over the ranks of a process ``group``.
 
     With a group, ``shares`` may list a number for each rank, and ``device`` is this rank's (by default the current
-    one). ``overlap`` runs the exchanges beside the projections and the attention. A lane that waits ``timeout``
+    one). ``overlap`` runs the exchanges beside the projections and the attention. A rank that waits ``timeout``
     seconds for another ends the call with an error.
     """
 
@@ -45,15 +45,15 @@ class SequenceParallel(Request):
         self.group, self.plan, self.overlap, self.timeout = group, plan, overlap, timeout
         self.budgets = budgets and values.budgets(budgets)
 
-    def _devices(self) -> list[str]:
+    def device_names(self) -> list[str]:
         return [*self.shares, *overflow_budgets(self.budgets, self.shares)]
 
-    def _place(self, outline: Outline, machine: Machine) -> Placement:
-        plan = self.plan or token_plans.require(outline.classes)
-        plan.check(outline)
+    def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
+        plan = self.plan or token_plans.require(spec.classes)
+        plan.check(spec)
         budgets = machine.bytes_of(overflow_budgets(self.budgets, self.shares))
         split = Split("tokens", (), overlap=self.overlap, plan=plan, timeout=float(self.timeout))
-        placement = replicate(outline, machine, self.shares, budgets, split)
+        placement = replicate(spec, machine, self.shares, budgets, split)
         if self.group is None:
             return placement
         return dataclasses.replace(placement, split=dataclasses.replace(split, shares=self.ranks), group=self.group)

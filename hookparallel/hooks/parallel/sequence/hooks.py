@@ -1,6 +1,6 @@
-"""The hooks that give one lane's blocks their share of the tokens.
+"""The hooks that give one rank's blocks their share of the tokens.
 
-Between blocks the tensors keep their full size, with only this lane's tokens filled in. So whatever the model does
+Between blocks the tensors keep their full size, with only this rank's tokens filled in. So whatever the model does
 there token by token, such as adding a ControlNet's residuals, needs no declaration. A list's last block gathers.
 """
 
@@ -21,11 +21,11 @@ from ....placement.rows import Split
 from ....placement.token_plans import TokenBlocks
 from ....utils import trees
 from ....utils.arguments import Arguments, as_call, by_name
-from ....utils.shares import deal, ranges
+from ....utils.shares import apportion, ranges
 from ...base import Hooks
-from ...executor import Lane
+from ...executor import Executor
 from ...modes import HookMode
-from .comm import Pending, Transport
+from .comm import Comm, Pending
 from .ulysses import Kernel, Ulysses
 
 _thread = threading.local()
@@ -39,7 +39,7 @@ def exchanging_attention() -> Callable[[Kernel, Tensor, Tensor, Tensor, Tensor |
 
 @functools.lru_cache(maxsize=256)
 def _counts(tokens: int, shares: tuple[float, ...]) -> list[int]:
-    return deal(tokens, shares, least=[1] * len(shares))
+    return apportion(tokens, shares, least=[1] * len(shares))
 
 
 @dataclass
@@ -50,16 +50,16 @@ class _Early:
     used: bool = False
 
 
-class Sharder:
-    def __init__(self, modules: Mapping[str, nn.Module], lane: Lane, split: Split, transport: Transport) -> None:
+class ContextParallelHooks:
+    def __init__(self, modules: Mapping[str, nn.Module], executor: Executor, split: Split, comm: Comm) -> None:
         assert split.plan is not None
         self.active = False
-        self.is_live = lambda: self.active and lane.is_live()
+        self.is_live = lambda: self.active and executor.is_live()
         self.tokens = 0
         self.split_every_list = False  # in its last call; if not, that call says nothing about the plan
-        self._split, self._transport, self._context = split, transport, lane.context
+        self._split, self._comm, self._context = split, comm, executor.context
         self._mode = _Interceptor(self) if split.plan.kernel == "sdpa" else None
-        self._hooks = Hooks(lane.context)
+        self._hooks = Hooks(executor.context)
         self._heads: dict[str, int] = {}
         self._reset()
         for run in split.plan.blocks:
@@ -95,7 +95,7 @@ class Sharder:
         self.active, self.tokens, self.split_every_list = True, 0, True
 
     def end(self, completed: bool) -> None:
-        """On the lane's own thread."""
+        """On the rank's own thread."""
         unfinished, blocks = self._run, self._sharded_blocks
         self.active, _thread.sharder = False, None
         if self._mode:
@@ -130,10 +130,10 @@ class Sharder:
             self._context.events.emit("tokens_not_split", block=run.path, reason="there are fewer of them than cards")
             return None
         segments = [_counts(length, shares) for length in lengths]
-        self._ulysses = Ulysses(self._transport, shares, segments, self._split.overlap)
+        self._ulysses = Ulysses(self._comm, shares, segments, self._split.overlap)
         self._run, self._names, self._attended = run, names, False
         self._sharded_blocks += 1
-        self.tokens = self._ulysses.counts[self._transport.rank]
+        self.tokens = self._ulysses.counts[self._comm.rank]
         self._cut_arguments(run, path, arguments, lengths)
         return as_call(arguments, len(args))
 
@@ -163,7 +163,7 @@ class Sharder:
             arguments[name] = self._own(arguments[name], 1)
 
     def _own(self, tensor: Tensor, axis: int) -> Tensor:
-        own = ranges(_counts(tensor.shape[axis], self._split.shares))[self._transport.rank]
+        own = ranges(_counts(tensor.shape[axis], self._split.shares))[self._comm.rank]
         return tensor.narrow(axis, own.start, own.stop - own.start)
 
     def _unshard(self, run: TokenBlocks, last: bool, block: nn.Module, args: Any, output: Any) -> Any:
@@ -248,7 +248,7 @@ def _never_gathered(run: TokenBlocks) -> HookParallelError:
 
 
 class _Interceptor(HookMode):
-    def __init__(self, sharder: Sharder) -> None:
+    def __init__(self, sharder: ContextParallelHooks) -> None:
         super().__init__(sharder.is_live)
         self._sharder = sharder
 

@@ -24,14 +24,14 @@ from ..verify.signature import signature
 from ..verify.state import State
 from ..verify.trial import Outcome, Unsplittable, copied
 from ..worker import Replica, SharedWrite, Stopped
-from .comm import Local, Ranks, Switchboard, Transport
-from .hooks import Sharder
+from .comm import Comm, Mailboxes, ProcessGroupComm, ThreadComm
+from .hooks import ContextParallelHooks
 
 _Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 @dataclass
-class _Flight:
+class _InFlightSplit:
     """A call that is split."""
 
     key: Hashable
@@ -42,19 +42,21 @@ class _Flight:
     graph_position: int
 
 
-class TokenSplit(Splitter):
-    """Every lane is given the whole call, and its blocks compute only its own tokens."""
+class ContextParallel(Splitter):
+    """Every rank is given the whole call, and its blocks compute only its own tokens."""
 
     def __init__(self, *args: Any, group: Any) -> None:
         super().__init__(*args)
-        self._board = Switchboard(self.devices, self.split.timeout, self.context)
-        self._board.on_stop = self._why_stopped
-        self._ranks = None if group is None else Ranks(group, self.split.timeout, self.context)
-        transports: list[Transport] = [Local(self._board, rank) for rank in range(len(self.devices))]
-        lanes = [(dict(self.model.named_modules(remove_duplicate=False)), self.lead)]
-        lanes += [(replica.modules, replica.lane) for replica in self.replicas]
-        self._sharders = [Sharder(*lane, self.split, self._ranks or via) for lane, via in zip(lanes, transports)]
-        self._flight: _Flight | None = None
+        self._mailboxes = Mailboxes(self.devices, self.split.timeout, self.context)
+        self._mailboxes.on_stop = self._why_stopped
+        self._ranks = None if group is None else ProcessGroupComm(group, self.split.timeout, self.context)
+        comms: list[Comm] = [ThreadComm(self._mailboxes, rank) for rank in range(len(self.devices))]
+        executors = [(dict(self.model.named_modules(remove_duplicate=False)), self.primary)]
+        executors += [(replica.modules, replica.executor) for replica in self.replicas]
+        self._sharders = [
+            ContextParallelHooks(*rank, self.split, self._ranks or via) for rank, via in zip(executors, comms)
+        ]
+        self._flight: _InFlightSplit | None = None
 
     def scatter(self, arguments: Arguments, positional: int) -> Arguments:
         if self._waits_for_hooks():
@@ -74,7 +76,9 @@ class TokenSplit(Splitter):
             return self._run_whole(arguments, verdict.obstacle)
         baseline = self._baseline(arguments, tuple((name,) for name in arguments))
         position = graph_position()
-        self._flight = _Flight(key, arguments, positional, baseline, self._launch(arguments, positional), position)
+        self._flight = _InFlightSplit(
+            key, arguments, positional, baseline, self._launch(arguments, positional), position
+        )
         return arguments
 
     def _run_whole(self, arguments: Arguments, reason: str) -> Arguments:
@@ -85,7 +89,7 @@ class TokenSplit(Splitter):
 
     def _check(self, arguments: Arguments, positional: int) -> Verdict:
         """A missed exchange or a badly cut table gives a plausible wrong picture, so the first use is compared."""
-        arguments = _with_distinct_tokens(copied(arguments, self.context.links))
+        arguments = _with_distinct_tokens(copied(arguments, self.context.transfers))
         self.observer(self.rows.batch(arguments))
         try:
             whole = self._trial_on_model(arguments, positional)
@@ -107,7 +111,7 @@ class TokenSplit(Splitter):
             raise
         except Exception as error:
             is_named = isinstance(error, HookParallelError)
-            if self._ranks or (is_named and not self.context.tolerant):
+            if self._ranks or (is_named and not self.context.allow_fallback):
                 raise
             return Verdict(obstacle=summary(error) if is_named else f"the split fails with {summary(error)}")
 
@@ -144,7 +148,7 @@ class TokenSplit(Splitter):
             finally:
                 self.abandon()
 
-        trial, copies = self._new_trial(), copied(arguments, self.context.links)
+        trial, copies = self._new_trial(), copied(arguments, self.context.transfers)
         return trial.run(self._model_state(), self.device, copies, call)
 
     def _launch(
@@ -162,7 +166,7 @@ class TokenSplit(Splitter):
         return working
 
     @contextlib.contextmanager
-    def _on_worker(self, sharder: Sharder, guard: _Scope) -> Iterator[None]:
+    def _on_worker(self, sharder: ContextParallelHooks, guard: _Scope) -> Iterator[None]:
         sharder.begin()
         try:
             with guard():
@@ -170,11 +174,11 @@ class TokenSplit(Splitter):
             sharder.end(completed=True)
         except BaseException:
             sharder.end(completed=False)
-            self._board.abort()
+            self._mailboxes.abort()
             raise
 
     def _on_shared_write(self) -> None:
-        """No lane can finish without the others, so the call ends before the edit."""
+        """No rank can finish without the others, so the call ends before the edit."""
         if self._flight and self.replicas:
             raise self._shared_write_error()
 
@@ -184,9 +188,9 @@ class TokenSplit(Splitter):
         self._remember(self._flight.key, Verdict(obstacle=SHARED_WRITE))
         return HookParallelError(f"The split of this call was stopped, because {SHARED_WRITE}. Make the call again.")
 
-    def _why_stopped(self, lane: int) -> BaseException:
+    def _why_stopped(self, rank: int) -> BaseException:
         """The caller's thread reports the fault of the worker that stopped it."""
-        if lane == 0:
+        if rank == 0:
             self._raise_workers_fault()
         return Stopped()
 
@@ -199,7 +203,7 @@ class TokenSplit(Splitter):
     def _land(self) -> None:
         ended = backend.now(self.device, timed=True)
         self._sharders[0].end(completed=True)
-        self._board.abort(0)  # queued behind its last messages, for a lane that expects more
+        self._mailboxes.abort(0)  # queued behind its last messages, for a rank that expects more
         self._raise_workers_fault()
         self._clock_out(self.replicas, ended)
         self.dealt = Counter({device: sharder.tokens for device, sharder in zip(self.devices, self._sharders)})
@@ -223,10 +227,10 @@ class TokenSplit(Splitter):
         return output
 
     def abandon(self) -> None:
-        self._board.abort()
+        self._mailboxes.abort()
         super().abandon()
         self._sharders[0].end(completed=False)
-        self._board.reset()
+        self._mailboxes.reset()
         self._flight = None
 
     def close(self) -> None:

@@ -1,4 +1,4 @@
-"""Self-attention over split tokens: each lane trades its tokens of all heads for all tokens of its own heads."""
+"""Self-attention over split tokens: each rank trades its tokens of all heads for all tokens of its own heads."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ....errors import HookParallelError
-from ....utils.shares import deal, ranges
-from .comm import Pending, Transport
+from ....utils.shares import apportion, ranges
+from .comm import Comm, Pending
 
 # (query, key, value, mask) -> result. All but the mask are (batch, heads, tokens, width).
 Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
@@ -18,32 +18,32 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 @dataclass
 class Ulysses:
-    transport: Transport
+    comm: Comm
     shares: Sequence[float]
-    segments: list[list[int]]  # for each run of tokens that attention joins, each lane's count
+    segments: list[list[int]]  # for each run of tokens that attention joins, each rank's count
     overlap: bool
 
     def __post_init__(self) -> None:
-        self.rank = self.transport.rank
+        self.rank = self.comm.rank
         self.counts = [sum(counts) for counts in zip(*self.segments)]
 
     def _heads(self, count: int) -> list[slice]:
-        return ranges(deal(count, self.shares, least=()))
+        return ranges(apportion(count, self.shares, least=()))
 
     def spread(self, tensor: Tensor, counts: Sequence[int]) -> Pending:
-        """Send each lane its heads of this lane's tokens. ``counts`` are the tokens that each lane sends."""
+        """Send each rank its heads of this rank's tokens. ``counts`` are the tokens that each rank sends."""
         heads = self._heads(tensor.shape[1])
         own = heads[self.rank].stop - heads[self.rank].start
         shapes = [(tensor.shape[0], own, count, tensor.shape[3]) for count in counts]
-        return self.transport.start([tensor[:, some] for some in heads], shapes)
+        return self.comm.start([tensor[:, some] for some in heads], shapes)
 
     def gather(self, tensor: Tensor, counts: Sequence[int], axis: int) -> Pending:
         shapes = [(*tensor.shape[:axis], count, *tensor.shape[axis + 1 :]) for count in counts]
-        return self.transport.start([tensor] * len(counts), shapes)
+        return self.comm.start([tensor] * len(counts), shapes)
 
     def _in_order(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
         """The tokens as the unsplit model has them, so that a mask over them applies as it is."""
-        split = [piece.split([counts[lane] for counts in self.segments], axis) for lane, piece in enumerate(pieces)]
+        split = [piece.split([counts[peer] for counts in self.segments], axis) for peer, piece in enumerate(pieces)]
         return torch.cat([part for segment in zip(*split) for part in segment], axis)
 
     def attend(
@@ -55,7 +55,7 @@ class Ulysses:
         mask: Tensor | None,
         early: tuple[Pending, list[int]] | None,
     ) -> Tensor:
-        """``early`` is an exchange of the last tokens' values that is already under way, and each lane's count."""
+        """``early`` is an exchange of the last tokens' values that is already under way, and each rank's count."""
         if query.dim() != 4 or {query.shape[2], key.shape[2]} != {self.counts[self.rank]}:
             raise HookParallelError(
                 f"Attention got queries {tuple(query.shape)} and keys {tuple(key.shape)}, where self-attention over "
@@ -74,22 +74,22 @@ class Ulysses:
         values = self._in_order([torch.cat(pieces, 2) if len(pieces) > 1 else pieces[0] for pieces in zip(*parts)], 2)
 
         def run(queries: Tensor) -> Tensor:
-            if not queries.numel():  # a lane may have no head
+            if not queries.numel():  # a rank may have no head
                 return query.new_empty((*queries.shape[:3], value.shape[3]))
             return kernel(queries, keys, values, mask).to(query.dtype)
 
         shapes = [(query.shape[0], some.stop - some.start, query.shape[2], value.shape[3]) for some in heads]
         if not self.overlap:
             results = run(torch.cat(sending_queries(), 2)).split(self.counts, 2)
-            return torch.cat(self.transport.start(results, shapes)(), 1)
-        # This lane's own queries need no exchange: half of them hide the others' arrival, and half the results' return.
+            return torch.cat(self.comm.start(results, shapes)(), 1)
+        # This rank's own queries need no exchange: half of them hide the others' arrival, and half the results' return.
         first, second = query[:, heads[self.rank]].tensor_split(2, dim=2)
         own = run(first)
-        returning = self.transport.start(
-            [own if lane == self.rank else run(q) for lane, q in enumerate(sending_queries())], shapes
+        returning = self.comm.start(
+            [own if peer == self.rank else run(q) for peer, q in enumerate(sending_queries())], shapes
         )
         own = torch.cat([own, run(second)], 2)
-        return torch.cat([own if lane == self.rank else part for lane, part in enumerate(returning())], 1)
+        return torch.cat([own if peer == self.rank else part for peer, part in enumerate(returning())], 1)
 
     def _key_mask(self, mask: Tensor, heads: slice) -> Tensor:
         mask = mask[(None,) * (4 - mask.dim())]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ....devices.transfer import Links, same_bytes
+from ....devices.transfer import TransferEngine, same_bytes
 from ....utils.trees import Path
 from .state import ModelState, State, plain_tensors
 
@@ -54,9 +54,9 @@ class Baseline:
         arguments: State,
         large: Collection[Path],
         computing: Iterable[torch.device],
-        links: Links,
+        transfers: TransferEngine,
     ) -> None:
-        self.model, self.arguments, self._large, self._links = model, arguments, large, links
+        self.model, self.arguments, self._large, self._transfers = model, arguments, large, transfers
         model.mark()
         self.random = RandomState(computing, [*model.generators.values(), *arguments.generators.values()])
         self._state = self._back_up({p: t for p, t in model.tensors.items() if not model.is_weight(p)})
@@ -64,7 +64,7 @@ class Baseline:
 
     def _back_up(self, values: dict[Path, Any]) -> list[tuple[Path, Tensor, Tensor]]:
         return [
-            (path, tensor, self._links.move(tensor, tensor.device))
+            (path, tensor, self._transfers.move(tensor, tensor.device))
             for path, value in values.items()
             for tensor in plain_tensors(value)
             if not tensor.is_meta
@@ -92,4 +92,4 @@ class Baseline:
     def _write_back(self, backups: list[tuple[Path, Tensor, Tensor]]) -> None:
         for _, tensor, backup in backups:
             if not same_bytes(tensor, backup):
-                self._links.overwrite(backup, tensor)
+                self._transfers.overwrite(backup, tensor)

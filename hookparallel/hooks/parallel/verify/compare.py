@@ -41,7 +41,7 @@ def between(computing: Iterable[torch.device]) -> float:
 
 
 def agree(first: Any, second: Any, allowed: float) -> bool:
-    """For two lanes' values of one attribute. A cache may have an entry for each device, which the other lacks."""
+    """For two ranks' values of one attribute. A cache may have an entry for each device, which the other lacks."""
     return first is GONE or second is GONE or difference(first, second, allowed) is None
 
 

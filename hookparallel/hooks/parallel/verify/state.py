@@ -35,9 +35,13 @@ class State:
         self._leaves: list[tuple[Path, Any]] = []
         self._seen: set[int] = set()
         self._snapshot = Snapshot(self._tables())
-        found = [(path, carrier) for path, value in self.tensors.items() for carrier in formats.carriers(value)]
-        self._carriers = [(path, tensor) for path, tensor in found if tensor.layout is torch.strided]
-        self._tensors = [tensor for _, tensor in self._carriers]
+        found = [
+            (path, inner_tensor)
+            for path, value in self.tensors.items()
+            for inner_tensor in formats.inner_tensors(value)
+        ]
+        self._inner_tensors = [(path, tensor) for path, tensor in found if tensor.layout is torch.strided]
+        self._tensors = [tensor for _, tensor in self._inner_tensors]
         self._memory = list(map(formats.bare, self._tensors))
         self._addresses = addresses(self._tensors)
         self._versions: list[int | None] = []
@@ -82,7 +86,7 @@ class State:
         now, before = (self._read_versions(), addresses(self._tensors)), (self._versions, self._addresses)
         if now == before:
             return set()
-        return {path for (path, _), new, old in zip(self._carriers, zip(*now), zip(*before)) if new != old}
+        return {path for (path, _), new, old in zip(self._inner_tensors, zip(*now), zip(*before)) if new != old}
 
     def at(self, path: Path) -> Any:
         """What is there now, or ``GONE``."""
@@ -151,4 +155,8 @@ def display(path: Path) -> str:
 
 
 def plain_tensors(value: Any) -> list[Tensor]:
-    return [formats.bare(carrier) for carrier in formats.carriers(value) if carrier.layout is torch.strided]
+    return [
+        formats.bare(inner_tensor)
+        for inner_tensor in formats.inner_tensors(value)
+        if inner_tensor.layout is torch.strided
+    ]

@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from ....devices.backend import CPU
-from ....devices.transfer import Links
+from ....devices.transfer import TransferEngine
 from ....model import formats
 from ....model.formats import storages_of
 from ....utils import trees
@@ -66,10 +66,10 @@ def _edits_a_weight(path: Path) -> Unsplittable:
 
 
 class Trial:
-    """A context for one run. ``model`` is the user's, which is put back whichever lane runs."""
+    """A context for one run. ``model`` is the user's, which is put back whichever rank runs."""
 
-    def __init__(self, model: ModelState, computing: list[torch.device], links: Links) -> None:
-        self._model, self._computing, self._links = model, computing, links
+    def __init__(self, model: ModelState, computing: list[torch.device], transfers: TransferEngine) -> None:
+        self._model, self._computing, self._transfers = model, computing, transfers
         self._guards: list[_WeightGuard] = []
         self._weights = {
             storage: path
@@ -84,10 +84,10 @@ class Trial:
         return self._guards[-1]
 
     def run(self, state: ModelState, device: torch.device, arguments: Arguments, call: Callable[[], Any]) -> Outcome:
-        """``state`` is that of the lane that ``call`` runs, and ``arguments`` are the copies that it is given."""
+        """``state`` is that of the rank that ``call`` runs, and ``arguments`` are the copies that it is given."""
         given = State(dict(arguments))
         baselines = [
-            Baseline(each, given, given.tensors, self._computing, self._links)
+            Baseline(each, given, given.tensors, self._computing, self._transfers)
             for each in dict.fromkeys([self._model, state])
         ]
         try:
@@ -113,7 +113,7 @@ class Trial:
         return {path: self._copy(state.at(path)) for path in paths}
 
     def _copy(self, value: Any) -> Any:
-        return copied(value, self._links, CPU)
+        return copied(value, self._transfers, CPU)
 
 
 @contextlib.contextmanager
@@ -123,21 +123,21 @@ def _eagerly() -> Iterator[None]:
         yield
 
 
-def copied(value: Any, links: Links, device: torch.device | None = None) -> Any:
+def copied(value: Any, transfers: TransferEngine, device: torch.device | None = None) -> Any:
     """A copy that shares nothing that a model could edit. Its tensors are on ``device``, or each where it was."""
     made: dict[int, Any] = {}
 
     def copy(path: Path, node: Any) -> Any:
         if isinstance(node, Tensor):
             if id(node) not in made:
-                made[id(node)] = copy_of(node, device or node.device, links)
+                made[id(node)] = copy_of(node, device or node.device, transfers)
             return made[id(node)]
         return node.copy() if trees.is_flat_container(node) else node
 
     return trees.rebuild(value, copy, fresh=True)
 
 
-def copy_of(tensor: Any, device: torch.device, links: Links) -> Any:
+def copy_of(tensor: Any, device: torch.device, transfers: TransferEngine) -> Any:
     if isinstance(tensor, Tensor) and tensor.layout is not torch.strided:
         return tensor.to(device, copy=True)
-    return links.move(tensor, device) if type(tensor) is Tensor else formats.copied_to(tensor, device, links)
+    return transfers.move(tensor, device) if type(tensor) is Tensor else formats.copied_to(tensor, device, transfers)
