@@ -1,7 +1,8 @@
-"""Run a torch model across the GPUs, RAM and disk that you have, with forward hooks only."""
+"""Run a torch model across the GPUs, RAM and disk that you have."""
 
 from .api import Installation, install, installation_of, plan, uninstall
-from .errors import HookParallelError
+from .devices.backend import OutOfMemory
+from .errors import DoesNotFit, HookParallelError
 from .model.formats import register_format
 from .placement.plan import Placement
 from .placement.strategies.auto import Auto
@@ -16,9 +17,11 @@ __version__ = "0.1.0"
 
 __all__ = [
     "Auto",
+    "DoesNotFit",
     "HookParallelError",
     "Installation",
     "Offload",
+    "OutOfMemory",
     "Pipeline",
     "Placement",
     "Replicate",

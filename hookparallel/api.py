@@ -1,90 +1,81 @@
-"""``install``, ``uninstall`` and ``plan``."""
+"""``install``, ``uninstall``, ``plan``, and the handle of a placed model."""
 
 from __future__ import annotations
 
 import contextlib
-import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any
 
 import torch
 from torch import nn
 
-from .checkpoint.keys import match_keys
-from .checkpoint.safetensors import Checkpoint
 from .devices import backend
-from .devices.backend import OutOfMemory
 from .devices.trace import recording
-from .devices.transfer import TransferEngine
-from .engine import report
-from .engine.director import Director
-from .engine.placer import Placer, refuse_shared_weights
-from .engine.planner import (
-    Planner,
-    adopt_dtypes,
-    collector_paused,
-    held_bytes,
-    refuse_other_offloaders,
-    require_module,
-    require_sources,
-)
-from .errors import HookParallelError, quoted, summary
-from .events import Event, Events
-from .hooks.base import owner_of
-from .hooks.context import Context, Options
-from .memory.origins import Origins
-from .memory.pinned import PinnedPool
-from .memory.store import WeightStore
+from .engine.config import Config, StrPath
+from .engine.engine import Engine, Session
+from .engine.planner import Planner, collector_paused, resolve_strategy
+from .engine.report import Report
+from .errors import HookParallelError
+from .events import Event, Events, Listener
+from .hooks.registration import owner_of
 from .model.index import TensorIndex
 from .placement import values
 from .placement.machine import described
 from .placement.plan import Placement
-from .utils.sizes import parse_size
-
-StrPath = str | os.PathLike[str]
-
-_PINNED_SHARE = 0.4  # of RAM by default; Windows refuses at about half
+from .utils import torch_compat
 
 
 class Installation:
-    """A placed model. As a context manager, it uninstalls at the end."""
+    """The handle of a placed model, which ``install`` returns. As a context manager, it uninstalls at the end.
 
-    def __init__(self, director: Director, extras: Mapping[str, Any] | None) -> None:
-        self._director = director
-        self.extras: Mapping[str, Any] = {} if extras is None else extras
+    Attributes:
+        extras: The mapping that was passed to ``install``, for your own hooks.
+    """
+
+    def __init__(self, engine: Engine, session: Session) -> None:
+        self._engine, self._session = engine, session
+        self.extras: Mapping[str, Any] = {} if session.config.extras is None else session.config.extras
 
     @property
     def placement(self) -> Placement:
-        return self._director.placement
+        """The table in force. ``Auto`` and device chains may change it between calls."""
+        return self._session.placement
 
     @property
     def _is_current(self) -> bool:
-        return self._director.context.owner is self and owner_of(self._director.model) is not None
+        return self._engine.session is self._session
 
-    def report(self) -> report.Report:
-        """What is really where, and what happened. A dict that prints as a table."""
-        self._director.repair()
-        return report.build(self._director)
+    def report(self) -> Report:
+        """Say what is really where, and what happened.
+
+        Returns:
+            A JSON-safe dict that prints as a table: the bytes and the blocks run on each device, what the last call
+            moved, and every warning so far.
+        """
+        return self._engine.report(self._session)
 
     def refresh(self) -> None:
-        """Apply edits that no version counter shows to every second copy, and put back weights that were moved."""
-        if not self._is_current:
-            return
-        self._director.gate.require_idle("refreshed")
-        runtime = self._director.catch_up(refuse_split_units=False)
-        self._director.context.weight_store.find_edits()
-        for executor in runtime.executors:
-            executor.copies.freshen(force=True)
+        """Carry edits that torch does not record to every second copy of a weight, and put back moved weights.
+
+        Call this after you edit a weight through ``.data`` between calls, if the model has replicas or ties across
+        cards.
+        """
+        if self._is_current:
+            self._engine.refresh()
 
     def recover(self) -> None:
-        """Clean up after a call that was interrupted, which the next call would otherwise do."""
-        self._director.repair()
+        """Clean up after a call that ``KeyboardInterrupt`` ended. The next call, or ``uninstall``, does this too."""
+        self._engine.recover()
 
     def timeline(self, path: StrPath) -> contextlib.AbstractContextManager[None]:
-        """Record the calls inside a ``with`` block, and write them as a trace for Perfetto."""
+        """Record the calls inside a ``with`` block.
+
+        Args:
+            path: The file to write, in the Trace Event format, which Perfetto opens.
+        """
         computing = [torch.device(name) for name in self.placement.devices if name != values.DISK]
-        return recording(self._director.context.tracer, computing, path)
+        return recording(self._engine.tracer, computing, path)
 
     def __enter__(self) -> Installation:
         return self
@@ -93,13 +84,7 @@ class Installation:
         self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
         if self._is_current:
-            uninstall(self._director.model)
-
-
-def installation_of(module: nn.Module) -> Installation | None:
-    """The installation that serves a model, one of its blocks, or a replica of either. For use in your own hooks."""
-    context = owner_of(require_module(module))
-    return context.owner if isinstance(context, Context) and isinstance(context.owner, Installation) else None
+            uninstall(self._engine.model)
 
 
 def install(
@@ -117,112 +102,77 @@ def install(
     safe_attention: bool = False,
     send_home: bool = False,
 ) -> Installation:
-    """Place a model, and add the hooks that serve it. If this fails, the model is left as it was.
+    """Place a model's weights on your devices, and add the hooks that run it there. Then call the model as before.
 
-    docs/api.md describes each argument.
+    The whole plan is checked before anything moves, and a failure leaves the model as it was. A second ``install``
+    replaces the first, and moves only the weights that differ.
+
+    Args:
+        model: A torch module. Its weights may be on any device, or on meta if ``weights`` is given.
+        placement: ``"auto"``; a device; an ``Auto``, ``Pipeline``, ``Offload``, ``Replicate`` or ``SequenceParallel``;
+            a dict of rules like ``{"": "cuda:0", "blocks.20-39": "cuda:1"}``; a DisTorch2 string; a device chain; a
+            ``Placement``; or the path of a saved one.
+        weights: A safetensors file, index or folder. Each tensor is read straight to its place, and ``"disk"`` streams
+            from it.
+        strict: Raise, instead of warning, when a request cannot be honoured.
+        on_event: Called with each event from info upward, as a flat dict.
+        extras: A mapping for your own hooks, which find it through ``installation_of``. The library never reads it.
+        prefix: What the checkpoint's keys start with. By default it is found.
+        pin: The cap on pinned RAM, counting that of every placed model in the process: a size like ``"8GiB"``,
+            ``False`` for none, or ``True`` for 40% of RAM.
+        log: A file that events are appended to. The variable ``HOOKPARALLEL_LOG`` sets it for a whole process.
+        widen_fp8: Cast plain fp8 weights while their block runs, on cards without fp8 units.
+        safe_attention: Use the math attention kernel on cards below compute capability 8.0.
+        send_home: Return every block's output to its parent's device. It is slower, and serves parent code that hands
+            tensors to a C++ extension.
+
+    Returns:
+        The installation, which has the report and can be used in a ``with`` statement.
+
+    Raises:
+        DoesNotFit: The plan needs more memory than a budget or a device has.
+        OutOfMemory: A device ran out of memory while the weights moved.
+        HookParallelError: Anything else cannot be done. The message names the cause and the fix.
     """
-    events = Events(on_event, strict, log)
-    return install_with(
-        model, placement, events, Options(widen_fp8, safe_attention, send_home), weights, prefix, pin, extras
+    config = Config(
+        weights=weights,
+        strict=strict,
+        on_event=on_event,
+        extras=extras,
+        prefix=prefix,
+        pin=pin,
+        log=log,
+        widen_fp8=widen_fp8,
+        safe_attention=safe_attention,
+        send_home=send_home,
     )
+    return install_with(model, placement, config)
 
 
 @collector_paused()
-def install_with(
-    model: nn.Module,
-    placement: object,
-    events: Events,
-    options: Options,
-    weights: StrPath | None = None,
-    prefix: str | None = None,
-    pin: bool | int | str = True,
-    extras: Mapping[str, Any] | None = None,
-) -> Installation:
-    model = require_module(model)
-    old = _director_of(model, "placed again")
-    tensor_index = old.placer.tensor_index() if old else TensorIndex(model)
-    _refuse_overlap(tensor_index, old)
-    refuse_shared_weights(tensor_index)
-    refuse_other_offloaders(tensor_index)
-    transfers, pinned_pool = TransferEngine(events), PinnedPool(_pin_cap(pin), events)
-    weight_store = WeightStore(Origins(tensor_index), transfers, pinned_pool, events)
-    director = Director(Placer(model, Context(None, events, transfers, weight_store, options)))
-    installation = director.context.owner = Installation(director, extras)
-    if old:
-        weight_store.continue_from(old.context.weight_store)
-        director.placer.checkpoint = old.placer.checkpoint
-
-    planner = Planner(events, transfers, options, pinned_pool.cap > 0)
-    strategy = planner.strategy(placement)
-    held = (old or director).placer.held(tensor_index)
-    checkpoint = None if weights is None else Checkpoint(weights)
-    loading = match_keys(tensor_index, checkpoint, prefix, events) if checkpoint else {}
-    adopt_dtypes(loading)
-    source = checkpoint or director.placer.checkpoint
-    table = planner.plan(strategy, tensor_index, director.placer.spec(tensor_index, loading), held, source)
-    require_sources(tensor_index, table, loading, source is not None)
-    tensor_index.release()
-    del tensor_index, loading  # they would keep each weight's old memory alive while it moves
-
-    director.adopt(strategy, planner)
-    with _undoing(director, old):
-        if old:
-            old.placer.stop()
-            old.unhook()
-            old.context.weight_store.forget()
-        if checkpoint:
-            director.load(table, checkpoint, prefix)
-        else:
-            director.place(table)
-        blocks = sum(row.block for row in table.rows)
-        events.emit("installed", mode=director.placement.mode, blocks=blocks, nbytes=transfers.moved.total())
-    if old:
-        old.context.owner = None
-        backend.release_caches()
+def install_with(model: nn.Module, placement: object, config: Config) -> Installation:
+    model = _require_module(model)
+    engine = _idle_engine_of(model, "placed again") or Engine(model, config.listener)
+    session = engine.install(placement, config)
+    installation = session.installation = Installation(engine, session)
     return installation
 
 
-@contextlib.contextmanager
-def _undoing(director: Director, old: Director | None) -> Iterator[None]:
-    try:
-        yield
-    except BaseException as error:
-        director.placer.stop()
-        director.unhook()
-        director.placer.unload()
-        if old:
-            old.context.weight_store.continue_from(director.context.weight_store)
-            old.place(old.placement)
-        else:
-            director.placer.restore(None)
-        director.context.events.emit("install_failed", reason=summary(error))
-        if isinstance(error, torch.OutOfMemoryError):
-            raise OutOfMemory(
-                f"Install ran out of memory, and the model is as it was ({summary(error)}). Lower that device's budget "
-                "or share, or free its memory."
-            ) from error
-        raise
-    director.placer.keep_loaded()
-
-
 def uninstall(model: nn.Module, to: str | torch.device | None = None) -> None:
-    """Remove the hooks, and return each weight to where it came from, or gather them all on ``to``."""
-    director = _director_of(require_module(model), "uninstalled")
-    if director is None:
-        return
-    target = None if to is None else backend.require(values.device_name(to))
-    try:
-        director.placer.restore(target)
-    except torch.OutOfMemoryError as error:
-        director.place(director.placement)
-        raise OutOfMemory(
-            f"The weights do not fit where they must go ({summary(error)}), so the model is still placed. "
-            "Free that memory, or pass to='cpu'."
-        ) from error
-    director.unhook()
-    if director.placer.checkpoint:
-        director.placer.checkpoint.close()
-    director.context.events.emit("uninstalled", calls=director.calls)
+    """Undo ``install`` exactly: the same Parameter objects, values, ties and devices, and no hook or thread left.
+
+    With nothing installed, this does nothing. A model that was loaded with ``weights=`` is left on the CPU, mapped
+    from its file where unchanged.
+
+    Args:
+        model: The model that was passed to ``install``.
+        to: A device on which to gather all the weights, instead of returning each to where it came from.
+
+    Raises:
+        OutOfMemory: The weights do not fit where they must go. The model is then still placed.
+    """
+    if engine := _idle_engine_of(_require_module(model), "uninstalled"):
+        engine.uninstall(None if to is None else backend.require(values.device_name(to)))
 
 
 @collector_paused()
@@ -234,46 +184,68 @@ def plan(
     strict: bool = False,
     on_event: Callable[[Event], object] | None = None,
 ) -> Placement:
-    """The table that ``install`` would use. It moves nothing, and works on a meta model.
+    """Work out where the weights would go, without moving any.
 
-    ``machine`` describes other hardware to plan for.
+    It plans in the model's own dtypes, while ``install`` with ``weights=`` plans in the checkpoint's.
+
+    Args:
+        model: A torch module, which may be on meta.
+        placement: As for ``install``.
+        machine: Other hardware to plan for, like ``{"cuda:0": {"memory": "16GiB"}, "cpu": {"memory": "32GiB"}}``, or
+            the path of a JSON file of that.
+        strict: As for ``install``.
+        on_event: As for ``install``.
+
+    Returns:
+        A table that can be printed, saved, and passed to ``install``.
     """
-    model = require_module(model)
-    events = Events(on_event, strict)
-    planner = Planner(events, TransferEngine(events), Options(), True, None if machine is None else described(machine))
-    if installation := installation_of(model):
-        placer = installation._director.placer
-        tensor_index = placer.context.weight_store.tensor_index(model)
-        spec, held = placer.spec(tensor_index), placer.held(tensor_index)
+    model = _require_module(model)
+    given = None if machine is None else described(machine)
+    planner = Planner.without_a_model(Events(Listener(on_event, strict)), given)
+    engine = engine_of(model)
+    if engine and engine.model is model:
+        tensor_index, spec, held = engine.describe_for_planning()
     else:
         tensor_index = TensorIndex(model)
-        spec, held = tensor_index.spec(lambda region: region.tensor.is_meta), held_bytes(tensor_index)
-    return planner.plan(planner.strategy(placement), tensor_index, spec, held, None, only_shown=True)
+        spec, held = tensor_index.spec(lambda region: region.tensor.is_meta), tensor_index.bytes_by_device()
+    return planner.plan(resolve_strategy(placement, given), tensor_index, spec, held, only_shown=True).placement
 
 
-def _director_of(model: nn.Module, action: str) -> Director | None:
-    installation = installation_of(model)
-    if installation is None:
+def installation_of(module: nn.Module) -> Installation | None:
+    """Find the installation that serves a module. This is for use in your own hooks.
+
+    Args:
+        module: A placed model, one of its blocks, or a replica of either.
+
+    Returns:
+        The installation, or None if the module has none.
+    """
+    engine = engine_of(_require_module(module))
+    found = engine.session.installation if engine and engine.session else None
+    return found if isinstance(found, Installation) else None
+
+
+def engine_of(module: nn.Module) -> Engine | None:
+    owner = owner_of(module)
+    return owner if isinstance(owner, Engine) else None
+
+
+def _idle_engine_of(model: nn.Module, action: str) -> Engine | None:
+    engine = engine_of(model)
+    if engine is None:
         return None
-    director = installation._director
-    if director.model is not model:
+    if engine.model is not model:
         raise HookParallelError(
             f"This module is part of a placed model, and cannot be {action} by itself. Pass the whole model."
         )
-    director.gate.require_idle(action)
-    director.repair()
-    return director
+    engine.make_idle(action)
+    return engine
 
 
-def _refuse_overlap(tensor_index: TensorIndex, own: Director | None) -> None:
-    for path, module in tensor_index.modules.items():
-        if owner_of(module) not in (None, own and own.context):
-            raise HookParallelError(
-                f"{quoted(path)} already has a placement of its own. Call hp.uninstall on it first."
-            )
-
-
-def _pin_cap(pin: object) -> int:
-    if isinstance(pin, bool):
-        return int(pin * _PINNED_SHARE * backend.memory(backend.CPU)[1])
-    return parse_size(pin, "cap on pinned memory")
+def _require_module(model: object) -> nn.Module:
+    if not isinstance(model, nn.Module):
+        raise HookParallelError(
+            f"A torch.nn.Module is needed, not {type(model).__name__}. For a pipeline pass its model, such as "
+            "pipe.transformer; in ComfyUI use hookparallel.comfy.place."
+        )
+    return torch_compat.uncompiled(model)

@@ -19,7 +19,6 @@ from .errors import HookParallelError, quoted
 Event = dict[str, Any]
 
 LOG_VARIABLE = "HOOKPARALLEL_LOG"
-
 LOG_VERSION = 1
 
 
@@ -128,8 +127,8 @@ _standard_logger = logging.getLogger("hookparallel")
 _logger = structlog.wrap_logger(_standard_logger, wrapper_class=structlog.stdlib.BoundLogger)
 
 
-class Events:
-    """The events of one installation or plan."""
+class Listener:
+    """Where the events of one installation or plan go, and which it has had."""
 
     def __init__(
         self,
@@ -152,30 +151,13 @@ class Events:
             except (OSError, ValueError) as error:
                 raise HookParallelError(f"Cannot write the event log ({error}). Name a writable file.") from error
 
-    @property
-    def debugging(self) -> bool:
-        return _standard_logger.isEnabledFor(logging.DEBUG)
-
-    def emit(self, name: str, *, once: object = None, **fields: object) -> None:
-        """Send an event. A warning is sent once for the same fields, and any event once for the same ``once``."""
-        kind = CATALOGUE[name]
-        refused = self.strict and kind.refusable
-        level = "error" if refused else kind.level
-        message = kind.message.format(**fields)
-        if once is None and kind.level == "warning":
-            once = message
-        if once is None or self._is_new((name, once)):
-            self._deliver({"event": name, "level": level, "message": message, **fields})
-        if refused:
-            raise HookParallelError(f"{message} (This is an error because strict=True.)")
-
     @wrapt.synchronized
-    def _is_new(self, key: tuple[object, ...]) -> bool:
+    def is_new(self, key: tuple[object, ...]) -> bool:
         new = key not in self._said
         self._said.add(key)
         return new
 
-    def _deliver(self, event: Event) -> None:
+    def deliver(self, event: Event) -> None:
         level = event["level"]
         getattr(_logger, level)(event["event"], **{k: v for k, v in event.items() if k not in ("event", "level")})
         if level == "debug":
@@ -187,3 +169,27 @@ class Events:
                 log.write(json.dumps({**event, "time": time.time(), "version": LOG_VERSION}) + "\n")
         if self._on_event is not None:
             self._on_event(dict(event))
+
+
+class Events:
+    """Sends events to a listener. A model keeps one of these, and each ``install`` gives it its own listener."""
+
+    def __init__(self, listener: Listener | None = None) -> None:
+        self.listener = listener or Listener()
+
+    @property
+    def debugging(self) -> bool:
+        return _standard_logger.isEnabledFor(logging.DEBUG)
+
+    def emit(self, name: str, *, once: object = None, **fields: object) -> None:
+        """Send an event. A warning is sent once for the same fields, and any event once for the same ``once``."""
+        kind = CATALOGUE[name]
+        refused = self.listener.strict and kind.refusable
+        level = "error" if refused else kind.level
+        message = kind.message.format(**fields)
+        if once is None and kind.level == "warning":
+            once = message
+        if once is None or self.listener.is_new((name, once)):
+            self.listener.deliver({"event": name, "level": level, "message": message, **fields})
+        if refused:
+            raise HookParallelError(f"{message} (This is an error because strict=True.)")

@@ -92,7 +92,13 @@ def test_what_is_public_is_what_the_reference_lists():
     assert sorted(listed) == hp.__all__
     for name in hp.__all__:
         found = getattr(hp, name)
-        takes_arguments = found not in (hp.Installation, hp.Placement, hp.HookParallelError)
+        takes_arguments = found not in (
+            hp.Installation,
+            hp.Placement,
+            hp.HookParallelError,
+            hp.DoesNotFit,
+            hp.OutOfMemory,
+        )
         members = inspect.signature(found).parameters if takes_arguments else vars(found)
         (own,) = re.findall(rf"^## `{name}`$.*?(?=^## )|^\| `{name}\([^\n]*\| \[", page, re.MULTILINE | re.DOTALL)
         code = " ".join(re.findall(r"`([^`\n]+)`", own))

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import dataclasses
-import re
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
 from ..errors import HookParallelError, quoted
 from ..events import Events
-from ..model import formats
+from ..model import formats, traits
 from ..model.index import Region, Slot, TensorIndex
 from .safetensors import Checkpoint, TensorInfo
 
@@ -17,7 +16,7 @@ from .safetensors import Checkpoint, TensorInfo
 def match_keys(
     tensor_index: TensorIndex, checkpoint: Checkpoint, prefix: str | None, events: Events
 ) -> dict[Region, TensorInfo]:
-    """Where each leaf's bytes are. A tied weight needs only one of its names."""
+    """Where each region's bytes are. A tied weight needs only one of its names."""
     names: dict[Region, list[str]] = {region: [] for region in tensor_index.regions}
     required, known = set(), set()
     for slots in tensor_index.slots.values():
@@ -43,7 +42,8 @@ def match_keys(
             f"{where} lacks {_some(missing)}. Check that it is this model's checkpoint, or pass prefix=. "
             "A buffer that is never saved must not be on meta: build the model with accelerate.init_empty_weights()."
         )
-    if surplus := [prefix + key for key in infos if key not in known and not _is_ignored(key, tensor_index)]:
+    model = tensor_index.modules[""]
+    if surplus := [prefix + key for key in infos if key not in known and not traits.is_ignored_key(model, key)]:
         raise HookParallelError(
             f"{where} has {_some(surplus)}, which the model lacks. Check that it is this model's checkpoint, and that "
             "quantized layers were built with their scales."
@@ -52,18 +52,11 @@ def match_keys(
 
 
 def _overlap_error(region: Region) -> HookParallelError:
-    names = _some([weight.slots[0].full_name for weight in region.weights])
+    names = _some([weight.name for weight in region.weights])
     return HookParallelError(
         f"{names} share memory, and the checkpoint has no tensor that covers it in the model's dtype. "
         "Load the weights with load_state_dict, then install without weights=."
     )
-
-
-def _is_ignored(key: str, tensor_index: TensorIndex) -> bool:
-    """transformers' models list the keys that only their older checkpoints have."""
-    patterns = getattr(tensor_index.modules[""], "_keys_to_ignore_on_load_unexpected", None) or ()
-    # ComfyUI's marker describes a layer's format, which a quantized weight in the model already knows.
-    return key.endswith(".comfy_quant") or any(re.search(pattern, key) for pattern in patterns)
 
 
 def _some(keys: list[str]) -> str:

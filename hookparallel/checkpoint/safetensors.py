@@ -24,9 +24,7 @@ from ..errors import HookParallelError, quoted
 from ..utils.text import parse_json, read_file
 
 _SMALLEST_SHARE = 4 << 20  # of a read, for a thread of its own
-
 _MOST_READERS, _MOST_HANDLES = 4, 64
-
 _SAMPLES, _SAMPLE_BYTES = 64, 64 << 10
 
 _DTYPES = {

@@ -28,10 +28,9 @@ from .result import Result
 
 def run() -> Result:
     events, cards = Events(), backend.accelerators()
-    transfers = TransferEngine(events)
-    machine = probe.measure_speeds(
-        probe.read_memory(cards, {}), torch.float16 if cards else torch.float32, True, None, transfers, events
-    )
+    transfers = TransferEngine(events, {})
+    dtype = torch.float16 if cards else torch.float32
+    machine = probe.Prober({}, transfers, events).measure(probe.read_memory(cards, {}), dtype, True, None)
     versions = {
         "hookparallel": __version__,
         "torch": torch.__version__,
@@ -62,7 +61,13 @@ def run() -> Result:
         mode: _self_test(strategy, cards[0] if cards else CPU, "disk" in mode)
         for mode, strategy in _modes(cards).items()
     }
-    data = {"versions": versions, "devices": found, "links": pairs, "self_tests": tests, "warnings": events.problems}
+    data = {
+        "versions": versions,
+        "devices": found,
+        "links": pairs,
+        "self_tests": tests,
+        "warnings": events.listener.problems,
+    }
     return Result(_text(data), data, ok=all(outcome == "passed" for outcome in tests.values()))
 
 

@@ -7,13 +7,10 @@ import os
 from pathlib import Path
 
 from ..checkpoint.safetensors import Checkpoint
-from ..devices.transfer import TransferEngine
-from ..engine.planner import Planner
+from ..engine.planner import Planner, resolve_strategy
 from ..errors import HookParallelError, quoted
 from ..events import Events
-from ..hooks.context import Options
 from ..model.index import TensorIndex
-from ..placement.layout import Layout
 from ..placement.machine import described
 from ..placement.strategies.auto import Auto
 from ..placement.values import DISK
@@ -41,24 +38,22 @@ def run(
         raise HookParallelError(
             f"{quoted(str(path))} has no tensors{f' under {quoted(prefix)}' if prefix else ''}. Check it."
         )
-    inputs = [shard.path for shard in checkpoint.files] + [given for given in (path, machine) if given]
-    if save and os.path.exists(save) and any(os.path.exists(given) and save.samefile(given) for given in inputs):
+    inputs = [file.path for file in checkpoint.files] + [each for each in (path, machine) if each]
+    if save and os.path.exists(save) and any(os.path.exists(each) and save.samefile(each) for each in inputs):
         raise HookParallelError(f"--save would overwrite the input {quoted(str(save))}. Name another file.")
     is_auto = placement.strip().lower() == "auto"
     if not is_auto and (batch or tokens):
         raise HookParallelError("--batch and --tokens are hints for --placement auto. Leave them out, or use auto.")
 
-    events = Events()
-    planner = Planner(events, TransferEngine(events), Options(), True, described(machine) if machine else None)
+    events, given = Events(), described(machine) if machine else None
+    planner = Planner.without_a_model(events, given)
     tensor_index = TensorIndex(skeleton(infos))
-    spec = tensor_index.spec(lambda region: True)
-    strategy = planner.strategy(Auto(batch=batch, tokens=tokens) if is_auto else placement)
-    table = planner.plan(strategy, tensor_index, spec, {}, None, only_shown=True)
+    strategy = resolve_strategy(Auto(batch=batch, tokens=tokens) if is_auto else placement, given)
+    plan = planner.plan(strategy, tensor_index, tensor_index.spec(lambda region: True), {}, only_shown=True)
+    table, footprint = plan.placement, plan.layout.footprint
     if save:
         table.save(save)
 
-    assert planner.machine is not None
-    footprint = Layout(spec, table).footprint
     memory = {
         name: {"used": footprint[name], "total": found.memory}
         for name, found in planner.machine.devices.items()
@@ -73,7 +68,7 @@ def run(
         "placement": json.loads(table.to_json()),
         "memory": memory,
         "prediction": found and {**vars(found), "alternatives": dict(found.alternatives)},
-        "warnings": events.problems,
+        "warnings": events.listener.problems,
     }
     return Result(f"{table}\n\n{columns(('device', 'weights and buffers', ''), lines)}", data)
 

@@ -19,7 +19,6 @@ from ..hooks.parallel.verify import compare
 from ..placement.token_plans import TokenBlocks, TokenPlan
 
 _WIDTH, _HEADS, _BLOCKS = 128, 4, 12
-
 TOKEN_PLAN = TokenPlan((TokenBlocks("blocks", "", ("x",)),))
 
 

@@ -15,7 +15,6 @@ from ..utils import trees
 from ..utils.arguments import Arguments
 
 OPTIONS = "transformer_options"
-
 _PER_COND = ("cond_or_uncond", "uuids")
 
 

@@ -11,9 +11,10 @@ from torch import nn
 
 from ..devices import backend
 from ..devices.transfer import TransferEngine
+from ..engine.planner import Planner
 from ..errors import DoesNotFit, summary
 from ..events import Events
-from ..memory import probe
+from ..memory.manager import MANAGER
 from ..model import formats
 from ..model.index import TensorIndex
 from ..placement.layout import Layout
@@ -48,14 +49,11 @@ class Estimate:
 
     @staticmethod
     def of(network: nn.Module, strategy: Strategy) -> Estimate:
-        tensor_index, events = TensorIndex(network), Events()
+        tensor_index = TensorIndex(network)
         spec = tensor_index.spec(lambda region: False)
-        machine = probe.read_memory(strategy.device_names(), {})
+        machine = Planner.without_a_model(Events()).look_at_machine(strategy, tensor_index, {}, None)
         strategies = [strategy]
         if isinstance(strategy, Auto):
-            machine = probe.measure_speeds(
-                machine, tensor_index.usual_dtype(), True, None, TransferEngine(events), events
-            )
             # It plans again for the calls that come, which have one row or, with a negative prompt, two.
             strategies = [
                 strategy.for_calls(dataclasses.replace(strategy.workload, batch=n)) for n in {1, strategy.batch or 2}
@@ -88,7 +86,7 @@ def free_other_cards(estimate: Estimate, load_device: torch.device, events: Even
 
 def bake_patches(patcher: Any, estimate: Estimate, events: Events) -> None:
     """Each LoRA is merged on the load device, one weight at a time, which then goes on to where it will rest."""
-    transfers, model = TransferEngine(events), patcher.model
+    transfers, model = TransferEngine(events, MANAGER.measurements().links), patcher.model
     if patcher.patches:
         cards = {patcher.load_device, *(torch.device(name) for name in estimate.footprint if name != DISK)}
         transfers.verify(cards, estimate.footprint.total())

@@ -193,7 +193,7 @@ class ApplyChain(_ForModel):
         return self._placed(given, strategy)
 
 
-class DeviceSpec(_Node):
+class Device(_Node):
     DESCRIPTION = "Adds one device to a chain."
     RETURN_TYPES = ("DEVICE_CHAIN",)
 
@@ -255,11 +255,10 @@ _NODES = {
     "HookParallelDonor": (Donor, "Donor"),
     "HookParallelDonorCLIP": (DonorClip, "Donor for Text Encoder"),
     "HookParallelChain": (ApplyChain, "Apply Device Chain"),
-    "HookParallelDevice": (DeviceSpec, "Device"),
+    "HookParallelDevice": (Device, "Device"),
     "HookParallelDeviceList": (DeviceList, "Device List"),
     "HookParallelReport": (ShowReport, "Report"),
 }
 
 NODE_CLASS_MAPPINGS = {key: node for key, (node, _) in _NODES.items()}
-
 NODE_DISPLAY_NAME_MAPPINGS = {key: f"{name} (hookparallel)" for key, (_, name) in _NODES.items()}

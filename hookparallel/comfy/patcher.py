@@ -10,12 +10,13 @@ from typing import Any
 
 from torch import nn
 
-from ..api import Installation, install, install_with, installation_of, uninstall
+from ..api import Installation, engine_of, install, install_with, installation_of, uninstall
 from ..devices import backend
+from ..engine.config import Config
+from ..engine.planner import resolve_strategy
 from ..engine.report import Report
 from ..errors import HookParallelError, quoted
-from ..events import Events
-from ..hooks.context import Options
+from ..events import Events, Listener
 from ..placement.strategies.base import Strategy
 from ..placement.strategies.parse import as_strategy
 from ..placement.strategies.sequence import SequenceParallel
@@ -44,9 +45,6 @@ class _PlacementConfig:
     estimate: loading.Estimate
     last_report: Report | None = None
 
-    def events(self) -> Events:
-        return _events(self.options)
-
 
 @dataclass(eq=False)
 class _Loaded:
@@ -61,7 +59,7 @@ _loaded: weakref.WeakKeyDictionary[nn.Module, _Loaded] = weakref.WeakKeyDictiona
 
 
 def _events(options: dict[str, Any]) -> Events:
-    return Events(options.get("on_event"), options.get("strict", False), options.get("log"))
+    return Events(Listener(options.get("on_event"), options.get("strict", False), options.get("log")))
 
 
 def place(model_patcher: Any, placement: object, **options: Any) -> Any:
@@ -77,7 +75,7 @@ def place(model_patcher: Any, placement: object, **options: Any) -> Any:
         )
     if model_patcher.get_additional_models_with_key("multigpu"):
         raise _two_ways_to_split()
-    strategy = as_strategy(placement).resolve(backend.accelerators())
+    strategy = resolve_strategy(placement)
     _require_visible(strategy)
     if getattr(model_patcher, "is_dynamic", bool)():
         clone = leave_dynamic_vram(model_patcher, _events(options))
@@ -195,11 +193,10 @@ class Placed:
         return self.loaded_size() or max(1, self._config.estimate.footprint[str(self.load_device)])
 
     def loaded_size(self) -> int:
-        loaded, installation = _loaded.get(self.model), _installation(self.model)
-        runtime = installation and installation._director.placer.runtime
-        if not (loaded and runtime and loaded.config is self._config):
+        loaded, engine = _loaded.get(self.model), engine_of(loading.network_of(self.model))
+        if not (loaded and loaded.config is self._config and engine and engine.footprint()):
             return 0
-        return max(1, runtime.layout.footprint[str(self.load_device)])
+        return max(1, engine.footprint()[str(self.load_device)])
 
     def model_patches_models(self) -> Any:
         """ComfyUI asks this first in a load, and then detaches the loaded clone, even if it is this one."""
@@ -233,23 +230,15 @@ class Placed:
 
     def _load(self, device: Any, state: object) -> None:
         patcher, model, config = self._patcher, self.model, self._config
-        events, options = config.events(), config.options
+        batch_spec = ComfyBatchSpec(config.strategy.per_row, injected=bool(patcher.injections))
+        options = Config(**config.options, batch_spec=batch_spec)
+        events = Events(options.listener)
         self._unload()
         loading.free_other_cards(config.estimate, device, events)
         patcher.patch_model(load_weights=False)
         loading.bake_patches(patcher, config.estimate, events)
         loading.prepare_layers(patcher, device)
-        flags = {name: options.get(name, False) for name in ("widen_fp8", "safe_attention", "send_home")}
-        network = loading.network_of(model)
-        rows = ComfyBatchSpec(getattr(config.strategy, "per_row", None), injected=bool(patcher.injections))
-        install_with(
-            network,
-            config.strategy,
-            events,
-            Options(**flags, rows=rows),
-            pin=options.get("pin", True),
-            extras=options.get("extras"),
-        )
+        install_with(loading.network_of(model), config.strategy, options)
         _loaded[model] = _Loaded(config, state)
         model.device, model.current_weight_patches_uuid = device, patcher.patches_uuid
         model.model_lowvram, model.model_loaded_weight_memory = False, self.loaded_size()

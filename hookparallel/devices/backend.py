@@ -11,6 +11,7 @@ import psutil
 import torch
 
 from ..errors import HookParallelError
+from ..utils import torch_compat
 
 
 class OutOfMemory(HookParallelError, torch.OutOfMemoryError):
@@ -23,6 +24,12 @@ CPU = torch.device("cpu")
 def accelerators() -> list[str]:
     kind = torch.accelerator.current_accelerator(check_available=True)
     return [f"{kind.type}:{index}" for index in range(torch.accelerator.device_count())] if kind else []
+
+
+def current_card() -> str:
+    """Asking may open a CUDA context. Without a card, this is the CPU."""
+    cards = accelerators()
+    return cards[torch.accelerator.current_device_index()] if cards else "cpu"
 
 
 def require(name: str) -> torch.device:
@@ -87,8 +94,7 @@ def release_caches() -> None:
     """Hand freed device and pinned memory back, so that other programs and libraries can have it."""
     if torch.accelerator.is_available():
         torch.accelerator.empty_cache()
-        if torch.cuda.is_initialized():
-            torch._C._host_emptyCache()  # torch 2.11 has no public name for it
+        torch_compat.empty_host_cache()
 
 
 def has_streams(device: torch.device) -> bool:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import torch
 
+from ..utils import torch_compat
 from ..utils.text import write_file
 from . import backend
 from .backend import StreamEvent
@@ -29,29 +30,20 @@ def recording(tracer: Tracer, computing: list[torch.device], path: str | os.Path
         yield
     finally:
         tracer.stop(spans)
-        tracks = {track: index for index, track in enumerate(sorted({span.track for span in spans}))}
-        events: list[dict[str, object]] = []
-        for process, device in enumerate(computing, 1):
-            own = [span for span in spans if span.device == device]
-            events.append({"ph": "M", "pid": process, "name": "process_name", "args": {"name": str(device)}})
-            for track in sorted({span.track for span in own}):
-                events.append(
-                    {"ph": "M", "pid": process, "tid": tracks[track], "name": "thread_name", "args": {"name": track}}
-                )
-            for span in own:
-                start = span.start.seconds_since(origins[device])
-                times = {"ts": start * 1e6, "dur": span.seconds * 1e6}
-                events.append(
-                    {
-                        "ph": "X",
-                        "pid": process,
-                        "tid": tracks[span.track],
-                        "name": span.name,
-                        "cat": span.track,
-                        **times,
-                    }
-                )
-        write_file(path, json.dumps({"traceEvents": events}))
+        write_file(path, json.dumps({"traceEvents": list(_trace_events(spans, origins))}))
+
+
+def _trace_events(spans: list[Span], origins: dict[torch.device, StreamEvent]) -> Iterator[dict[str, object]]:
+    """Each device is shown as a process, and each track as a thread."""
+    threads = {track: index for index, track in enumerate(sorted({span.track for span in spans}))}
+    for pid, (device, origin) in enumerate(origins.items(), 1):
+        own = [span for span in spans if span.device == device]
+        yield {"ph": "M", "pid": pid, "name": "process_name", "args": {"name": str(device)}}
+        for track in sorted({span.track for span in own}):
+            yield {"ph": "M", "pid": pid, "tid": threads[track], "name": "thread_name", "args": {"name": track}}
+        for span in own:
+            times = {"ts": span.start.seconds_since(origin) * 1e6, "dur": span.seconds * 1e6}
+            yield {"ph": "X", "pid": pid, "tid": threads[span.track], "name": span.name, "cat": span.track, **times}
 
 
 class Span(NamedTuple):
@@ -74,12 +66,14 @@ class Tracer:
         for spans in self.recordings:
             spans.append(span)
 
-    def stop(self, spans: list[Span]) -> None:
-        self.recordings = [other for other in self.recordings if other is not spans]
+    def stop(self, spans: list[Span]) -> bool:
+        """Returns whether they were being recorded."""
+        before, self.recordings = self.recordings, [other for other in self.recordings if other is not spans]
+        return len(self.recordings) < len(before)
 
 
 def labelled(name: str) -> AbstractContextManager[object]:
     """A label in torch.profiler, at no cost while that is off."""
-    if torch.autograd.profiler._is_profiler_enabled:
+    if torch_compat.is_profiling():
         return torch.profiler.record_function(f"hookparallel: {name}")
     return contextlib.nullcontext()

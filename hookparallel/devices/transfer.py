@@ -16,17 +16,20 @@ from ..events import Events
 from . import backend
 
 _PROBE_BYTES = 1 << 20
-
 _SPAN_LIMIT = 16  # a slice keeps its strides while that moves at most this many times its own bytes
 
 
+LinkFaults = dict[frozenset[torch.device], str | None]  # for each pair of cards that was tested; None if it works
+
+
 class TransferEngine:
-    def __init__(self, events: Events) -> None:
+    """Makes one model's copies. A link between two cards is tested before its first use."""
+
+    def __init__(self, events: Events, links: LinkFaults) -> None:
         self.moved: Counter[tuple[object, object]] = Counter()
         self.any_staged = False
         self._probe_bytes = _PROBE_BYTES
-        self._events = events
-        self._trusted: dict[frozenset[torch.device], bool] = {}
+        self._events, self._links = events, links
         self._counting = threading.Lock()
 
     def verify(self, among: Iterable[torch.device], model_bytes: int) -> set[tuple[str, str]]:
@@ -38,30 +41,32 @@ class TransferEngine:
     def is_direct(self, source: torch.device, target: torch.device) -> bool:
         if source == target or backend.CPU in (source, target):
             return True
-        known = self._trusted.get(frozenset((source, target)))
-        return self._probe(source, target) if known is None else known
+        pair = frozenset((source, target))
+        if pair not in self._links:
+            self._probe(source, target)
+        fault = self._links.get(pair, "")
+        if fault is None:
+            return True
+        self.any_staged = True
+        if fault:
+            self._events.emit("link_staged", once=pair, source=str(source), target=str(target), reason=fault)
+        return False
 
     @wrapt.synchronized
-    def _probe(self, source: torch.device, target: torch.device) -> bool:
+    def _probe(self, source: torch.device, target: torch.device) -> None:
         try:
             intact = _arrives(source, target, self._probe_bytes) and _arrives(target, source, self._probe_bytes)
             fault = None if intact else "a test copy arrived corrupted"
         except torch.OutOfMemoryError as error:
             # That says nothing about the link. This one copy goes through RAM, and the next tests it again.
-            self.any_staged = True
-            self._events.emit(
-                "probe_failed", once=(source, target), what=f"the link from {source} to {target}", reason=summary(error)
-            )
-            return False
+            what = f"the link from {source} to {target}"
+            self._events.emit("probe_failed", once=(source, target), what=what, reason=summary(error))
+            return
         except Exception as error:
             fault = f"a test copy failed ({summary(error)})"
-        self._trusted[frozenset((source, target))] = fault is None
+        self._links[frozenset((source, target))] = fault
         if fault is None:
             self._events.emit("link_verified", source=str(source), target=str(target))
-        else:
-            self.any_staged = True
-            self._events.emit("link_staged", source=str(source), target=str(target), reason=fault)
-        return fault is None
 
     def count(self, source: object, target: object, nbytes: int) -> None:
         with self._counting:

@@ -1,13 +1,19 @@
-"""The answer to "is it working?", read from live tensors and counters and never from the plan."""
+"""The answer to "is it working?". Its figures are read from live tensors and counters."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
+from ..events import Listener
+from ..hooks.executor import Executor
+from ..hooks.parallel.base import Splitter
+from ..memory.store import WeightStore
+from ..placement.plan import Placement
 from ..utils.sizes import readable
 from ..utils.text import columns, printable
-from .director import Director
+from .usage import Usage
 
 
 class Report(dict[str, Any]):
@@ -15,15 +21,8 @@ class Report(dict[str, Any]):
 
     def __str__(self) -> str:
         shared = self["split_by"]
-        header = [
-            "device",
-            "weights",
-            "copies",
-            "buffers",
-            "blocks run",
-            "waited",
-            *([shared, "busy"] if shared else []),
-        ]
+        header = ["device", "weights", "copies", "buffers", "blocks run", "waited"]
+        header += [shared, "busy"] if shared else []
         lines = [
             [
                 name,
@@ -45,26 +44,28 @@ def _duration(seconds: float | None) -> str:
     return "-" if seconds is None else f"{seconds * 1000:.1f} ms"
 
 
-def build(director: Director) -> Report:
-    runtime, context = director.placer.runtime, director.context
-    weights: Counter[str] = Counter()
-    for region in director.placer.tensor_index().regions:
-        weights[context.weight_store.store_of(region.tensor)] += region.tensor.nbytes
-    buffers, copies = runtime.extra_bytes() if runtime else (Counter(), Counter())
-    calls = director.block_calls()
-    waits, busy, dealt, split_by = {}, {}, {}, None
-    if runtime:
-        director.placer.check_disk(runtime.tensor_index, runtime.layout)
-        for prefetcher in (prefetcher for executor in runtime.executors for prefetcher in executor.prefetchers):
-            waits[str(prefetcher.device)] = sum(max(0.0, landed.seconds_since(due)) for due, landed in prefetcher.waits)
-    if runtime and (splitter := runtime.splitter):
-        split_by = "rows" if splitter.split.kind == "batch" else "tokens"
-        busy = {str(device): end.seconds_since(start) for device, (start, end) in splitter.busy.items()}
-        dealt = {str(device): count for device, count in splitter.dealt.items()}
+def build(
+    placement: Placement,
+    usage: Usage,
+    listener: Listener,
+    executors: Sequence[Executor],
+    splitter: Splitter | None,
+    store: WeightStore,
+) -> Report:
+    weights, calls = store.weight_bytes(store.index()), usage.earlier_block_calls.copy()
+    buffers: Counter[str] = Counter()
+    copies: Counter[str] = Counter()
+    waits: dict[str, float] = {}
+    for executor in executors:
+        calls += executor.block_calls()
+        buffers += executor.weights.buffer_bytes()
+        copies += executor.weights.copy_bytes()
+        waits |= executor.weights.wait_seconds()
+    shares, busy = (splitter.shares(), splitter.busy_seconds()) if splitter else ({}, {})
     return Report(
-        mode=director.placement.mode if runtime else "not installed",
-        calls=director.calls,
-        split_by=split_by,
+        mode=placement.mode if executors else "not installed",
+        calls=usage.calls,
+        split_by=splitter.splits if splitter else None,
         devices={
             name: {
                 "weight_bytes": weights[name],
@@ -72,12 +73,12 @@ def build(director: Director) -> Report:
                 "buffer_bytes": buffers[name],
                 "block_calls": calls[name],
                 "wait_seconds": waits.get(name),
-                "share": dealt.get(name, 0),
+                "share": shares.get(name, 0),
                 "busy_seconds": busy.get(name),
             }
-            for name in dict.fromkeys([*director.placement.devices, *weights, *buffers])
+            for name in dict.fromkeys([*placement.devices, *weights, *buffers])
         },
-        moved_last_call={f"{source}>{target}": nbytes for (source, target), nbytes in director.moved.items()},
-        pinned_bytes=context.weight_store.pinned_pool.used,
-        warnings=[dict(problem) for problem in context.events.problems],
+        moved_last_call={f"{source}>{target}": nbytes for (source, target), nbytes in usage.moved.items()},
+        pinned_bytes=store.pinned.used,
+        warnings=[dict(problem) for problem in listener.problems],
     )

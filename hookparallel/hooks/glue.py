@@ -9,16 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ..devices import backend
-from ..devices.transfer import TransferEngine
-from ..events import Events
-from ..utils import trees
-from .blocks.activations import ActivationCache
+from ..utils import torch_compat, trees
+from .activations import ActivationCache
 from .modes import HookMode
+from .registration import Services
 
 _TRANSFERS = frozenset({"to", "type_as", "copy_", "cuda", "xpu"})
-
 _CROSS_DEVICE = _TRANSFERS | {"__set__", "view_as", "reshape_as", "expand_as", "is_same_size", "is_set_to"}
-
 _TAKE_CPU_LENGTHS = frozenset({"_pack_padded_sequence", "_pad_packed_sequence", "tensor_split", "lstm", "gru"})
 
 _AUGMENTED = frozenset(
@@ -27,19 +24,23 @@ _AUGMENTED = frozenset(
 
 
 class AlignDevicesMode(HookMode):
+    """Is on while a module above the blocks runs its own code, such as adding a residual from another card.
+
+    ``borrowed`` are the ids of weights that rest on a donor. An operation that uses one must not compute there.
+    """
+
     def __init__(
         self,
         is_live: Callable[[], bool],
         cache: ActivationCache,
-        transfers: TransferEngine,
-        events: Events,
+        services: Services,
         computing: Collection[torch.device],
         borrowed: Collection[int],
         before_write: Callable[[Sequence[Tensor]], None],
     ) -> None:
         super().__init__(is_live)
         self.focus = backend.CPU  # where the latest block ran
-        self._cache, self._transfers, self._events = cache, transfers, events
+        self._cache, self._transfers, self._events = cache, services.transfers, services.events
         self._computing, self._borrowed = computing, borrowed
         self._before_write = before_write
 
@@ -58,12 +59,12 @@ class AlignDevicesMode(HookMode):
         places = {tensor.device for tensor in operands}
         if len(places) > 1 and name not in _CROSS_DEVICE and self.is_live():
             result = self._aligned(function, name, args, kwargs, operands, written)
-        elif isinstance(function, (torch._ops.OpOverload, torch._ops.OpOverloadPacket)) and operands:
+        elif isinstance(function, torch_compat.OPERATORS) and operands:
             result = _on_device(operands[0].device, function, args, kwargs)
         else:
             result = function(*args, **kwargs)
         if (name == "cpu" or (name == "to" and _names_cpu(args[1:], kwargs))) and self.is_live():
-            self._cache.staying[id(result)] = result
+            self._cache.never_move(result)
         if written and self._cache.has_copies and self.is_live():
             self._cache.write_back(written, surely=True)
         return result

@@ -9,10 +9,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..devices import backend
-
-_depth = torch._C._len_torch_function_stack
-
-_push_mode, _pop_mode = torch._C._push_on_torch_function_stack, torch._C._pop_torch_function_stack
+from ..utils.torch_compat import count_modes, mode_at, pop_mode, push_mode
 
 
 class HookMode(TorchFunctionMode):
@@ -27,9 +24,9 @@ class HookMode(TorchFunctionMode):
             return
         self.entered = on
         if on:
-            _push_mode(self)
-        elif _depth() and (top := _pop_mode()) is not self:
-            _push_mode(top)
+            push_mode(self)
+        elif count_modes() and (top := pop_mode()) is not self:
+            push_mode(top)
             _remove(lambda mode: mode is self, first_only=True)
 
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -50,7 +47,7 @@ def remove_dead_modes() -> None:
 
 
 def active_modes() -> list[object]:
-    return [torch._C._get_function_stack_at(index) for index in range(_depth())]
+    return [mode_at(index) for index in range(count_modes())]
 
 
 def _is_dead(mode: object) -> bool:
@@ -60,10 +57,10 @@ def _is_dead(mode: object) -> bool:
 def _remove(unwanted: Callable[[object], bool], first_only: bool) -> None:
     # The model's own code may have entered other modes on top of ours.
     above = []
-    while _depth():
-        if not unwanted(mode := _pop_mode()):
+    while count_modes():
+        if not unwanted(mode := pop_mode()):
             above.append(mode)
         elif first_only:
             break
     while above:
-        _push_mode(above.pop())
+        push_mode(above.pop())

@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import sys
 import threading
-from types import FrameType
 
 from torch import nn
 
 from ..errors import HookParallelError
+from ..utils import torch_compat
 
 
 class ActiveForward:
@@ -18,24 +18,11 @@ class ActiveForward:
         self.module = module
         self.thread = threading.get_ident()
         self._handled = sys.exc_info()[1]
-        frame: FrameType = sys._getframe()
-        while frame.f_back and frame.f_code.co_name != "_call_impl":
-            frame = frame.f_back
-        self._frame = frame
-
-    def is_running(self) -> bool:
-        try:
-            self._frame.clear()  # refused for a frame that is executing, in any thread
-        except RuntimeError:
-            return True
-        return False
+        self.frame = torch_compat.module_call_frame()
 
     def is_compiled(self) -> bool:
         """Whether it was made from inside a function that torch.compile returned."""
-        frame: FrameType | None = self._frame
-        while frame and frame.f_code.co_name != "compile_wrapper":
-            frame = frame.f_back
-        return frame is not None
+        return torch_compat.is_inside_compiled_function(self.frame)
 
     def error(self) -> BaseException | None:
         """In a post-hook, the error that is ending this call."""
@@ -52,7 +39,11 @@ class ReentrancyGuard:
 
     def is_inside(self) -> bool:
         call = self.call
-        return call is not None and call.thread == threading.get_ident() and call.is_running()
+        return call is not None and call.thread == threading.get_ident() and torch_compat.is_executing(call.frame)
+
+    def is_idle(self) -> bool:
+        call = self.call
+        return call is None or not torch_compat.is_executing(call.frame)
 
     def admit(self, module: nn.Module) -> ActiveForward:
         with self._lock:
@@ -61,7 +52,7 @@ class ReentrancyGuard:
             return self.call
 
     def require_idle(self, action: str) -> None:
-        if (call := self.call) and call.is_running():
+        if not self.is_idle():
             raise HookParallelError(
                 f"The model cannot be {action} while a call is running, since that call is using its buffers. "
                 "Wait for it to end; guard a model that threads share with a lock."

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import weakref
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,7 +13,7 @@ from torch import nn
 
 from ..checkpoint.safetensors import TensorInfo
 from ..devices import backend
-from ..model import traits
+from ..model import foreign_hooks
 from ..model.index import Region, Slot, TensorIndex, Weight, is_on_a_card
 from ..utils import trees
 from ..utils.fqn import ancestors
@@ -30,11 +30,17 @@ class _Origin:
 class Origins:
     """Kept by module and slot, since paths change when a LoRA wraps a layer, and objects when a weight is replaced."""
 
-    def __init__(self, tensor_index: TensorIndex) -> None:
+    def __init__(self, model: nn.Module) -> None:
         self._by_module: weakref.WeakKeyDictionary[nn.Module, dict[trees.Path, _Origin]] = weakref.WeakKeyDictionary()
         self._usual: weakref.WeakKeyDictionary[nn.Module, torch.device] = weakref.WeakKeyDictionary()
-        self.from_a_card = is_on_a_card(tensor_index.modules[""])
+        self.from_a_card = is_on_a_card(model)
         self._derived: weakref.WeakKeyDictionary[nn.Module, dict[str, torch.device]] = weakref.WeakKeyDictionary()
+        self._is_recorded = False
+
+    def record_once(self, tensor_index: TensorIndex) -> None:
+        if self._is_recorded:
+            return
+        self._is_recorded = True
         tallies: dict[str, Counter[torch.device]] = {}
         for path, slots in tensor_index.slots.items():
             for slot in slots:
@@ -62,24 +68,22 @@ class Origins:
         origin = self._find(weight)
         return origin.infos[weight.regions.index(region)] if origin else None
 
-    def loaded(self, tensor_index: TensorIndex, infos: dict[Region, TensorInfo]) -> Origins:
+    def loaded(self, tensor_index: TensorIndex, infos: Mapping[Region, TensorInfo]) -> Origins:
         """The origins after loading a checkpoint, whose weights come from the CPU."""
-        after = Origins(tensor_index)
+        after = Origins(tensor_index.modules[""])
+        after.from_a_card, after._is_recorded = False, True
         for weight in tensor_index.weights:
             found = [infos.get(region) for region in weight.regions]
             before = self._find(weight) or _Origin([], [])
             for slot in weight.slots:
-                after._by_module[slot.module][slot.route] = dataclasses.replace(
-                    before, devices=[backend.CPU] * len(found), infos=found
-                )
-        after._usual.clear()
-        after.from_a_card = False
+                origin = _Origin([backend.CPU] * len(found), found, before.attribute, before.stand_in)
+                after._by_module.setdefault(slot.module, {})[slot.route] = origin
         return after
 
     def rest_derived_weights(self, tensor_index: TensorIndex) -> None:
         """They are computed anew for each forward, so they need not take a card's memory meanwhile."""
         for module in tensor_index.modules.values():
-            for name in traits.derived_weights(module):
+            for name in foreign_hooks.derived_weights(module):
                 tensor = vars(module).get(name)
                 if tensor is not None and not (tensor.is_cpu or tensor.is_meta):
                     self._derived.setdefault(module, {})[name] = tensor.device
@@ -98,11 +102,9 @@ class Origins:
 
     def replaced_attribute(self, weight: Weight) -> Any:
         origin = self._find(weight)
-        return (
-            origin.attribute()
-            if origin and origin.attribute and origin.stand_in and origin.stand_in() is weight.value
-            else None
-        )
+        if origin and origin.attribute and origin.stand_in and origin.stand_in() is weight.value:
+            return origin.attribute()
+        return None
 
 
 def _real(device: torch.device) -> torch.device:

@@ -6,6 +6,7 @@ import weakref
 from collections.abc import Sequence
 
 import torch
+import wrapt
 from torch import Tensor
 
 from ..devices import backend
@@ -14,52 +15,90 @@ from ..events import Events
 from .flat import allocate
 
 _LARGEST_SLAB = 2 << 30
-
 _WELL_FILLED = 0.95
 
 
 class PinnedPool:
-    """Pinned RAM under a cap. Its allocator rounds up to powers of two, so pieces share slabs of such sizes."""
+    """All the RAM that placed models have pinned in this process. A slab leaves it when nothing uses it any more."""
 
-    def __init__(self, cap: int, events: Events) -> None:
-        self.cap = cap
-        self.failed = False
-        self._events = events
-        self._slabs: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = weakref.WeakKeyDictionary()
+    def __init__(self) -> None:
+        self._slabs: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
+
+    @wrapt.synchronized
+    def slabs(self, owner: object = None) -> list[torch.UntypedStorage]:
+        return [slab for slab, holder in self._slabs.items() if owner is None or holder is owner]
+
+    def used(self, owner: object = None) -> int:
+        return sum(slab.nbytes() for slab in self.slabs(owner))
+
+    @wrapt.synchronized
+    def pin(self, nbytes: int, cap: int, owner: object) -> Tensor | None:
+        """None if the process would then have more than ``cap`` bytes pinned."""
+        if self.used() + nbytes > cap:
+            return None
+        slab = allocate(nbytes, backend.CPU, pinned=True)
+        self._slabs[slab.untyped_storage()] = owner
+        return slab
+
+
+class PinnedAllocator:
+    """One model's way into the pool. torch rounds up to powers of two, so flat buffers share slabs of such sizes."""
+
+    def __init__(self, pool: PinnedPool, events: Events) -> None:
+        self.cap, self.failed = 0, False
+        self._pool, self._events = pool, events
+        self._key = object()  # not the allocator itself, which the pool would keep alive
         self._spare: Tensor | None = None
-
-    def continue_from(self, other: PinnedPool) -> None:
-        self._slabs = other._slabs
 
     @property
     def used(self) -> int:
-        return sum(self._slabs.values())
+        return self._pool.used(self._key)
 
-    def take(self, sizes: Sequence[int], waste: float = float("inf")) -> tuple[Tensor | None, int]:
+    def beyond_cap(self) -> set[torch.UntypedStorage]:
+        """The slabs that this model must give up."""
+        excess, found = self._pool.used() - self.cap, set()
+        for slab in self._pool.slabs(self._key):
+            if excess > 0:
+                found.add(slab)
+                excess -= slab.nbytes()
+        return found
+
+    def why_not_more(self) -> str:
+        if self.failed:
+            return "pinning failed"
+        others = self._pool.used() - self.used
+        return f"the cap is {self.cap} bytes" + (f", and other placed models have pinned {others}" if others else "")
+
+    def take(self, sizes: Sequence[int], waste: float) -> tuple[Tensor | None, int]:
         """Pinned memory for the first of ``sizes``, or None; and the bytes that a new slab will leave unused."""
         unused = 0
         if self._spare is None or len(self._spare) < sizes[0]:
             self._spare = None
-            options = [(size, _filled(size, sizes)) for size in _powers(sizes[0], min(sum(sizes), _LARGEST_SLAB))]
-            options = [(size, full) for size, full in options if size <= self.cap - self.used and size - full <= waste]
-            if not options or self.failed:
-                return None, 0
-            size, full = max(options, key=lambda option: (min(option[1] / option[0], _WELL_FILLED), -option[0]))
-            try:
-                self._spare, unused = allocate(size, backend.CPU, pinned=True), size - full
-            except RuntimeError as error:
-                self.failed = True
-                self._events.emit("pinning_failed", reason=summary(error))
-                return None, 0
-            self._slabs[self._spare.untyped_storage()] = size
+            self._spare, unused = self._new_slab(sizes, waste)
+        if self._spare is None:
+            return None, 0
         taken, self._spare = self._spare[: sizes[0]], self._spare[sizes[0] :]
         return taken, unused
 
-    def buffer(self, nbytes: int, waste: float = float("inf")) -> Tensor:
-        """Pinned if that is possible, or else pageable."""
-        taken, _ = self.take([nbytes], waste)
+    def _new_slab(self, sizes: Sequence[int], waste: float) -> tuple[Tensor | None, int]:
+        room = self.cap - self._pool.used()
+        options = [(size, _filled(size, sizes)) for size in _powers(sizes[0], min(sum(sizes), _LARGEST_SLAB))]
+        options = [(size, full) for size, full in options if size <= room and size - full <= waste]
+        if not options or self.failed:
+            return None, 0
+        size, full = max(options, key=lambda option: (min(option[1] / option[0], _WELL_FILLED), -option[0]))
+        try:
+            return self._pool.pin(size, self.cap, self._key), size - full
+        except RuntimeError as error:
+            self.failed = True
+            self._events.emit("pinning_failed", reason=summary(error))
+            return None, 0
+
+    def buffer(self, nbytes: int, waste: float) -> tuple[Tensor, int]:
+        """As ``take``, but pageable if it cannot be pinned."""
+        taken, unused = self.take([nbytes], waste)
         self.finish()
-        return allocate(nbytes, backend.CPU) if taken is None else taken
+        return allocate(nbytes, backend.CPU) if taken is None else taken, unused
 
     def finish(self) -> None:
         self._spare = None

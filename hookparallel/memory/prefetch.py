@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -12,52 +13,14 @@ from torch import Tensor
 from ..checkpoint.safetensors import CheckpointFile
 from ..devices import backend
 from ..devices.backend import CPU, StreamEvent
-from ..devices.trace import Span, labelled
-from ..hooks.blocks.stand_ins import RingStandIns
-from ..hooks.context import Context
-from ..model import formats
-from ..model.index import Region
+from ..devices.trace import Span, Tracer, labelled
 from ..placement.values import DISK
 from ..utils.fqn import display_name
-from .flat import FlatBuffer, allocate, offsets_of, view_in
+from .copy_plan import CopyPlan, Source
+from .flat import allocate, view_in
+from .store import WeightStore
 
-_MAX_ORDER = 100_000
-
-
-@dataclass(eq=False)
-class Source:
-    """A stretch of a buffer, filled by one copy of a piece or, without one, by a read for each region."""
-
-    start: int
-    nbytes: int
-    flat_buffer: FlatBuffer | None
-    regions: list[tuple[int, Region]]
-
-
-@dataclass(eq=False)
-class CopyPlan:
-    """Everything that one stage streams."""
-
-    path: str
-    sources: list[Source] = field(default_factory=list)
-    offsets: dict[Region, int] = field(default_factory=dict)
-    version_sources: list[Tensor] = field(default_factory=list)
-    nbytes: int = 0
-    fetched_version: int = 0
-
-    def add(self, regions: list[Region], flat_buffer: FlatBuffer | None) -> None:
-        offsets, nbytes = offsets_of([region.tensor for region in regions])
-        placed = [(self.nbytes + offset, region) for offset, region in zip(offsets, regions)]
-        self.sources.append(Source(self.nbytes, nbytes, flat_buffer, placed))
-        self.offsets.update({region: offset for offset, region in placed})
-        self.version_sources += [
-            tensor for region in regions for weight in region.weights for tensor in weight.version_sources()
-        ]
-        self.nbytes += nbytes
-        self.fetched_version = self.version()
-
-    def version(self) -> int:
-        return formats.total_version(self.version_sources)
+_MAX_ORDER = 100_000  # block calls that are remembered
 
 
 @dataclass(eq=False)
@@ -70,7 +33,7 @@ class PrefetchBuffer:
     copy_plan: CopyPlan | None = None
     version: int = 0
     users: int = 0
-    stand_ins: dict[CopyPlan, RingStandIns] = field(default_factory=dict)
+    stand_ins: dict[CopyPlan, Any] = field(default_factory=dict)  # the weights over it, kept for their next turn
 
     def join(self) -> None:
         pending, self.pending = self.pending, None
@@ -83,63 +46,90 @@ class PrefetchBuffer:
 
 
 class Prefetcher:
-    """The ring of one computing device."""
+    """The ring of buffers of one computing device, and the copies that fill it ahead of the blocks.
+
+    Note [The ring's events]
+    Copies run on a side stream, and blocks on the device's current stream. Two events for each buffer order them:
+
+        side stream:     wait(free)  copy  record(ready)
+        compute stream:                    wait(ready)  block  record(free)
+
+    ``release`` records ``free`` and at once queues the next copy, so the host never waits. A copy that would block the
+    host (from pageable RAM or disk) is issued by a helper thread instead, and ``acquire`` first waits for that.
+    """
 
     def __init__(
-        self, device: torch.device, copy_plans: list[CopyPlan], buffers: int, context: Context, spare_ram: float
+        self,
+        device: torch.device,
+        copy_plans: list[CopyPlan],
+        buffers: int,
+        spare_ram: float,
+        store: WeightStore,
+        tracer: Tracer,
     ) -> None:
         self.device = device
-        self.waits: list[
-            tuple[StreamEvent, StreamEvent]
-        ] = []  # of the last call: when a block was due, and its weights landed
-        self._context, self._spare_ram = context, spare_ram
+        self._store, self._transfers, self._events, self._tracer = store, store.transfers, store.events, tracer
+        self._spare_ram = spare_ram
+        self._waits: list[tuple[StreamEvent, StreamEvent]] = []  # when a block was due, and when its weights landed
         self._size = max(copy_plan.nbytes for copy_plan in copy_plans)
         self._stream = backend.side_stream(device, "weights in")
         flat_buffers = [source.flat_buffer for copy_plan in copy_plans for source in copy_plan.sources]
-        donors = {flat_buffer.flat.device for flat_buffer in flat_buffers if flat_buffer} - {CPU, device}
+        origins = {flat_buffer.flat.device for flat_buffer in flat_buffers if flat_buffer}
+        donors = origins - {CPU, device}
         self._donor_streams = {donor: backend.side_stream(donor, f"weights to {device}") for donor in donors}
-        self._staged = {donor for donor in donors if not context.transfers.is_direct(donor, device)}
+        self._staged = {donor for donor in donors if not self._transfers.is_direct(donor, device)}
         self._needs_staging = device != CPU and (bool(self._staged) or None in flat_buffers)
         self._reads_pinned = any(flat_buffer and flat_buffer.pinned for flat_buffer in flat_buffers)
-        self._reads_own_card = device != CPU and any(
-            flat_buffer and flat_buffer.flat.device == device for flat_buffer in flat_buffers
-        )
-        self.ring = [self._new_buffer() for _ in range(min(buffers, len(copy_plans)))]
+        self._reads_own_card = device != CPU and device in origins
+        self._ring = [self._new_buffer() for _ in range(min(buffers, len(copy_plans)))]
         self._blocking = {copy_plan for copy_plan in copy_plans if any(map(self._blocks_the_host, copy_plan.sources))}
         self._copier = backend.worker(device, f"copies to {device}") if self._blocking else None
-        self._order, self._position = list(copy_plans), 0
+        self._order = list(copy_plans)
+        self._position: int | None = None  # in that order; None while nothing is prefetched
         self._taken: list[CopyPlan] = []
         if self._stream is None and device != CPU:
-            context.events.emit("no_overlap", once=device, device=str(device), reason="it has no streams")
+            self._events.emit("no_overlap", once=device, device=str(device), reason="it has no streams")
             self._blocking.clear()
 
     def _new_buffer(self) -> PrefetchBuffer:
         # Fresh memory may still be in use by work queued on the stream that allocated it.
         buffer = PrefetchBuffer(allocate(self._size, self.device), backend.now(self.device))
         if self._needs_staging:
-            pinned_pool = self._context.weight_store.pinned_pool
-            before = pinned_pool.used
-            buffer.staging = pinned_pool.buffer(self._size, self._spare_ram)
-            self._spare_ram -= max(0, pinned_pool.used - before - self._size)
+            buffer.staging, unused = self._store.pinned.buffer(self._size, self._spare_ram)
+            self._spare_ram -= unused
         return buffer
 
     def _blocks_the_host(self, source: Source) -> bool:
         if source.flat_buffer is None or self.device == CPU:
             return True
         if source.flat_buffer.flat.device in self._staged:
-            return not all(buffer.staging is not None and buffer.staging.is_pinned() for buffer in self.ring)
+            return not all(buffer.staging is not None and buffer.staging.is_pinned() for buffer in self._ring)
         return source.flat_buffer.flat.is_cpu and not source.flat_buffer.pinned
 
     def holds(self, tensor: Tensor) -> bool:
+        if tensor.device != self.device:
+            return False
         address = tensor.data_ptr()
-        return (
-            any(0 <= address - buffer.flat.data_ptr() < len(buffer.flat) for buffer in self.ring)
-            and tensor.device == self.device
-        )
+        return any(0 <= address - buffer.flat.data_ptr() < len(buffer.flat) for buffer in self._ring)
+
+    def likely_buffer(self, copy_plan: CopyPlan) -> PrefetchBuffer:
+        return self._ring[self._order.index(copy_plan) % len(self._ring)]
+
+    def held_bytes(self) -> Counter[str]:
+        held: Counter[str] = Counter()
+        for buffer in self._ring:
+            held[str(self.device)] += len(buffer.flat)
+            held[str(CPU)] += 0 if buffer.staging is None else len(buffer.staging)
+        return +held
+
+    def wait_seconds(self) -> float:
+        """How long the blocks of the last call waited for their weights."""
+        return sum(max(0.0, landed.seconds_since(due)) for due, landed in self._waits)
 
     def begin(self, prefetch: bool) -> None:
         """Nothing is prefetched across calls: tools edit weights between them in ways that no counter shows."""
-        self._position, self._taken, self.waits = 0 if prefetch else _MAX_ORDER, [], []
+        self._position = 0 if prefetch else None
+        self._taken, self._waits = [], []
         self._follow_edits()
         self._prefetch()
 
@@ -152,7 +142,7 @@ class Prefetcher:
 
     def drain(self) -> None:
         """The resting weights may be edited or freed after this, so no copy may still be reading them."""
-        for buffer in self.ring:
+        for buffer in self._ring:
             if buffer.pending:
                 buffer.pending.exception()  # a block that needs this copy raises its error
         if self._stream is not None:
@@ -164,7 +154,7 @@ class Prefetcher:
         if len(self._taken) < _MAX_ORDER:
             self._taken.append(copy_plan)
         self._advance(copy_plan)
-        buffer = next((buffer for buffer in self.ring if buffer.copy_plan is copy_plan), None)
+        buffer = next((buffer for buffer in self._ring if buffer.copy_plan is copy_plan), None)
         if buffer is None or (buffer.version != copy_plan.version() and not buffer.users):
             buffer = buffer or self._vacant(self._upcoming()) or self._vacant([]) or self._grow()
             self._fetch(buffer, copy_plan)
@@ -173,7 +163,7 @@ class Prefetcher:
         buffer.join()
         assert buffer.ready is not None
         buffer.ready.make_wait(stream)
-        self.waits.append((due, buffer.ready))
+        self._waits.append((due, buffer.ready))
         buffer.users += 1
         return buffer
 
@@ -187,10 +177,10 @@ class Prefetcher:
         if stream := backend.current_stream(self.device):
             buffer.flat.record_stream(stream)  # it may be freed while this stream still reads it
         buffer.copy_plan, buffer.stand_ins, buffer.flat = None, {}, allocate(0, self.device)
-        self._context.events.emit("buffer_given_up", once=self.device, device=str(self.device), nbytes=self._size)
+        self._events.emit("buffer_given_up", once=self.device, device=str(self.device), nbytes=self._size)
 
     def stop_prefetching(self) -> None:
-        self._position = _MAX_ORDER
+        self._position = None
 
     def end(self, learn: bool, interrupted: bool = False) -> None:
         if interrupted:  # any record of a copy or a reader may be missing
@@ -199,25 +189,25 @@ class Prefetcher:
             for device in (self.device, *self._donor_streams):
                 backend.synchronize(device)
         self.drain()
-        for buffer in self.ring:
+        for buffer in self._ring:
             buffer.copy_plan, buffer.users, buffer.pending = None, 0, None
         if learn and self._taken and self._taken != self._order:
             self._order = self._taken
-            self._context.events.emit("order_learned", once=self.device, device=str(self.device))
+            self._events.emit("order_learned", once=self.device, device=str(self.device))
 
     def close(self) -> None:
         if self._copier:
             self._copier.shutdown()
-        self.ring = []
+        self._ring = []
 
     def _grow(self) -> PrefetchBuffer:
         """Only a block that calls other blocks can have every buffer in use."""
-        self.ring.append(self._new_buffer())
-        return self.ring[-1]
+        self._ring.append(self._new_buffer())
+        return self._ring[-1]
 
     def _advance(self, copy_plan: CopyPlan) -> None:
         """Follow the order past skipped blocks, or back to a repeated one."""
-        if self._position == _MAX_ORDER:
+        if self._position is None:
             return
         for start in (self._position, 0):
             try:
@@ -227,15 +217,17 @@ class Prefetcher:
                 continue
 
     def _upcoming(self) -> list[CopyPlan]:
-        return self._order[self._position : self._position + len(self.ring)]
+        if self._position is None:
+            return []
+        return self._order[self._position : self._position + len(self._ring)]
 
     def _vacant(self, wanted: list[CopyPlan]) -> PrefetchBuffer | None:
-        return next((buffer for buffer in self.ring if not buffer.users and buffer.copy_plan not in wanted), None)
+        return next((buffer for buffer in self._ring if not buffer.users and buffer.copy_plan not in wanted), None)
 
     def _prefetch(self) -> None:
         upcoming = self._upcoming()
         for copy_plan in upcoming:
-            if all(buffer.copy_plan is not copy_plan for buffer in self.ring) and (buffer := self._vacant(upcoming)):
+            if all(buffer.copy_plan is not copy_plan for buffer in self._ring) and (buffer := self._vacant(upcoming)):
                 self._fetch(buffer, copy_plan)
 
     def _fetch(self, buffer: PrefetchBuffer, copy_plan: CopyPlan) -> None:
@@ -255,31 +247,21 @@ class Prefetcher:
         buffer.copy_plan = copy_plan
 
     def _copy(self, buffer: PrefetchBuffer, copy_plan: CopyPlan) -> None:
-        tracer = self._context.tracer
         with labelled(f"copy {display_name(copy_plan.path)} to {self.device}"), backend.using(self._stream):
             buffer.free.make_wait(self._stream)
-            start = StreamEvent(self._stream, timed=True) if tracer.recordings else None
+            start = StreamEvent(self._stream, timed=True) if self._tracer.recordings else None
             try:
                 for source in copy_plan.sources:
                     self._copy_source(buffer, source)
             finally:
                 buffer.ready = StreamEvent(self._stream, timed=True)
         if start:
-            origins = sorted(
-                {str(source.flat_buffer.flat.device) if source.flat_buffer else DISK for source in copy_plan.sources}
-            )
-            tracer.add(
-                Span(
-                    f"copies from {' and '.join(origins)}",
-                    display_name(copy_plan.path),
-                    self.device,
-                    start,
-                    buffer.ready,
-                )
-            )
+            origins = {str(each.flat_buffer.flat.device) if each.flat_buffer else DISK for each in copy_plan.sources}
+            track = f"copies from {' and '.join(sorted(origins))}"
+            self._tracer.add(Span(track, display_name(copy_plan.path), self.device, start, buffer.ready))
 
     def _copy_source(self, buffer: PrefetchBuffer, source: Source) -> None:
-        transfers, stretch = self._context.transfers, slice(source.start, source.start + source.nbytes)
+        transfers, stretch = self._transfers, slice(source.start, source.start + source.nbytes)
         target, overlap = buffer.flat[stretch], self._stream is not None
         if source.flat_buffer is None:
             if buffer.ready:
@@ -307,11 +289,11 @@ class Prefetcher:
     def _read(self, source: Source, host: Tensor) -> None:
         reads: dict[CheckpointFile, list[tuple[int, Tensor]]] = defaultdict(list)
         for offset, region in source.regions:
-            mapped = self._context.weight_store.mapping_of(region.tensor)
+            mapped = self._store.mapped.of(region.tensor)
             if mapped and mapped.is_clean:
                 reads[mapped.info.file].append((mapped.info.offset, host[offset : offset + region.tensor.nbytes]))
-                self._context.transfers.count(DISK, CPU, region.tensor.nbytes)
+                self._transfers.count(DISK, CPU, region.tensor.nbytes)
             elif region.tensor.nbytes:
-                self._context.transfers.overwrite(region.tensor, view_in(host, offset, region.tensor))
-        for shard, targets in reads.items():
-            shard.read_all(targets)
+                self._transfers.overwrite(region.tensor, view_in(host, offset, region.tensor))
+        for file, targets in reads.items():
+            file.read_all(targets)

@@ -6,6 +6,7 @@ import dataclasses
 import itertools
 import time
 from collections.abc import Callable, Iterable, Mapping
+from functools import partial
 
 import torch
 
@@ -20,11 +21,8 @@ from ..placement.values import DISK
 from .flat import allocate
 
 _LARGEST_COPY = 32 << 20
-
 _LARGEST_MATRIX = 4096
-
 _LONG_ENOUGH = 2e-3  # device seconds, past which launch cost no longer shows
-
 _PATIENCE = 0.03  # wall seconds for one run of a probe
 
 
@@ -40,37 +38,46 @@ def read_memory(names: Iterable[str], held: Mapping[str, int], known: Machine | 
     return Machine(found)
 
 
-def measure_speeds(
-    machine: Machine,
-    dtype: torch.dtype,
-    pin: bool,
-    checkpoint: Checkpoint | None,
-    transfers: TransferEngine,
-    events: Events,
-) -> Machine:
-    def attempt(what: str, probe: Callable[..., float], cautious: float, *args: object) -> float:
-        try:
-            return float(f"{probe(*args):.3g}")  # further digits are noise, which would rank equal cards
-        except Exception as error:
-            events.emit("probe_failed", what=what, reason=summary(error))
-            return cautious
+Speeds = dict[tuple[object, ...], float]  # by what was measured, and how
 
-    found = dict(machine.devices)
-    for name in machine.cards or ["cpu"]:
-        device, before = torch.device(name), machine[name]
-        flops = attempt(f"the speed of {name}", _flops, before.flops, device, dtype)
-        link = before.link if name == "cpu" else attempt(f"the link to {name}", _upload, before.link / 2, device, pin)
-        found[name] = dataclasses.replace(before, flops=flops, link=link, peers={})
-    for pair in itertools.combinations(machine.cards, 2):
-        staged = min(found[name].link for name in pair) / 2
-        speed = attempt(f"the link from {pair[0]} to {pair[1]}", _between, staged, *map(torch.device, pair), transfers)
-        for name, peer in (pair, pair[::-1]):
-            found[name] = dataclasses.replace(found[name], peers={**found[name].peers, peer: speed})
-    if checkpoint:
-        found[DISK] = dataclasses.replace(
-            UNMEASURED_DISK, link=attempt("the disk", _disk, UNMEASURED_DISK.link, checkpoint)
-        )
-    return Machine(found)
+
+class Prober:
+    """Measures what ``known`` lacks, and adds it there."""
+
+    def __init__(self, known: Speeds, transfers: TransferEngine, events: Events) -> None:
+        self._known, self._transfers, self._events = known, transfers, events
+
+    def measure(self, machine: Machine, dtype: torch.dtype, pin: bool, checkpoint: Checkpoint | None) -> Machine:
+        found = dict(machine.devices)
+        for name in machine.cards or ["cpu"]:
+            device, link = torch.device(name), machine[name].link
+            flops = self._speed(f"the speed of {name}", dtype, machine[name].flops, partial(_flops, device, dtype))
+            if name != "cpu":
+                link = self._speed(f"the link to {name}", pin, link / 2, partial(_upload, device, pin))
+            found[name] = dataclasses.replace(machine[name], flops=flops, link=link, peers={})
+        for pair in itertools.combinations(machine.cards, 2):
+            first, second = map(torch.device, pair)
+            staged, probe = (
+                min(found[name].link for name in pair) / 2,
+                partial(_between, first, second, self._transfers),
+            )
+            speed = self._speed(f"the link from {first} to {second}", None, staged, probe)
+            for name, peer in (pair, pair[::-1]):
+                found[name] = dataclasses.replace(found[name], peers={**found[name].peers, peer: speed})
+        if checkpoint:
+            speed = self._speed("the disk", checkpoint.path, UNMEASURED_DISK.link, partial(_disk, checkpoint))
+            found[DISK] = dataclasses.replace(UNMEASURED_DISK, link=speed)
+        return Machine(found)
+
+    def _speed(self, what: str, how: object, cautious: float, probe: Callable[[], float]) -> float:
+        if (what, how) not in self._known:
+            try:
+                self._known[what, how] = float(
+                    f"{probe():.3g}"
+                )  # further digits are noise, which would rank equal cards
+            except Exception as error:
+                self._events.emit("probe_failed", what=what, reason=summary(error))
+        return self._known.get((what, how), cautious)
 
 
 def _seconds(device: torch.device, work: Callable[[], object]) -> float:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import math
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -24,6 +24,13 @@ def size_of_call(arguments: Any, rows: BatchSpec) -> tuple[int, int]:
             is_sequence = tensor.dim() == 3 or (tensor.dim() == 2 and not tensor.is_floating_point())
             tokens += tensor.shape[1] if is_sequence else math.prod(tensor.shape[2:]) // 4  # patches of two by two
     return batch, max(tokens, 1)
+
+
+def size_of_example(example: Any) -> tuple[int, int]:
+    """The same for a call's arguments as a user gives them: a dict, a tuple or one value."""
+    if not isinstance(example, Mapping):
+        example = dict(enumerate(example if isinstance(example, tuple) else [example]))
+    return size_of_call(dict(example), BatchSpec())
 
 
 Cuts = tuple[trees.Path, ...]

@@ -1,4 +1,4 @@
-"""Finding a model's blocks by its structure, not by names."""
+"""Finding a model's blocks: the modules that are placed, streamed and timed as one."""
 
 from __future__ import annotations
 
@@ -7,6 +7,8 @@ from collections.abc import Iterator, Mapping
 from torch import nn
 
 from ..placement.model_spec import ModelSpec
+from ..utils.fqn import ancestors
+from . import traits
 
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
@@ -16,12 +18,16 @@ def is_container(module: nn.Module) -> bool:
     return isinstance(module, _LISTS) or (type(module).forward is nn.Module.forward and "forward" not in vars(module))
 
 
-def is_attention(path: str, module: nn.Module) -> bool:
-    """A model that was made from a checkpoint's header has only its paths."""
-    return "attention" in type(module).__name__.lower() or path.endswith(("attn", "attention"))
-
-
 def find_blocks(spec: ModelSpec, modules: Mapping[str, nn.Module]) -> list[str]:
+    """Those that the model declares, and those that its structure suggests wherever it declares none."""
+    declared = {path for path in traits.declared_blocks(modules) if path in spec.subtree_bytes}
+    declared -= spec.containers
+    above = {ancestor for path in declared for ancestor in ancestors(path)}
+    guessed = {path for path in _guess(spec, modules) if path not in above and declared.isdisjoint(ancestors(path))}
+    return [path for path in spec.children if (path in declared or path in guessed) and path not in spec.aliases]
+
+
+def _guess(spec: ModelSpec, modules: Mapping[str, nn.Module]) -> list[str]:
     sizes, tree = spec.subtree_bytes, _Tree(spec, modules)
     lists = list(tree.lists_below("")) if sizes else []
     heaviest = max((sizes[path] for path in lists), default=0)
@@ -29,17 +35,17 @@ def find_blocks(spec: ModelSpec, modules: Mapping[str, nn.Module]) -> list[str]:
     blocks = [block for path in main for block in tree.members(path)]
     if 4 * sum(sizes[path] for path in blocks) < spec.nbytes and not any(map(tree.is_stack, lists)):
         blocks = list(tree.without_lists("")) or [""]
-    return [path for path in blocks if path not in spec.aliases]
+    return blocks
 
 
 class _Tree:
     """The modules that have weights in or below them."""
 
     def __init__(self, spec: ModelSpec, modules: Mapping[str, nn.Module]) -> None:
-        self._outline, self._modules, self._sizes = spec, modules, spec.subtree_bytes
+        self._spec, self._modules, self._sizes = spec, modules, spec.subtree_bytes
 
     def children(self, path: str) -> list[str]:
-        return [child for child in self._outline.children[path] if child in self._sizes]
+        return [child for child in self._spec.children[path] if child in self._sizes]
 
     def is_stack(self, path: str) -> bool:
         """A list of layers that each have layers, as opposed to the Sequential of an MLP."""
@@ -55,7 +61,7 @@ class _Tree:
 
     def members(self, path: str) -> Iterator[str]:
         for child in self.children(path):
-            if child in self._outline.containers:
+            if child in self._spec.containers:
                 yield from self.members(child)
                 continue
             lists = list(self.lists_below(child))
@@ -65,7 +71,7 @@ class _Tree:
                 yield child
 
     def without_lists(self, path: str) -> Iterator[str]:
-        spec = self._outline
+        spec = self._spec
         for child in (found for below in self.children(path) for found in spec.called(below)):
             dominant = 2 * self._sizes[child] > spec.nbytes and child not in spec.units
             yield from self.without_lists(child) if dominant else [child]

@@ -6,7 +6,6 @@ hold their own bytes and keep the rest in attributes. Anything else is described
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from torch import Tensor, UntypedStorage, nn
 
 from ..devices.transfer import TransferEngine
 from ..errors import HookParallelError, quoted
-from ..utils import trees
+from ..utils import torch_compat, trees
 
 
 def storages_of(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
@@ -32,11 +31,16 @@ def addresses(tensors: list[Tensor]) -> list[int]:
         return list(map(Tensor.data_ptr, tensors))
 
 
+def devices_of(tensors: list[Tensor]) -> list[torch.device]:
+    with unhooked():
+        return [tensor.device for tensor in tensors]
+
+
 _Format = tuple[Callable[[Any], Sequence[Tensor]], Callable[[Any, Sequence[Tensor]], Any]]
 
 _registered: dict[type, _Format] = {}
 
-unhooked = torch._C.DisableTorchFunctionSubclass  # subclasses must not reinterpret what is done to their bytes
+unhooked = torch_compat.without_subclass_functions  # subclasses must not reinterpret what is done to their bytes
 
 
 def register_format(
@@ -65,7 +69,7 @@ class _Watched:
     def detach(self: Any) -> Tensor:
         plain = Tensor.detach(self)
         # nn.Parameter(weight) refuses a subclass whose detach() gives another class. Everyone else wants a plain one.
-        if sys._getframe(1).f_code is nn.Parameter.__new__.__code__:
+        if torch_compat.is_wrapping_a_parameter():
             plain.__class__ = type(self)
         return plain
 
@@ -75,11 +79,10 @@ class WatchedParameter(_Watched, nn.Parameter):
 
 
 class WatchedTensor(_Watched, Tensor):
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    __torch_function__ = torch_compat.no_torch_function  # type: ignore[assignment]
 
 
 _WATCHED: dict[type, type] = {nn.Parameter: WatchedParameter, Tensor: WatchedTensor}
-
 _UNWATCHED = {watched: plain for plain, watched in _WATCHED.items()}
 
 _set_data = Tensor.data.__set__  # type: ignore[attr-defined]
@@ -106,7 +109,7 @@ def total_version(tensors: Sequence[Tensor]) -> int:
 
 def point_at(inner_tensors: Sequence[Tensor], memory: Sequence[Tensor]) -> None:
     """Give each inner tensor other memory. It keeps its identity, class and version counter."""
-    with unhooked(), torch._C._DisableTorchDispatch():
+    with unhooked(), torch_compat.without_subclass_dispatch():
         for inner_tensor, tensor in zip(inner_tensors, memory):
             _set_data(inner_tensor, tensor)
 
@@ -202,13 +205,13 @@ def _rebuild(value: Any, memory: Iterator[Tensor], versioned: bool) -> Any:
 def _rebuild_packed(value: Tensor, memory: Iterator[Tensor], versioned: bool) -> Tensor:
     cls = _UNWATCHED.get(type(value), type(value))
     with unhooked():
-        rebuilt: Tensor = Tensor._make_subclass(cls, alias(next(memory)), value.requires_grad)
+        rebuilt: Tensor = torch_compat.make_subclass(cls, alias(next(memory)), value.requires_grad)
 
     def replace(held: Tensor) -> Tensor:
         if held is value or is_wrapper(held):
             return rebuilt if held is value else held
         with torch.inference_mode(held.is_inference() and not versioned), unhooked():
-            return Tensor._make_subclass(type(held), alias(next(memory)), held.requires_grad)
+            return torch_compat.make_subclass(type(held), alias(next(memory)), held.requires_grad)
 
     if vars(value):
         vars(rebuilt).update(trees.map_tensors(vars(value), replace))
@@ -239,7 +242,7 @@ def become(value: Tensor, rebuilt: Tensor, *, watched: bool = False) -> Tensor:
         except RuntimeError:
             if crosses:
                 return rebuilt
-    with torch.inference_mode(value.is_inference()), unhooked(), torch._C._DisableTorchDispatch():
+    with torch.inference_mode(value.is_inference()), unhooked(), torch_compat.without_subclass_dispatch():
         try:
             _set_data(value, rebuilt)
         except RuntimeError:

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import re
 import statistics
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
@@ -17,23 +15,14 @@ from ..errors import HookParallelError
 from ..placement.model_spec import ModelSpec, TensorSpec, Unit
 from ..utils import trees
 from ..utils.fqn import ancestors, display_name
-from . import aliases, formats, traits
-from .blocks import find_blocks, is_attention, is_container
+from . import aliases, foreign_hooks, formats, traits
+from .blocks import find_blocks, is_container
 
 MAX_MODULES = 1_000_000
-
 MAX_NESTING = 100
-
 MODULE_FIELDS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
-
 ATTRIBUTE_DEPTH = 5
-
 _SCALARS = frozenset({int, float, bool, str, type(None)})
-
-# A LoRA layer or a parametrization combines its children's tensors, so they are all one unit.
-_LAYER_WRAPPERS = frozenset({"base_layer", "parametrizations"})
-
-_names_a_scale = functools.lru_cache(maxsize=1024)(re.compile(r"scale|quant|zero|absmax", re.IGNORECASE).search)
 
 
 @dataclass(eq=False, slots=True)
@@ -56,12 +45,16 @@ class Weight:
     is_alias: bool = False  # a parameter or buffer shares its memory
 
     @property
+    def name(self) -> str:
+        return self.slots[0].full_name
+
+    @property
     def is_attribute(self) -> bool:
         """Code outside the model may share a plain attribute, so it is replaced by a copy, and not itself moved."""
         return not self.is_alias and all(slot.kind == "attribute" for slot in self.slots)
 
     def over(self, memory: Mapping[Region, Tensor]) -> list[Tensor]:
-        """Its tensors, if the leaves in ``memory`` were there."""
+        """Its tensors, if the regions in ``memory`` were there."""
         tensors = [memory.get(region, region.tensor) for region in self.regions]
         return tensors if self.window is None else [self.window.onto(tensors[0])]
 
@@ -106,7 +99,7 @@ def attributes(module: nn.Module) -> Iterator[tuple[trees.Path, Any]]:
     """The tensors that a module keeps outside its parameters and buffers, inside containers and objects too."""
     fields = vars(module)
     for name in sorted(fields.keys() - MODULE_FIELDS):
-        if type(fields[name]) not in _SCALARS and name not in traits.derived_weights(module):
+        if type(fields[name]) not in _SCALARS and name not in foreign_hooks.derived_weights(module):
             yield from _weights_below(fields[name], (name,))
 
 
@@ -128,6 +121,12 @@ def is_in_ram(value: Any) -> bool:
 
 
 class TensorIndex:
+    """One reading of a model: its modules by path, and the slots, weights and regions of their tensors.
+
+    A slot is a place in a module, a weight is the object in it, and a region is memory that weights use. Tied layers
+    are two slots of one weight; a quantized weight has several regions; views are several weights of one region.
+    """
+
     def __init__(self, model: nn.Module, left_alone: Callable[[Any], bool] | None = None) -> None:
         """``left_alone`` says which attributes are not placed. By default, what ``model.to(card)`` left on the CPU."""
         self._left_alone = left_alone or (is_in_ram if is_on_a_card(model) else lambda attribute: False)
@@ -142,17 +141,21 @@ class TensorIndex:
         del self._by_memory
         self._join_views()
 
-    def release(self) -> None:
-        """Leaves, weights and slots refer to each other, and would hold old memory until the next collection."""
+    def __del__(self) -> None:
+        """Regions, weights and slots refer to each other, and would hold old memory until the next collection."""
         for weight in self._weights.values():
             weight.regions, weight.slots = [], []
         self.slots, self.regions, self._weights = {}, [], {}
 
-    __del__ = release
-
     @property
     def weights(self) -> list[Weight]:
         return list(self._weights.values())
+
+    def bytes_by_device(self) -> Counter[str]:
+        held: Counter[str] = Counter()
+        for region in self.regions:
+            held[str(region.tensor.device)] += region.tensor.nbytes
+        return held
 
     def usual_dtype(self) -> torch.dtype:
         """The one that the model most likely computes in."""
@@ -175,7 +178,7 @@ class TensorIndex:
             )
         self.modules[path] = module
         self._children[path] = []
-        if unit is None and not _LAYER_WRAPPERS.isdisjoint(module._modules):
+        if unit is None and traits.wraps_a_layer(module):
             unit = path
         home = path if unit is None else unit
         found = [("parameter", ("_parameters", name), t) for name, t in module._parameters.items() if t is not None]
@@ -263,7 +266,7 @@ class TensorIndex:
 
     def _classify(self, path: str, slots: list[Slot]) -> None:
         """Buffers and attributes are state, which stays where it is used, unless they are a layer's weights."""
-        scales = [slot for slot in slots if _names_a_scale(slot.name)]
+        scales = [slot for slot in slots if traits.names_a_scale(slot.name)]
         for slot in slots:
             if _is_payload(slot, scales):
                 self.quantized.add(path)
@@ -282,8 +285,7 @@ class TensorIndex:
                 later_paths[path] = first
         shapes = [weight.value.shape for weight in self._weights.values() if isinstance(weight.value, Tensor)]
         floats = [region.tensor.element_size() for region in self.regions if region.tensor.is_floating_point()]
-        attention = {path: m for path, m in self.modules.items() if is_attention(path, m)}
-        heads = [vars(module).get(name) for module in attention.values() for name in ("heads", "num_heads")]
+        attention = {path: m for path, m in self.modules.items() if traits.is_attention(path, m)}
         spec = ModelSpec(
             self._children,
             {path: self._unit(path, slots, on_disk) for path, slots in self.slots.items()},
@@ -294,7 +296,7 @@ class TensorIndex:
             tuple(f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(self.modules[""]).__mro__),
             statistics.median_low([min(shape[0], shape[1]) for shape in shapes if len(shape) > 1] or [1]),
             max(2, statistics.median_low(floats or [2])),
-            max((count for count in heads if type(count) is int and count > 0), default=None),
+            max(map(traits.count_heads, attention.values()), default=0) or None,
         )
         spec.blocks = find_blocks(spec, self.modules)
         return spec
@@ -335,7 +337,7 @@ def is_fp8(tensor: Tensor) -> bool:
 
 def is_plain_fp8(slots: list[Slot]) -> bool:
     """Whether a layer has fp8 weights and no scales."""
-    return all(formats.is_plain(slot.weight.value) and not _names_a_scale(slot.name) for slot in slots) and any(
+    return all(formats.is_plain(slot.weight.value) and not traits.names_a_scale(slot.name) for slot in slots) and any(
         is_fp8(slot.weight.value) for slot in slots
     )
 

@@ -1,44 +1,98 @@
-"""What other libraries' hooks do to a module, as far as placing it must know."""
+"""What a model declares about itself, and every guess by name that stands in where it declares nothing."""
 
 from __future__ import annotations
 
-from typing import Any
+import functools
+import re
+from collections.abc import Iterable, Mapping
 
-import torch
 from torch import nn
-from torch.nn.utils.prune import BasePruningMethod
-from torch.nn.utils.spectral_norm import SpectralNorm
-from torch.nn.utils.weight_norm import WeightNorm
+
+from ..utils import trees
+from ..utils.fqn import ancestors
+
+# What diffusers' and transformers' models declare.
+_BLOCK_DECLARATIONS = ("_no_split_modules", "_repeated_blocks")
+_CACHE_DECLARATIONS = ("_skip_keys", "_skip_keys_device_placement")
+
+# Guesses.
+_CACHE_ARGUMENT = re.compile(r"(\w+_)?caches?(_params)?|past|(layer_)?past(_key_values?|_kvs?)?|kvs?", re.IGNORECASE)
+_LENGTH_WORDS = frozenset({"len", "lens", "length", "lengths", "seqlen", "seqlens", "size", "sizes", "split", "splits"})
+_SCALE = re.compile(r"scale|quant|zero|absmax", re.IGNORECASE)
+_LAYER_WRAPPERS = frozenset({"base_layer", "parametrizations"})
+CACHE_LAYERS = "layers"  # the attribute in which a KV cache lists an entry for each block
 
 
-def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
-    return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+def declared_blocks(modules: Mapping[str, nn.Module]) -> list[str]:
+    """The outermost modules whose class a module above them names as a block."""
+    names = {path: found for path, module in modules.items() if (found := _declared(module, _BLOCK_DECLARATIONS))}
+    blocks: dict[str, None] = {}
+    for path, module in modules.items() if names else ():
+        above = list(ancestors(path))[1:]
+        is_named = any(type(module).__name__ in names.get(ancestor, ()) for ancestor in above)
+        if is_named and blocks.keys().isdisjoint(above):
+            blocks[path] = None
+    return list(blocks)
 
 
-def storage_dtype(module: nn.Module) -> torch.dtype | None:
-    """The dtype that diffusers' layerwise casting widens the module's weights from, and narrows them to again."""
-    return getattr(diffusers_hooks(module).get("layerwise_casting"), "storage_dtype", None)
+def declared_caches(modules: Iterable[nn.Module]) -> frozenset[str]:
+    """The arguments that must not be moved whole, since each block keeps its own entries in them."""
+    return frozenset(name for module in modules for name in _declared(module, _CACHE_DECLARATIONS))
 
 
-def compute_dtype(module: nn.Module) -> torch.dtype | None:
-    return getattr(diffusers_hooks(module).get("layerwise_casting"), "compute_dtype", None)
-
-
-def step_cache(module: nn.Module) -> str | None:
-    """The name of a diffusers hook that carries activations from one step to the next."""
-    return next((name for name, hook in diffusers_hooks(module).items() if getattr(hook, "_is_stateful", False)), None)
-
-
-def derived_weights(module: nn.Module) -> list[str]:
-    """The attributes that a pre-hook of torch's computes from the module's parameters before every forward."""
-    names = []
-    for hook in module._forward_pre_hooks.values():
-        if isinstance(hook, (WeightNorm, SpectralNorm)):
-            names.append(hook.name)
-        elif isinstance(hook, BasePruningMethod):
-            names.append(hook._tensor_name)
+def _declared(module: nn.Module, attributes: Iterable[str]) -> list[str]:
+    names: list[str] = []
+    for attribute in attributes:
+        value = vars(module).get(attribute) or getattr(type(module), attribute, None)
+        if isinstance(value, str):
+            names.append(value)
+        elif isinstance(value, (list, tuple, set, frozenset)):
+            names += value
     return names
 
 
-def is_compiled(module: nn.Module) -> bool:
-    return module._compiled_call_impl is not None or hasattr(module.forward, "_torchdynamo_orig_callable")
+def is_ignored_key(model: nn.Module, key: str) -> bool:
+    """Whether a checkpoint may have this key although the model lacks it."""
+    # ComfyUI's marker describes a layer's format, which a quantized weight in the model already knows.
+    patterns = [*_declared(model, ["_keys_to_ignore_on_load_unexpected"]), r"\.comfy_quant$"]
+    return any(re.search(pattern, key) for pattern in patterns)
+
+
+def names_a_cache(argument: str) -> bool:
+    return _CACHE_ARGUMENT.fullmatch(argument) is not None
+
+
+def names_lengths(argument: str) -> bool:
+    """Kernels want such an argument on the CPU."""
+    return not _LENGTH_WORDS.isdisjoint(argument.lower().split("_"))
+
+
+@functools.lru_cache(maxsize=1024)
+def names_a_scale(tensor: str) -> bool:
+    return _SCALE.search(tensor) is not None
+
+
+def is_cache(value: object) -> bool:
+    cls = type(value)
+    return trees.kind_of(cls) is trees.OBJECT and any(base.__name__.lower().endswith("cache") for base in cls.__mro__)
+
+
+def cache_index(block: nn.Module) -> int | None:
+    """Which entry of a KV cache is the block's."""
+    indexes = (vars(inner).get("layer_idx") for inner in block.modules())
+    return next((index for index in indexes if isinstance(index, int)), None)
+
+
+def wraps_a_layer(module: nn.Module) -> bool:
+    """A LoRA layer or a parametrization combines its children's tensors, so they are all one unit."""
+    return not _LAYER_WRAPPERS.isdisjoint(module._modules)
+
+
+def is_attention(path: str, module: nn.Module) -> bool:
+    """A model that was made from a checkpoint's header has only its paths."""
+    return "attention" in type(module).__name__.lower() or path.endswith(("attn", "attention"))
+
+
+def count_heads(attention: nn.Module) -> int:
+    counts = (vars(attention).get(name) for name in ("heads", "num_heads"))
+    return max((count for count in counts if type(count) is int), default=0)

@@ -17,11 +17,11 @@ from .values import CPU, DISK
 
 @dataclass
 class HookPoint:
-    """A module that gets hooks. They serve the units below it that no nearer stage serves."""
+    """A module that gets hooks. They serve the units below it that no nearer one serves."""
 
     device: str
     is_block: bool
-    encloses: bool = False  # other stages, or weights on another device, lie below it
+    encloses: bool = False  # other hook points, or weights on another device, lie below it
     units: list[Unit] = field(default_factory=list)
 
 
@@ -82,17 +82,20 @@ def _find_hook_points(
 
 
 class Layout:
-    """A rank is the model or one replica of it. A tensor has one home, and other ranks and devices borrow from it."""
+    """A placement worked out for one model: the hook points of each rank, each tensor's home, and the bytes taken.
+
+    A rank is the model or one replica of it. A tensor has one home, and other ranks and devices copy from there.
+    """
 
     def __init__(self, spec: ModelSpec, placement: Placement, staged: Collection[tuple[str, str]] = ()) -> None:
         """``staged`` are the pairs of cards, in both orders, whose copies go through RAM."""
-        self._staged = staged
+        self._staged, self.buffers = staged, placement.buffers
         self.staging = 0  # the RAM that streamed weights pass through
         self.notes: list[Diagnostic] = []
         self.hook_points: list[dict[str, HookPoint]] = []
         self.uses: list[list[Use]] = []
         self.homes: dict[int, str] = {}  # by part
-        self.readers: dict[int, set[tuple[int, str]]] = defaultdict(set)  # the (rank, stage) that stream a part
+        self.readers: dict[int, set[tuple[int, str]]] = defaultdict(set)  # the (rank, hook point) that stream a part
         self.footprint: Counter[str] = Counter()
         self._sizes = {part.key: part.nbytes for unit in spec.units.values() for part in unit.parts}
         resident = [self._add_rank(spec, rows, placement.buffers) for rows in placement._tables]

@@ -14,7 +14,6 @@ from ..utils.text import parse_json, read_file
 from .values import ALL, CPU, DISK, MAX_DEVICES, device_name
 
 WORKING_ROOM = 0.15  # of a device's memory, left for activations until they have been measured
-
 MAX_WORKING_ROOM = 4 << 30
 
 

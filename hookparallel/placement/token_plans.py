@@ -45,15 +45,10 @@ class TokenPlan:
 
 
 _JOINT = ("encoder_hidden_states", "hidden_states")
-
 _QV = ("to_q", "to_v")
-
 _FLUX = TokenBlocks("transformer_blocks", "attn", _JOINT, tables={"image_rotary_emb": 0}, projections=_QV)
-
 _FLUX_SINGLE = replace(_FLUX, path="single_transformer_blocks")
-
 _QWEN_TABLES = {"image_rotary_emb": 0, "encoder_hidden_states_mask": 1, "modulate_index": 1}
-
 _Z_IMAGE = TokenBlocks("layers", "attention", ("x",), tables={"freqs_cis": 1, "noise_mask": 1}, projections=_QV)
 
 

@@ -12,7 +12,6 @@ from ..errors import HookParallelError, quoted
 from ..utils.sizes import MAX_BYTES, parse_size
 
 CPU, DISK, ALL = "cpu", "disk", "*"
-
 MAX_DEVICES = 1024
 
 

@@ -8,6 +8,8 @@ from typing import Any
 
 from torch import nn
 
+from . import torch_compat
+
 Arguments = dict[str, Any]
 
 
@@ -27,8 +29,7 @@ def _parameters(forward: Any) -> tuple[tuple[str, ...], tuple[str, ...], bool]:
 
 
 def _forward(module: nn.Module) -> Any:
-    inner = module._modules.get("_orig_mod")  # torch.compile's wrapper takes *args
-    return type(module if inner is None else inner).forward
+    return type(torch_compat.uncompiled(module)).forward  # the wrapper takes *args
 
 
 def accepts(module: nn.Module, name: str) -> bool:

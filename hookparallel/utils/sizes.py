@@ -8,9 +8,7 @@ import re
 from ..errors import HookParallelError, quoted
 
 ALIGNMENT = 512  # as CUDA's allocator aligns, so that a streamed tensor gets the same kernels as a resident one
-
 MAX_BYTES = 1 << 60
-
 _SIZE = re.compile(r"([0-9]{1,19}(?:\.[0-9]{0,19})?|\.[0-9]{1,19})\s*(?:([kmgt])(i?)b|b)")
 
 

@@ -31,12 +31,10 @@ class Kind(enum.Enum):
 
 
 OPAQUE, TENSOR, TUPLE, LIST, DICT, OBJECT = Kind
-
 _MACHINERY = (sys.stdlib_module_names - {"types", "abc"}) | {"torch", "hookparallel"}
 
 # A diffusers pipeline, and ComfyUI's patchers, text encoders, VAEs and ControlNets, move their own tensors.
 _MANAGES_MODELS = ("enable_model_cpu_offload", "patch_model", "encode_from_tokens", "decode_tiled_", "get_control")
-
 _KINDS = ((Tensor, TENSOR), (tuple, TUPLE), ((list, deque, UserList), LIST), ((dict, UserDict), DICT))
 
 
@@ -66,6 +64,11 @@ def _slots(cls: type) -> list[str]:
 
 def has_slots(node: Any) -> bool:
     return bool(_slots(type(node)))
+
+
+def is_container(node: Any) -> bool:
+    """Whether entries can be written into it."""
+    return kind_of(type(node)) in (LIST, DICT, OBJECT)
 
 
 def is_flat_container(node: Any) -> bool:

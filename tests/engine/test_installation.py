@@ -54,11 +54,7 @@ def test_a_second_install_moves_only_what_differs():
     first = hp.install(model, {"": A, "blocks.3-4": B, "blocks.5": {"store": "cpu"}})
     with vgpu.measure() as reading:
         hp.install(model, {"": A, "blocks.2-4": B, "blocks.5": {"store": "cpu"}})
-    probe = reading.bytes[f"{B}>{A}"]  # the test of the link crosses every link once
-    assert probe < weight_bytes(model.blocks[2]) / 4
-    assert {link: nbytes - probe for link, nbytes in reading.bytes.items() if nbytes != probe} == {
-        f"{A}>{B}": weight_bytes(model.blocks[2])
-    }
+    assert reading.bytes == {f"{A}>{B}": weight_bytes(model.blocks[2])}
     with first:
         pass  # the replaced installation must not remove its successor
     assert_same(model(x).detach(), expected)

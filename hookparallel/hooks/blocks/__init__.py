@@ -1,1 +1,24 @@
-"""The techniques that run around a block, one to a file."""
+"""The techniques that run around a block, one to a file. ``hooks/interface.py`` says how to write one."""
+
+from ..interface import BlockHook
+from .current_device import CurrentDevice
+from .inputs import MoveInputs
+from .onload import Onload
+from .safe_attention import SafeAttention
+from .timing import Timing
+from .transients import Derived, Recast
+from .unit_check import UnitCheck
+from .upcast import Upcast
+
+# Outermost first.
+TECHNIQUES: tuple[type[BlockHook], ...] = (
+    MoveInputs,
+    CurrentDevice,
+    UnitCheck,
+    Onload,
+    Recast,
+    Derived,
+    Upcast,
+    SafeAttention,
+    Timing,
+)

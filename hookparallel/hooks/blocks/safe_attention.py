@@ -8,12 +8,31 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ...placement.solver.validate import FLASH_SINCE
+from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
 from ..modes import HookMode
 
 _SCORES_AT_ONCE = 1 << 26  # elements, which bounds the memory that long sequences take
 
 
-class SafeAttention(HookMode):
+class SafeAttention(BlockHook):
+    @classmethod
+    def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
+        if not plan.options.safe_attention or hooked.encloses or not plan.is_older(hooked.device, FLASH_SINCE):
+            return []
+        plan.services.events.emit("safe_attention", once=hooked.device, device=str(hooked.device))
+        return [cls()]
+
+    def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
+        call.saved[self] = _MathAttentionMode(state.is_live)
+        call.saved[self].switch(True)
+
+    def release(self, call: BlockCall, state: ForwardState) -> None:
+        if self in call.saved:
+            call.saved[self].switch(False)
+
+
+class _MathAttentionMode(HookMode):
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is functional.scaled_dot_product_attention and self.is_live():
             function = math_attention

@@ -1,30 +1,38 @@
-"""``widen_fp8``: plain fp8 weights on a card that has no fp8 units."""
+"""``widen_fp8``: plain fp8 weights are cast for as long as their block runs on a card that has no fp8 units."""
 
 from __future__ import annotations
-
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import nn
 
-from ...model.index import Slot, is_fp8
+from ...model.index import is_fp8, is_plain_fp8
+from ...placement.solver.validate import FP8_SINCE
 from ...utils import trees
-from .param_groups import _Bound
+from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
+from ..onload.param_groups import BoundSlot, bound_slots
 
 
-class Widened:
-    """Plain fp8 weights, cast for as long as their block runs on a card that has no fp8 units."""
+class Upcast(BlockHook):
+    def __init__(self, slots: list[BoundSlot]) -> None:
+        self._slots = slots
 
-    def __init__(self, slots: Sequence[tuple[Slot, nn.Module]]) -> None:
-        self._slots = [_Bound.of(slot, module, 0) for slot, module in slots if is_fp8(slot.weight.value)]
+    @classmethod
+    def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
+        narrow, events = [], plan.services.events
+        for device, slots in hooked.units:
+            if plan.options.widen_fp8 and plan.is_older(device, FP8_SINCE) and is_plain_fp8(slots):
+                narrow += [slot for slot in slots if is_fp8(slot.weight.value)]
+                events.emit("fp8_widened", once=device, device=str(device))
+        return [cls(bound_slots(narrow, plan.modules))] if narrow else []
 
-    def bind(self, arguments: Any) -> None:
-        wide = (t.dtype for t in trees.tensors(arguments) if t.is_floating_point() and not is_fp8(t))
+    def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
+        inputs = trees.tensors((call.args, call.kwargs))
+        wide = (tensor.dtype for tensor in inputs if tensor.is_floating_point() and not is_fp8(tensor))
         dtype = next(wide, torch.get_default_dtype())
-        for bound in self._slots:
-            bound.lend(narrow := bound.get(), nn.Parameter(narrow.to(dtype), requires_grad=False))
+        for slot in self._slots:
+            narrow = slot.get()
+            slot.swap_in(narrow, nn.Parameter(narrow.to(dtype), requires_grad=False))
 
-    def release(self) -> None:
-        for bound in self._slots:
-            bound.take_back()
+    def release(self, call: BlockCall, state: ForwardState) -> None:
+        for slot in self._slots:
+            slot.swap_out()

@@ -12,16 +12,16 @@ import torch
 from ...devices import backend
 from ...devices.backend import StreamEvent
 from ...errors import HookParallelError
-from ...model import traits
+from ...model import foreign_hooks
 from ...model.batch_spec import BatchSpec, Cuts
 from ...model.index import TensorIndex
-from ...placement.rows import Split
+from ...placement.plan import Placement
 from ...utils import trees
 from ...utils.arguments import Arguments, as_call
 from ...utils.trees import is_below
-from ..base import make_innermost
-from ..context import Context
 from ..executor import Executor
+from ..interface import Options
+from ..registration import Services, make_innermost
 from .joining import ResultLayout
 from .replicate import can_reflect
 from .verify import compare
@@ -32,7 +32,6 @@ from .verify.trial import Outcome, Trial, copied
 from .worker import Replica, Stopped, worker_error
 
 _MAX_VERDICTS = 256
-
 SHARED_WRITE = "the model edits a weight that the cards stream from one copy"
 
 
@@ -48,6 +47,39 @@ class Verdict:
     conclusive: bool = True  # it holds for other values of the same signature
 
 
+class SplitChecks:
+    """What one installation has found out about splitting its calls. It outlasts Auto's changes of plan."""
+
+    def __init__(self, allow_fallback: bool) -> None:
+        self.allow_fallback = allow_fallback  # a split that raises a named error runs whole instead
+        self.verdicts: dict[Hashable, Verdict] = {}
+        self.unsplittable: set[str] = set()  # the kinds of split that a call has refused
+        self.trials = 0
+        # Told when the model starts to compute so many samples by itself, and (with None) when it has.
+        self.observer: Callable[[int | None], object] = lambda samples: None
+
+    def remember(self, key: Hashable, verdict: Verdict) -> None:
+        if len(self.verdicts) >= _MAX_VERDICTS:
+            del self.verdicts[next(iter(self.verdicts))]
+        self.verdicts[key] = verdict
+
+    def forget(self) -> None:
+        self.verdicts.clear()
+
+
+@dataclass(frozen=True)
+class Ranks:
+    """All that a splitter is built from."""
+
+    placement: Placement
+    tensor_index: TensorIndex
+    primary: Executor
+    replicas: list[Replica]
+    options: Options
+    checks: SplitChecks
+    services: Services
+
+
 class Splitter:
     """``scatter`` is the root's last pre-hook and ``gather`` its first post-hook. The model computes one share.
 
@@ -57,24 +89,31 @@ class Splitter:
     undone and runs whole.
     """
 
-    def __init__(
-        self, split: Split, primary: Executor, replicas: list[Replica], tensor_index: TensorIndex, context: Context
-    ) -> None:
-        self.split, self.primary, self.replicas, self.context = split, primary, replicas, context
-        self.model, self.device = primary.root.module, primary.root.device
-        self.devices = [self.device, *(replica.device for replica in replicas)]
-        self.rows = context.options.rows or BatchSpec(split.per_row)
+    splits: str  # what it deals out, as the report names it
+
+    def __init__(self, ranks: Ranks) -> None:
+        assert ranks.placement.split is not None
+        self.split, self.primary, self.replicas = ranks.placement.split, ranks.primary, ranks.replicas
+        self.model, self.device = self.primary.root.module, self.primary.root.device
+        self.devices = [self.device, *(replica.device for replica in self.replicas)]
+        self.batch_spec = ranks.options.batch_spec or BatchSpec(self.split.per_row)
         self.dealt: Counter[torch.device] = Counter()  # rows or tokens, in the last call
         self.busy: dict[torch.device, tuple[StreamEvent, StreamEvent]] = {}
-        # Told when the model starts to compute some samples by itself, and (with None) when it has.
-        self.observer: Callable[[int | None], object] = lambda samples: None
+        self._checks, self._events, self._transfers = ranks.checks, ranks.services.events, ranks.services.transfers
+        tensor_index = ranks.tensor_index
         self._dtypes = {weight.value.dtype for weight in tensor_index.weights if isinstance(weight.value, torch.Tensor)}
         self._streamed = {path for path, slot in tensor_index.slots_by_route().items() if slot.streams}
         self._state: ModelState | None = None
         self._tool: str | None = None  # what in that state keeps the model from being split
         self._late_hooks = 0  # how many calls in a row have had a pre-hook that runs after ``scatter``
         self._started: StreamEvent | None = None
-        primary.on_shared_write = self._on_shared_write
+        self.primary.weights.on_shared_write = self._on_shared_write
+
+    def shares(self) -> dict[str, int]:
+        return {str(device): count for device, count in self.dealt.items()}
+
+    def busy_seconds(self) -> dict[str, float]:
+        return {str(device): end.seconds_since(start) for device, (start, end) in self.busy.items()}
 
     def scatter(self, arguments: Arguments, positional: int) -> Arguments:
         raise NotImplementedError
@@ -105,8 +144,9 @@ class Splitter:
                 replica.forget_source()
 
     def close(self) -> None:
-        self.abandon()
         self._state = None
+        for replica in self.replicas:
+            replica.close()
 
     def _model_state(self) -> ModelState:
         if self._state is None or not self._state.is_current():
@@ -116,7 +156,7 @@ class Splitter:
         return self._state
 
     def _tool_in(self, module: torch.nn.Module) -> str | None:
-        if name := traits.step_cache(module):
+        if name := foreign_hooks.step_cache(module):
             return (
                 f"the step cache {name} keeps activations of the whole call. Call disable_cache(), or use a pipeline "
                 "or offload"
@@ -133,14 +173,14 @@ class Splitter:
         self._late_hooks = 0 if make_innermost(self.model) else self._late_hooks + 1
         if self._late_hooks == 1:
             self.dealt, self.busy = Counter(), {}
-            self.context.events.emit("split_deferred", once=True)
+            self._events.emit("split_deferred", once=True)
         return self._late_hooks == 1
 
     def _obstacle(self, arguments: Arguments) -> str | None:
         """Why this call must not be split, as far as that is known without a trial."""
         if self._late_hooks:
             return "a pre-hook is added to the model before every call. Register it once"
-        if obstacle := self.rows.obstacle(arguments):
+        if obstacle := self.batch_spec.obstacle(arguments):
             return obstacle
         self._model_state()
         return self._tool
@@ -149,45 +189,32 @@ class Splitter:
         """What a verdict depends on, besides the arguments."""
         return self._model_state().signature.now(), ambient_signature(self.devices)
 
-    def _remember(self, key: Hashable, verdict: Verdict) -> None:
-        verdicts = self.context.verdicts
-        if len(verdicts) >= _MAX_VERDICTS:
-            del verdicts[next(iter(verdicts))]
-        verdicts[key] = verdict
-
     def _tolerance(self, arguments: Arguments) -> float:
-        cast = {traits.compute_dtype(module) for module in self._model_state().modules.values()}
+        cast = {foreign_hooks.compute_dtype(module) for module in self._model_state().modules.values()}
         dtypes = {*self._dtypes, *filter(None, cast), *(tensor.dtype for tensor in trees.tensors(arguments))}
         return compare.tolerance(dtypes, self.devices)
 
     def _new_trial(self) -> Trial:
-        self.context.trials += 1
-        return Trial(self._model_state(), [*self.primary.computing, *self.devices[1:]], self.context.transfers)
+        self._checks.trials += 1
+        return Trial(self._model_state(), [*self.primary.computing, *self.devices[1:]], self._transfers)
 
     def _trial_on_model(self, arguments: Arguments, positional: int) -> Outcome:
         def call() -> Any:
             with trial.guard():
                 return self._call_again(copies, positional)
 
-        trial, copies = self._new_trial(), copied(arguments, self.context.transfers)
+        trial, copies = self._new_trial(), copied(arguments, self._transfers)
         return trial.run(self._model_state(), self.device, copies, call)
 
     def _baseline(self, arguments: Arguments, cuts: Cuts) -> Baseline:
         given = State(dict(arguments))
         rows = {path for path in given.tensors if is_below(path, cuts)}
-        return Baseline(
-            self._model_state(), given, rows, [*self.primary.computing, *self.devices[1:]], self.context.transfers
-        )
+        return Baseline(self._model_state(), given, rows, [*self.primary.computing, *self.devices[1:]], self._transfers)
 
     def _call_again(self, arguments: Arguments, positional: int) -> Any:
         """Run the model's forward once more inside the present call."""
-        args, kwargs = as_call(arguments, positional)
         self.primary.keep_on_cpu(arguments)
-        try:
-            with self.primary.aligning(True):
-                return self.model.forward(*args, **kwargs)
-        finally:
-            self.primary.start_over()
+        return self.primary.run_forward_again(*as_call(arguments, positional))
 
     def _divergence(self, baseline: Baseline, working: Sequence[tuple[Replica, State]], cuts: Cuts) -> str | None:
         """What the ranks did differently besides their results. The state is that of each replica's arguments."""
@@ -201,7 +228,7 @@ class Splitter:
                     return f"the model sets {display(path)} from its share of the call"
             edited = {path for path in baseline.arguments.edited() | given.edited() if not is_below(path, cuts)}
             for path in edited | baseline.arguments.assigned() | given.assigned():
-                if is_below(path, self.rows.notes):
+                if is_below(path, self.batch_spec.notes):
                     continue
                 if is_below(path[:-1], cuts) or compare.difference(
                     baseline.arguments.at(path), given.at(path), allowed

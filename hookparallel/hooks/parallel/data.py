@@ -16,9 +16,10 @@ from ...errors import HookParallelError, quoted
 from ...utils import trees
 from ...utils.arguments import Arguments, accepts
 from ...utils.shares import apportion, ranges
+from ...utils.torch_compat import graph_position
 from ...utils.trees import is_below
-from ..backward import graph_position, refuse_backward
-from .base import SHARED_WRITE, Splitter, Verdict, raise_first
+from ..backward import refuse_backward
+from .base import SHARED_WRITE, Ranks, Splitter, Verdict, raise_first
 from .data_check import BatchCheck
 from .joining import Joiner, Unjoinable
 from .verify import compare
@@ -62,8 +63,12 @@ class _InFlightSplit:
 
 
 class DataParallel(Splitter):
-    def __init__(self, *args: Any) -> None:
-        super().__init__(*args)
+    """Each rank computes some rows of the batch, and their results are joined."""
+
+    splits = "rows"
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__(ranks)
         self._speeds = list(self.split.shares)
         self._caps: dict[object, list[int]] = {}  # the most rows that each device can take, by call signature
         self._flight: _InFlightSplit | None = None
@@ -73,9 +78,9 @@ class DataParallel(Splitter):
                 raise HookParallelError(f"per_row names {quoted(name)}, which the model's forward lacks. Correct it.")
 
     def scatter(self, arguments: Arguments, positional: int) -> Arguments:
-        batch, shapes = self.rows.batch(arguments), signature(arguments)
+        batch, shapes = self.batch_spec.batch(arguments), signature(arguments)
         if self._waits_for_hooks():
-            self.observer(batch)
+            self._checks.observer(batch)
             return arguments
         self._adapt()
         counts = apportion(batch, self._speeds, most=self._caps.get(shapes, ())) if batch else [0]
@@ -88,7 +93,7 @@ class DataParallel(Splitter):
             alone = f"{self.device} ends soonest alone, by the shares. Use a larger batch or other shares"
             return self._run_whole(arguments, batch, alone)
         key = "batch", shapes, tuple(counts), self._circumstances()
-        verdict = self.context.verdicts.get(key) or self._check(key, arguments, positional, counts)
+        verdict = self._checks.verdicts.get(key) or self._check(key, arguments, positional, counts)
         if verdict.obstacle:
             return self._run_whole(arguments, batch, verdict.obstacle)
         cut = self._cut_tensors(arguments, verdict)
@@ -97,8 +102,8 @@ class DataParallel(Splitter):
 
     def _run_whole(self, arguments: Arguments, batch: int, reason: str) -> Arguments:
         self.dealt, self.busy = Counter({self.device: batch}), {}
-        self.context.events.emit("batch_not_split", once=reason.partition(" (")[0], reason=reason)
-        self.observer(batch)
+        self._events.emit("batch_not_split", once=reason.partition(" (")[0], reason=reason)
+        self._checks.observer(batch)
         return arguments
 
     @staticmethod
@@ -113,20 +118,20 @@ class DataParallel(Splitter):
             self._measured = flight.shapes, flight.counts, floors
         flight.shares = [_Share(*pair) for pair in zip(self.replicas, spans[1:]) if pair[1].stop > pair[1].start]
         received = [self._hand_over(flight, share) for share in flight.shares]
-        own = self.rows.shard(flight.arguments, cuts, spans[0], flight.batch, flight.swaps)
+        own = self.batch_spec.shard(flight.arguments, cuts, spans[0], flight.batch, flight.swaps)
         self.primary.keep_on_cpu(own)
         flight.baseline = self._baseline(own, cuts)
         for share, arguments in zip(flight.shares, received):
             if arguments is not None:
                 share.replica.start(arguments, flight.positional)
         self._clock_in()
-        self.observer(flight.counts[0])
+        self._checks.observer(flight.counts[0])
         return own
 
     def _hand_over(self, flight: _InFlightSplit, share: _Share) -> Arguments | None:
-        shard = self.rows.shard(flight.arguments, flight.verdict.cuts, share.rows, flight.batch)
+        shard = self.batch_spec.shard(flight.arguments, flight.verdict.cuts, share.rows, flight.batch)
         try:
-            share.replica.follow(self._model_state())
+            share.replica.follow(self._model_state(), self.primary.watches)
             received, copies = share.replica.receive(shard)
         except torch.OutOfMemoryError:
             return None
@@ -137,22 +142,22 @@ class DataParallel(Splitter):
         return received
 
     def _check(self, key: Hashable, arguments: Arguments, positional: int, counts: list[int]) -> Verdict:
-        if self.rows.declared:
-            cuts = next(self.rows.candidates(arguments, sum(counts)))
+        if self.batch_spec.declared:
+            cuts = next(self.batch_spec.candidates(arguments, sum(counts)))
             if all(is_below(path, cuts) for path in State(arguments).generators):
                 return Verdict(cuts)
             return Verdict(
                 obstacle="the cards would draw from one generator at once. Pass a list with one for each row"
             )
-        check = BatchCheck(self.rows, self._model_state(), functools.partial(self._trial, positional, counts))
-        verdict = check.run(copied(arguments, self.context.transfers), counts, self._tolerance(arguments))
+        check = BatchCheck(self.batch_spec, self._model_state(), functools.partial(self._trial, positional, counts))
+        verdict = check.run(copied(arguments, self._transfers), counts, self._tolerance(arguments))
         if verdict.conclusive:
-            self._remember(key, verdict)
+            self._checks.remember(key, verdict)
         if verdict.obstacle:
-            self.context.unsplittable.add("batch")
+            self._checks.unsplittable.add("batch")
         else:
             cut = ", ".join(map(trees.dotted, verdict.cuts))
-            self.context.events.emit("split_checked", once=key, what=f"a batch of {sum(counts)}", arguments=cut)
+            self._events.emit("split_checked", once=key, what=f"a batch of {sum(counts)}", arguments=cut)
         return verdict
 
     def _trial(self, positional: int, counts: list[int], rank: int, arguments: Arguments) -> Outcome:
@@ -181,7 +186,7 @@ class DataParallel(Splitter):
             return output
 
         trial = self._new_trial()
-        replica.follow(self._model_state())
+        replica.follow(self._model_state(), self.primary.watches)
         received, _ = replica.receive(arguments)
         with replica.on_stream():
             return trial.run(replica.state, replica.device, received, call)
@@ -198,7 +203,7 @@ class DataParallel(Splitter):
         flight = self._flight
         if flight is None:
             return output
-        self.observer(None)
+        self._checks.observer(None)
         if error:
             self.abandon()
             if isinstance(error, torch.OutOfMemoryError):
@@ -227,12 +232,12 @@ class DataParallel(Splitter):
             if share.given and not error
         ]
         assert flight.baseline is not None
-        if not self.rows.declared and (problem := self._divergence(flight.baseline, done, flight.verdict.cuts)):
+        if not self.batch_spec.declared and (problem := self._divergence(flight.baseline, done, flight.verdict.cuts)):
             return self._run_again_whole(flight, problem)
         try:
             return self._join(flight, output, results)
         except Unjoinable as error:
-            if self.rows.declared:
+            if self.batch_spec.declared:
                 raise
             problem = str(error).rstrip(".")
         return self._run_again_whole(flight, problem)
@@ -256,16 +261,16 @@ class DataParallel(Splitter):
         joined = Joiner(counts, flight.verdict.layout, compare.between(self.devices)).join(outputs)
         for replica, copy, original in edits:
             with replica.on_stream():
-                self.context.transfers.overwrite(copy, original)
-        if not self.rows.declared:  # the check has shown that nothing is stored in such an argument
+                self._transfers.overwrite(copy, original)
+        if not self.batch_spec.declared:  # the check has shown that nothing is stored in such an argument
             for path, node in returned:
                 joined = trees.put_at(joined, path, node) if path else node
         return joined
 
     def _run_again_whole(self, flight: _InFlightSplit, reason: str) -> Any:
         """See Note [Trusting a split]."""
-        self._remember(flight.key, Verdict(obstacle=reason))
-        self.context.unsplittable.add("batch")
+        self._checks.remember(flight.key, Verdict(obstacle=reason))
+        self._checks.unsplittable.add("batch")
         self._measured = None
         self._undo(None if flight.verdict.edits_rows else flight.baseline, reason)
         trees.unswap(flight.swaps)
@@ -276,12 +281,12 @@ class DataParallel(Splitter):
         self._lighten(flight, self.devices.index(replica.device))
         self._measured = None
         count = rows.stop - rows.start
-        self.context.events.emit("rows_redone", device=str(replica.device), rows=count, target=str(self.device))
+        self._events.emit("rows_redone", device=str(replica.device), rows=count, target=str(self.device))
         self.dealt[self.device] += count
         parts = []
         for start in range(rows.start, rows.stop, flight.counts[0]):
             some = slice(start, min(start + flight.counts[0], rows.stop))
-            shard = self.rows.shard(flight.pristine, flight.verdict.cuts, some, flight.batch)
+            shard = self.batch_spec.shard(flight.pristine, flight.verdict.cuts, some, flight.batch)
             own = self._cut_tensors(shard, flight.verdict)
             shard = trees.map_tensors(shard, lambda t, own=own: t if id(t) in own else t.clone())  # type: ignore[misc]
             # The rows start from the state that the call began with, and the model ends in the one that it has now.
@@ -298,7 +303,7 @@ class DataParallel(Splitter):
         caps = self._caps.setdefault(flight.shapes, [flight.batch] * len(self.devices))
         caps[rank] = flight.counts[rank] * 2 // 3
         rows = str(apportion(flight.batch, self._speeds, most=caps))
-        self.context.events.emit("shares_changed", rows=rows, reason=f"{self.devices[rank]} ran out of memory")
+        self._events.emit("shares_changed", rows=rows, reason=f"{self.devices[rank]} ran out of memory")
 
     def _adapt(self) -> None:
         """Follow the speed and the memory per row that the last call showed."""
@@ -319,7 +324,7 @@ class DataParallel(Splitter):
                 fitting = int(0.9 * backend.memory(self.devices[rank])[0] * counts[rank] / taken)
                 caps[rank] = min(caps[rank], max(counts[rank], fitting))
         if (dealt := apportion(sum(counts), self._speeds, most=caps)) != counts:
-            self.context.events.emit("shares_changed", rows=str(dealt), reason="of measured speed and free memory")
+            self._events.emit("shares_changed", rows=str(dealt), reason="of measured speed and free memory")
 
     def abandon(self) -> None:
         super().abandon()

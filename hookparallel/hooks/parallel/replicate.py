@@ -12,8 +12,8 @@ from torch import nn
 
 from ...model import formats
 from ...model.index import MODULE_FIELDS
-from ...utils import trees
-from ..base import Hook
+from ...utils import torch_compat, trees
+from ..registration import Hook
 from .verify.state import HOOK_FLAGS, HOOK_TABLES
 
 
@@ -25,7 +25,7 @@ def can_reflect(forward: Any) -> bool:
 
 
 def _is_compiled(node: Any) -> bool:
-    return isinstance(node, types.FunctionType) and hasattr(node, "_torchdynamo_orig_callable")
+    return isinstance(node, types.FunctionType) and torch_compat.original_of(node) is not None
 
 
 class ReplicaTree:
@@ -115,7 +115,9 @@ class ReplicaTree:
             return reflected
         if _is_compiled(node):
             if node not in self._compiled:
-                self._compiled[node] = self._compile_again(node)
+                # Compiled code is bound to the module that it was made for.
+                original = self._reflect_code(torch_compat.original_of(node))
+                self._compiled[node] = torch_compat.compile_like(node, original)
             return self._compiled[node]
         if isinstance(node, types.FunctionType) and isinstance(inner := getattr(node, "__wrapped__", None), nn.Module):
             return self._counterpart(inner).__call__
@@ -132,12 +134,3 @@ class ReplicaTree:
         twin = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
         twin.__kwdefaults__ = function.__kwdefaults__
         return twin
-
-    def _compile_again(self, compiled: Any) -> Any:
-        """Compiled code is bound to the module that it was made for, so the twin's is made with the same settings."""
-        from torch._dynamo.eval_frame import _TorchDynamoContext
-
-        original = self._reflect_code(compiled._torchdynamo_orig_callable)
-        cells = (cell.cell_contents for cell in compiled.__closure__ or ())
-        compiler = next((found for found in cells if isinstance(found, _TorchDynamoContext)), None)
-        return compiler(original) if compiler else original

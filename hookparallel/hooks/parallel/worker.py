@@ -6,7 +6,7 @@ import contextlib
 import contextvars
 import itertools
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 from typing import Any
 
@@ -19,10 +19,9 @@ from ...errors import HookParallelError, summary
 from ...model import formats
 from ...model.index import TensorIndex
 from ...utils import trees
-from ...utils.arguments import Arguments, as_call
-from ..base import Hooks
-from ..context import Context
+from ...utils.arguments import Arguments, as_call, by_name
 from ..executor import Executor
+from ..registration import Hooks, Services
 from .replicate import ReplicaTree
 from .verify.state import ModelState, plain_tensors
 from .verify.trial import copy_of
@@ -39,45 +38,39 @@ class SharedWrite(Stopped):
 
 
 class Replica:
+    """A second module tree over copies of the weights on another card. ``follow`` makes it what the model is now."""
+
     state: ModelState  # of its own module tree, as ``follow`` left it
 
     def __init__(
         self,
+        rank: int,
         tensor_index: TensorIndex,
-        build: Callable[[dict[str, nn.Module]], Executor],
+        build: Callable[[int, Mapping[str, nn.Module]], Executor],
         primary: torch.device,
-        context: Context,
+        services: Services,
     ) -> None:
-        self._primary, self._context = primary, context
+        self._primary, self._transfers = primary, services.transfers
         self.tree = ReplicaTree(tensor_index.modules[""])
         self.modules = {path: self.tree.of[module] for path, module in tensor_index.modules.items()}
-        self.executor = build(self.modules)
-        self.executor.is_live = lambda: True  # its thread always cleans up after itself
-        self.executor.on_shared_write = _refuse_shared_write
-        self.device = self.executor.root.device
+        self.executor = build(rank, self.modules)
+        self.device, self._weights = self.executor.root.device, self.executor.weights
+        self._weights.on_shared_write = _refuse_shared_write
         self.busy: tuple[StreamEvent, StreamEvent] | None = None  # in its last call
-        self._hooks = Hooks(context)
-        for site in self.executor.sites.values():
-            self._hooks.around(site.module, site.path, self._enter, self._leave)
+        self._hooks = Hooks(services.owner)
+        for hooked in self.executor.hooked.values():
+            self._hooks.around(hooked.module, hooked.path, self._enter, self._leave)
         self._stream = backend.side_stream(self.device, "replica")
         self._caller_stream = backend.current_stream(self.device)
         self._worker = backend.worker(self.device, f"worker on {self.device}")
         self._job: Future[None] | None = None
         self._handed: list[Any] = []  # arguments, then the output: the pool would hold them a moment past the call
-        self._stopping = self._cramped = False
+        self._stopping = False
+        self._cramped = False  # inside ``making_room``
+        self._watches = False
         self._slots = tensor_index.slots_by_route()
         self._source: ModelState | None = None  # the model's state that the twins were made from
-        self._extras: list[
-            tuple[Tensor, Tensor]
-        ] = []  # tensors that the model got since it was placed, and their copies
-        self._updated = [
-            key
-            for group in self.executor.copied
-            for key in group.keys
-            if not all(slot.streams for weight in key[0].weights for slot in weight.slots)
-        ]
-        self._watches = context.watches
-        self._bind_copies(True)
+        self._extras: list[tuple[Tensor, Tensor]] = []  # tensors that the model got since it was placed, and copies
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._stopping:
@@ -87,28 +80,12 @@ class Replica:
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         return self.executor.leave(module, output)
 
-    def _bind_copies(self, on: bool) -> None:
-        if on and self.executor.copies_bound:
-            return
-        self.executor.copies_bound = False
-        for group in self.executor.copied:
-            group.release()
-        if on:
-            for group in self.executor.copied:
-                group.lasting = True
-                group.prepare()
-                group.bind()
-            self.executor.copies_bound = True
-
     @contextlib.contextmanager
     def making_room(self) -> Iterator[None]:
         """Hold one block's weights at a time, to run a batch larger than this card was planned for."""
         backend.synchronize(self.device)  # the worker's stream may still be reading the copies that are freed here
         self.forget_source()
-        self._bind_copies(False)
-        for group in self.executor.copied:
-            group.lasting = False
-            group.forget()
+        self._weights.unbind_copies(free=True)
         self._cramped = True
         try:
             yield
@@ -120,25 +97,22 @@ class Replica:
     def forget_source(self) -> None:
         self._source, self._extras = None, []
 
-    def follow(self, model: ModelState) -> None:
+    def follow(self, model: ModelState, watches: bool) -> None:
         """Become what the model is now. Nothing of the replica's own earlier calls is kept, so it cannot drift."""
-        StreamEvent(self._stream).make_wait(
-            backend.current_stream(self.device)
-        )  # its last result may still be read there
-        unchanged = self._source is model and self._watches == self._context.watches and self.state.is_current()
-        if unchanged and not any(group.was_edited for group in self.executor.copied):
+        # Its last result may still be read on its own stream.
+        StreamEvent(self._stream).make_wait(backend.current_stream(self.device))
+        unchanged = self._source is model and self._watches == watches and self.state.is_current()
+        if unchanged and not self._weights.copies_were_edited:
             for source, copy in self._extras:
-                self._context.transfers.overwrite(source, copy)
+                self._transfers.overwrite(source, copy)
         else:
-            self._rebuild(model)
-        # Buffers and attributes are small, and are updated in ways that no version shows, so they are always copied.
-        self.executor.copies.freshen([key for key in self._updated if key in self.executor.copies.memory], force=True)
-        self.executor.copies.freshen()
+            self._rebuild(model, watches)
+        self._weights.refresh_copies()
         self.state.mark()
 
-    def _rebuild(self, model: ModelState) -> None:
+    def _rebuild(self, model: ModelState, watches: bool) -> None:
         self.forget_source()
-        self._bind_copies(False)
+        self._weights.unbind_copies(free=self._cramped)
         self.tree.follow()
         root, streamed = self.modules[""], model.streamed
         extras = {
@@ -152,16 +126,14 @@ class Replica:
                 made[id(value)] = self._own_copy(value)
                 self._extras += zip(plain_tensors(value), plain_tensors(made[id(value)]))
             trees.put_at(vars(self.tree.of[model.modules[path[0]]]), path[1:], made[id(value)])
-        self._bind_copies(not self._cramped)
-        self.state, self._watches, self._source = ModelState(root, streamed), self._context.watches, model
+        if not self._cramped:
+            self._weights.bind_copies(watches)
+        self.state, self._watches, self._source = ModelState(root, streamed), watches, model
 
     def _own_copy(self, value: Any) -> Any:
         in_ram = formats.inner_tensors(value)[0].is_cpu and self._primary != backend.CPU
-        return copy_of(
-            value,
-            backend.CPU if in_ram and not isinstance(value, nn.Parameter) else self.device,
-            self._context.transfers,
-        )
+        stays_in_ram = in_ram and not isinstance(value, nn.Parameter)
+        return copy_of(value, backend.CPU if stays_in_ram else self.device, self._transfers)
 
     def receive(self, arguments: Arguments) -> tuple[Arguments, dict[int, Tensor]]:
         """Copies of the arguments here, and each tensor's copy by the id of the original.
@@ -177,7 +149,7 @@ class Replica:
                 return node.copy() if trees.is_flat_container(node) else node
             if id(node) not in made:
                 target = self.device if node.device == self._primary else node.device
-                made[id(node)] = copy_of(node, target, self._context.transfers)
+                made[id(node)] = copy_of(node, target, self._transfers)
             return made[id(node)]
 
         with self.on_stream():
@@ -197,7 +169,8 @@ class Replica:
         with within(), modes(), self.on_stream():
             started = StreamEvent(self._stream, timed=True)
             try:
-                self.executor.begin(root, args, kwargs)
+                # Its thread always cleans up after itself, so its call counts as running until then.
+                self.executor.begin(root, by_name(root, args, kwargs), lambda: True, self._watches)
                 self._handed.append(root(*args, **kwargs))
                 completed = True
             finally:
@@ -228,7 +201,7 @@ class Replica:
         self.forget_source()
 
     def send(self, output: Any) -> Any:
-        move = self._context.transfers.move
+        move = self._transfers.move
         with self.on_stream():
             return trees.map_tensors(output, lambda t: move(t, self._primary) if t.device == self.device else t)
 
@@ -237,10 +210,9 @@ class Replica:
         self.finish()
         self._worker.shutdown()
         self._hooks.remove()
-        self._bind_copies(False)
         self.executor.close()
         self.forget_source()
-        self._updated, self._slots = [], {}
+        self._slots = {}
         vars(self).pop("state", None)
         for twin in self.tree.of.values():
             vars(twin).clear()

@@ -15,11 +15,8 @@ from ..model_spec import ModelSpec
 from ..values import CPU
 
 DEFAULT_TOKENS = 4096  # a one-megapixel image
-
 _EXCHANGE_LATENCY = 5e-5  # seconds; assumed, not measured
-
 _CUTS = 64  # places at which a pipeline may be cut
-
 _SEARCHED_CARDS = 5  # among this many of the fastest, every combination is tried
 
 

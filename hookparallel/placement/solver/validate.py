@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 
 from ...errors import DoesNotFit
 from ...utils.fqn import display_name
@@ -17,7 +17,6 @@ from ..values import CPU, DISK
 from .fit import fit
 
 LOW_HEADROOM = 0.03  # of a card's memory
-
 _FEATURES = {  # the compute capability that brought it, its name, the remedy
     "fp8": ((8, 9), "fp8 matrix units", "Place it on a newer card, or pass widen_fp8=True if its fp8 has no scales."),
     "fp4": ((10, 0), "fp4 matrix units", "Place it on a newer card, or load it with dequantizing kernels."),
@@ -28,7 +27,9 @@ _FEATURES = {  # the compute capability that brought it, its name, the remedy
 FP8_SINCE, FLASH_SINCE = _FEATURES["fp8"][0], _FEATURES["attention"][0]
 
 
-def check_memory(layout: Layout, machine: Machine, lenient: bool) -> Iterator[Diagnostic]:
+def check_memory(
+    layout: Layout, machine: Machine, lenient: bool, held_by_others: Callable[[], Mapping[str, int]]
+) -> Iterator[Diagnostic]:
     for name, nbytes in layout.footprint.items():
         device = machine[name]
         if nbytes > device.free:
@@ -36,6 +37,8 @@ def check_memory(layout: Layout, machine: Machine, lenient: bool) -> Iterator[Di
                 f"plan puts {readable(nbytes)} on {name}, which has {readable(device.free)} free of "
                 f"{readable(device.memory)}. Give it a smaller share or budget, and the rest to another device"
             )
+            if held := held_by_others().get(name):
+                problem += f", or uninstall other placed models, which hold {readable(held)} there"
             if not lenient:
                 raise DoesNotFit(f"The {problem}.")
             yield Diagnostic(
@@ -66,15 +69,15 @@ def check_features(
                     yield Diagnostic("card_lacks_feature", fields)
 
 
-def within_budgets(spec: ModelSpec, placement: Placement, staged: Collection[tuple[str, str]]) -> Placement:
+def within_budgets(
+    spec: ModelSpec, placement: Placement, unstaged: Layout, staged: Collection[tuple[str, str]]
+) -> tuple[Placement, Layout]:
     """The placement, fitted again if it has outgrown its budgets, as when a LoRA adds layers or a link is staged."""
-    if not placement.budgets:
-        return placement
-    layout, budgets = Layout(spec, placement, staged), dict(placement.budgets)
+    layout, budgets = Layout(spec, placement, staged) if staged else unstaged, dict(placement.budgets)
     if all(layout.footprint[name] <= budget for name, budget in budgets.items()):
-        return placement
+        return placement, layout
     if staged and budgets.get(CPU):
-        staging = layout.staging - Layout(spec, placement).staging
+        staging = layout.staging - unstaged.staging
         if staging > budgets[CPU]:
             raise DoesNotFit(
                 f"Copies from the donor go through {readable(staging)} of buffers in RAM, but the budget of cpu is "
@@ -83,6 +86,7 @@ def within_budgets(spec: ModelSpec, placement: Placement, staged: Collection[tup
         budgets[CPU] -= staging
     ranks = [{row.module: row.compute for row in rows} for rows in placement._tables]
     refitted = fit(spec, ranks, budgets, placement.split)
-    return dataclasses.replace(
+    refitted = dataclasses.replace(
         refitted, budgets=placement.budgets, prediction=placement.prediction, group=placement.group
     )
+    return refitted, Layout(spec, refitted, staged)

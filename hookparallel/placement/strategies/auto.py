@@ -19,15 +19,12 @@ from ..rows import Prediction, Split
 from ..solver.cost_model import DEFAULT_TOKENS, Candidate, Costs, Workload
 from ..solver.fit import fit
 from ..values import ALL, CPU, DISK
-from .base import Budgets, Strategy
+from .base import Budgets, Host, Strategy
 from .replicate import row_names
 
 _ACTIVATIONS_PER_TOKEN = 24  # hidden states alive at once in a transformer block, until they have been measured
-
 _SAFETY = 1.2
-
 _FRAGMENTATION = 0.02  # of a card's memory
-
 _HEADROOMS = (0.95, 0.9, 0.8, 0.65, 0.5, 0.3)  # the parts of a card to try keeping free
 
 
@@ -38,7 +35,7 @@ class Auto(Strategy):
     The first call is measured, and the plan corrected. ``per_row`` is as for ``Replicate``.
     """
 
-    needs_speeds = True
+    needs_speeds = may_fall_back = True
 
     def __init__(
         self,
@@ -62,9 +59,13 @@ class Auto(Strategy):
         changed.workload = workload
         return changed
 
-    def resolve(self, cards: list[str]) -> Auto:
+    def resolve(self, host: Host) -> Auto:
         bound = copy.copy(self)
-        bound.budgets = self.budgets or dict.fromkeys([*cards, CPU, DISK], ALL)
+        bound.budgets = self.budgets or dict.fromkeys([*host.cards, CPU, DISK], ALL)
+        if self._example is not None:
+            batch, tokens = host.size_of_example(self._example)
+            bound.workload = dataclasses.replace(self.workload, batch=self.batch or batch, tokens=self.tokens or tokens)
+            bound._example = None
         return bound
 
     def device_names(self) -> list[str]:

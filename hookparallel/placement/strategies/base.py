@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
 
 from .. import values
 from ..machine import Machine
@@ -18,17 +18,28 @@ Budgets = Mapping[Any, int | float | str]
 Shares = Mapping[Any, float]
 
 
-class Strategy:
-    """Something that becomes a placement, given a model and a machine."""
+class Host(NamedTuple):
+    """What a strategy's defaults depend on. Planning imports no torch, so it is handed these."""
 
-    needs_speeds = False
+    cards: list[str]
+    current_card: Callable[[], str]
+    size_of_example: Callable[[Any], tuple[int, int]]  # the batch and the tokens of a call's arguments
+
+
+class Strategy:
+    """Something that becomes a placement, given a model and a machine. To add one, subclass this in a new file."""
+
+    per_row: tuple[str, ...] | None = None  # the arguments that the user says have one row for each sample
+    needs_speeds = False  # the machine is measured first
+    may_fall_back = False  # a split that the model refuses is a warning, and another plan is made
     shown_if_overfull = False  # a mere plan that overfills a device is returned with a warning
 
-    def resolve(self, cards: list[str]) -> Strategy:
-        """The request with its defaults filled in from the names of the machine's cards."""
+    def resolve(self, host: Host) -> Strategy:
+        """The strategy with its defaults filled in."""
         return self
 
     def device_names(self) -> list[str]:
+        """The devices that a plan may use. No others are touched."""
         raise NotImplementedError
 
     def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:

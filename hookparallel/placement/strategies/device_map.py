@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from ...errors import HookParallelError, quoted
 from ..values import CPU, DISK, device_name
-from .base import Strategy
+from .base import Host, Strategy
 from .rules import Rules
 
 
@@ -23,13 +23,14 @@ def from_device_map(device_map: Mapping[str, object], main_device: object = None
 class _DeviceMap(Strategy):
     def __init__(self, device_map: dict[str, object], main_device: object) -> None:
         self._map, self._main = device_map, main_device
-        self.resolve(["gpu:0"])  # finds mistakes now
+        self._rules("cuda")  # finds mistakes now
 
-    def resolve(self, cards: list[str]) -> Strategy:
+    def resolve(self, host: Host) -> Strategy:
+        return self._rules(host.cards[0].partition(":")[0] if host.cards else "cuda")
+
+    def _rules(self, card_type: str) -> Rules:
         def name(value: object) -> str:
-            if type(value) is not int:
-                return device_name(value, storage=True)
-            return device_name(f"{cards[0].partition(':')[0] if cards else 'cuda'}:{value}")
+            return device_name(f"{card_type}:{value}" if type(value) is int else value, storage=True)
 
         names = {path: name(value) for path, value in self._map.items()}
         first = next((device for device in names.values() if device not in (CPU, DISK)), CPU)

@@ -15,16 +15,12 @@ from ..rows import Diagnostic
 from ..solver.fit import inherit, loads_of, table_of
 from ..solver.slicing import Slicer, take
 from ..values import CPU, DISK, device_name
-from .base import Strategy
+from .base import Host, Strategy
 
 MAX_LENGTH = 4096
-
 _GIB = 1 << 30
-
 _NUMBER = r"[0-9]{1,15}(?:\.[0-9]{0,30})?|\.[0-9]{1,30}"
-
 _VALUE = re.compile(rf"({_NUMBER})\s*(%|b|bytes?|([kmgt])(?:i?b|igs?|egs?|(?:ilo|ega|iga|era)bytes?)?)?")
-
 _FORM = "Write entries like 'cuda:0,4gb;cpu,*', 'cuda:0,25%;cpu,75%' or '#cuda:0;4.0;cpu'."
 
 
@@ -120,8 +116,8 @@ class Allocation(Strategy):
             if len(amounts) == 1 and amounts[0].amount != 100:
                 raise self._refuse(amounts[0].text, "one percentage alone leaves the rest open; add 'cpu,*'")
 
-    def resolve(self, cards: list[str]) -> Allocation:
-        return Allocation(self.text, cards[0] if cards else None)
+    def resolve(self, host: Host) -> Allocation:
+        return Allocation(self.text, host.cards[0] if host.cards else None)
 
     def device_names(self) -> list[str]:
         return [self._compute, *self._donors, *(entry.device for entry in self._entries)]

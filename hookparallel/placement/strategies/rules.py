@@ -19,9 +19,7 @@ from ..values import CPU, DISK, device_name
 from .base import Strategy
 
 MAX_RULES = 100_000
-
 MAX_PATTERN = 1000
-
 _RANGE = re.compile(r"([0-9]{1,9})\s*-\s*([0-9]{1,9})")
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from typing import Any
 
@@ -12,7 +13,7 @@ from ..model_spec import ModelSpec
 from ..plan import Placement
 from ..rows import Split
 from ..token_plans import TokenPlan
-from .base import Budgets, Strategy, overflow_budgets
+from .base import Budgets, Host, Strategy, overflow_budgets
 from .replicate import rank_shares, replicate
 
 
@@ -44,6 +45,11 @@ class SequenceParallel(Strategy):
             raise HookParallelError(f"The timeout is {quoted(timeout)}. Give seconds, above zero and below a million.")
         self.group, self.plan, self.overlap, self.timeout = group, plan, overlap, timeout
         self.budgets = budgets and values.budgets(budgets)
+
+    def resolve(self, host: Host) -> SequenceParallel:
+        bound = copy.copy(self)
+        bound.shares = self.shares or {host.current_card(): 1.0}
+        return bound
 
     def device_names(self) -> list[str]:
         return [*self.shares, *overflow_budgets(self.budgets, self.shares)]

@@ -10,7 +10,7 @@ from torch import nn
 
 import hookparallel as hp
 from hookparallel.utils import trees
-from hookparallel.utils.shares import deal
+from hookparallel.utils.shares import apportion
 from tests import models
 from tests.models import WIDTH, Block, Toy, place, sample
 from tests.rig import A, B, C, allocated, assert_same, reference, to, vgpu, weight_bytes
@@ -36,13 +36,13 @@ def test_batches_one_to_seven_match(family, shares):
         inputs = to(A, family(batch)[1])
         with torch.inference_mode():
             assert_same(model(**inputs), plain(**inputs), exact=False)
-        assert rows_of(installation) == deal(batch, list(shares.values()))
+        assert rows_of(installation) == apportion(batch, list(shares.values()))
     assert [warning["event"] for warning in installation.report()["warnings"]] == ["batch_not_split"]
 
 
 @given(st.integers(1, 40), st.lists(st.floats(0.1, 10), min_size=1, max_size=4))
 def test_no_move_of_one_row_ends_sooner(count, speeds):
-    rows = deal(count, speeds)
+    rows = apportion(count, speeds)
     assert (sum(rows), rows[0] >= 1) == (count, True)
     slowest = max(range(len(rows)), key=lambda lane: rows[lane] / speeds[lane])
     if (slowest, rows[0]) != (0, 1):

@@ -15,8 +15,9 @@ from torch import Tensor, distributed
 from ....devices import backend
 from ....devices.backend import CPU, StreamEvent
 from ....devices.trace import Span, labelled
+from ....devices.transfer import TransferEngine
 from ....errors import HookParallelError, summary
-from ...context import Context
+from ...registration import Services
 from ..worker import Stopped
 
 Pending = Callable[[], list[Tensor]]  # waits, and returns a tensor from each rank
@@ -32,15 +33,21 @@ class Comm(Protocol):
 class Mailboxes:
     """Ranks that are threads of one process. Each pulls its tensors with plain copies between cards."""
 
-    def __init__(self, devices: Sequence[torch.device], timeout: float, context: Context) -> None:
-        self.devices, self.timeout, self.context = devices, timeout, context
+    def __init__(
+        self,
+        devices: Sequence[torch.device],
+        timeout: float,
+        services: Services,
+        on_stop: Callable[[int], BaseException],
+    ) -> None:
+        """``on_stop`` gives the error that a rank raises when it is stopped."""
+        self.devices, self.timeout, self.services, self._on_stop = devices, timeout, services, on_stop
         self._pairs = list(itertools.permutations(range(len(devices)), 2))
         # A copy between cards is a barrier between their current streams, so each direction has a pair of its own.
         self.streams = {
             (a, b): [backend.side_stream(devices[end], f"{devices[a]} to {devices[b]}") for end in (a, b)]
             for a, b in self._pairs
         }
-        self.on_stop: Callable[[int], BaseException] = lambda peer: Stopped()
         self.in_flight: dict[int, object] = {}
         self.reset()
 
@@ -73,7 +80,7 @@ class Mailboxes:
             ) from None
         if message is Stopped:
             box.put(Stopped)
-            raise self.on_stop(receiver)
+            raise self._on_stop(receiver)
         return message
 
 
@@ -106,7 +113,7 @@ class ThreadComm:
         return wait
 
     def _pull(self, peer: int, target: Tensor, allocated: StreamEvent) -> StreamEvent:
-        mailboxes = self._mailboxes
+        mailboxes, services = self._mailboxes, self._mailboxes.services
         source, written = mailboxes.take("offer", peer, self.rank)
         if source.shape != target.shape:
             raise HookParallelError(
@@ -117,22 +124,20 @@ class ThreadComm:
         with labelled(f"exchange to {target.device}"), backend.using(sending, receiving):
             written.make_wait(sending)
             allocated.make_wait(receiving)
-            start = StreamEvent(receiving, timed=True) if mailboxes.context.tracer.recordings else None
-            mailboxes.context.transfers.copy(source, target, non_blocking=CPU not in (source.device, target.device))
+            start = StreamEvent(receiving, timed=True) if services.tracer.recordings else None
+            services.transfers.copy(source, target, non_blocking=CPU not in (source.device, target.device))
             landed = StreamEvent(receiving, timed=start is not None)
             mailboxes.post("receipt", self.rank, peer, StreamEvent(sending))
         if start:
-            mailboxes.context.tracer.add(
-                Span(f"exchanges with {source.device}", "exchange", target.device, start, landed)
-            )
+            services.tracer.add(Span(f"exchanges with {source.device}", "exchange", target.device, start, landed))
         return landed
 
 
 class ProcessGroupComm:
     """Ranks that are processes, over ``torch.distributed``. Tensors travel as bytes, since gloo lacks fp8."""
 
-    def __init__(self, group: Any, timeout: float, context: Context) -> None:
-        self._group, self._timeout, self._transfers = group, timeout, context.transfers
+    def __init__(self, group: Any, timeout: float, transfers: TransferEngine) -> None:
+        self._group, self._timeout, self._transfers = group, timeout, transfers
         self.rank: int = group.rank()
         self._through_ram = distributed.get_backend(group) == "gloo"
 

@@ -22,9 +22,9 @@ from ....placement.token_plans import TokenBlocks
 from ....utils import trees
 from ....utils.arguments import Arguments, as_call, by_name
 from ....utils.shares import apportion, ranges
-from ...base import Hooks
 from ...executor import Executor
 from ...modes import HookMode
+from ...registration import Hooks, Services
 from .comm import Comm, Pending
 from .ulysses import Kernel, Ulysses
 
@@ -33,8 +33,8 @@ _thread = threading.local()
 
 def exchanging_attention() -> Callable[[Kernel, Tensor, Tensor, Tensor, Tensor | None], Tensor] | None:
     """For a host's attention override: what to call instead of its kernel, if this thread is in a split attention."""
-    sharder = getattr(_thread, "sharder", None)
-    return sharder.attend if sharder and sharder.is_live() else None
+    hooks = getattr(_thread, "hooks", None)
+    return hooks.attend if hooks and hooks.is_live() else None
 
 
 @functools.lru_cache(maxsize=256)
@@ -51,15 +51,17 @@ class _Early:
 
 
 class ContextParallelHooks:
-    def __init__(self, modules: Mapping[str, nn.Module], executor: Executor, split: Split, comm: Comm) -> None:
+    def __init__(
+        self, modules: Mapping[str, nn.Module], executor: Executor, split: Split, comm: Comm, services: Services
+    ) -> None:
         assert split.plan is not None
         self.active = False
         self.is_live = lambda: self.active and executor.is_live()
         self.tokens = 0
         self.split_every_list = False  # in its last call; if not, that call says nothing about the plan
-        self._split, self._comm, self._context = split, comm, executor.context
+        self._split, self._comm, self._events = split, comm, services.events
         self._mode = _Interceptor(self) if split.plan.kernel == "sdpa" else None
-        self._hooks = Hooks(executor.context)
+        self._hooks = Hooks(services.owner)
         self._heads: dict[str, int] = {}
         self._reset()
         for run in split.plan.blocks:
@@ -97,7 +99,7 @@ class ContextParallelHooks:
     def end(self, completed: bool) -> None:
         """On the rank's own thread."""
         unfinished, blocks = self._run, self._sharded_blocks
-        self.active, _thread.sharder = False, None
+        self.active, _thread.hooks = False, None
         if self._mode:
             self._mode.switch(False)
         self._reset()
@@ -106,7 +108,7 @@ class ContextParallelHooks:
         if completed and not blocks and self.split_every_list:
             self.split_every_list = False
             reason = "none of the planned blocks ran through its hooks"
-            self._context.events.emit("tokens_not_split", block="the model", reason=reason)
+            self._events.emit("tokens_not_split", block="the model", reason=reason)
 
     def close(self) -> None:
         self._hooks.remove()
@@ -127,7 +129,7 @@ class ContextParallelHooks:
         lengths, shares = [arguments[name].shape[1] for name in names], self._split.shares
         if min(lengths) < len(shares):
             self.split_every_list = False
-            self._context.events.emit("tokens_not_split", block=run.path, reason="there are fewer of them than cards")
+            self._events.emit("tokens_not_split", block=run.path, reason="there are fewer of them than cards")
             return None
         segments = [_counts(length, shares) for length in lengths]
         self._ulysses = Ulysses(self._comm, shares, segments, self._split.overlap)
@@ -187,14 +189,14 @@ class ContextParallelHooks:
 
     def _enter_attention(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         if self._ulysses:
-            self._intercepted, _thread.sharder = 0, self
+            self._intercepted, _thread.hooks = 0, self
             if self._mode:
                 self._mode.switch(True)
 
     def _leave_attention(self, path: str, module: nn.Module, args: Any, output: Any) -> None:
-        if getattr(_thread, "sharder", None) is not self:
+        if getattr(_thread, "hooks", None) is not self:
             return
-        self._early, self._attended, _thread.sharder = None, True, None
+        self._early, self._attended, _thread.hooks = None, True, None
         if self._mode:
             self._mode.switch(False)
         if output is not None and not self._intercepted:
@@ -217,11 +219,7 @@ class ContextParallelHooks:
     def _send_values(self, project: nn.Module, module: nn.Module, args: Sequence[Tensor], kwargs: Any) -> None:
         """Values need no norm or rotation, so they are projected first, and travel while queries and keys are."""
         ulysses = self._ulysses
-        if (
-            not (ulysses and self._run and args and getattr(_thread, "sharder", None))
-            or self._intercepted
-            or self._early
-        ):
+        if not (ulysses and self._run and args and getattr(_thread, "hooks", None)) or self._intercepted or self._early:
             return
         counts = next((c for c in (ulysses.counts, ulysses.segments[-1]) if c[ulysses.rank] == args[0].shape[1]), None)
         if counts and (heads := self._heads.get(self._run.path)):
@@ -248,9 +246,9 @@ def _never_gathered(run: TokenBlocks) -> HookParallelError:
 
 
 class _Interceptor(HookMode):
-    def __init__(self, sharder: ContextParallelHooks) -> None:
-        super().__init__(sharder.is_live)
-        self._sharder = sharder
+    def __init__(self, hooks: ContextParallelHooks) -> None:
+        super().__init__(hooks.is_live)
+        self._hooks = hooks
 
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is not functional.scaled_dot_product_attention or not self.is_live():
@@ -262,4 +260,4 @@ class _Interceptor(HookMode):
         def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
             return function(query, key, value, mask, scale=given.get("scale"))
 
-        return self._sharder.attend(kernel, given["query"], given["key"], given["value"], given.get("attn_mask"))
+        return self._hooks.attend(kernel, given["query"], given["key"], given["value"], given.get("attn_mask"))

@@ -16,15 +16,16 @@ from ....devices.backend import CPU
 from ....errors import HookParallelError, summary
 from ....utils import trees
 from ....utils.arguments import Arguments
-from ...backward import graph_position, refuse_backward
-from ..base import SHARED_WRITE, Splitter, Verdict, raise_first
+from ....utils.torch_compat import graph_position
+from ...backward import refuse_backward
+from ..base import SHARED_WRITE, Ranks, Splitter, Verdict, raise_first
 from ..verify import compare
 from ..verify.baseline import Baseline
 from ..verify.signature import signature
 from ..verify.state import State
 from ..verify.trial import Outcome, Unsplittable, copied
 from ..worker import Replica, SharedWrite, Stopped
-from .comm import Comm, Mailboxes, ProcessGroupComm, ThreadComm
+from .comm import Mailboxes, ProcessGroupComm, ThreadComm
 from .hooks import ContextParallelHooks
 
 _Scope = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -45,16 +46,20 @@ class _InFlightSplit:
 class ContextParallel(Splitter):
     """Every rank is given the whole call, and its blocks compute only its own tokens."""
 
-    def __init__(self, *args: Any, group: Any) -> None:
-        super().__init__(*args)
-        self._mailboxes = Mailboxes(self.devices, self.split.timeout, self.context)
-        self._mailboxes.on_stop = self._why_stopped
-        self._ranks = None if group is None else ProcessGroupComm(group, self.split.timeout, self.context)
-        comms: list[Comm] = [ThreadComm(self._mailboxes, rank) for rank in range(len(self.devices))]
-        executors = [(dict(self.model.named_modules(remove_duplicate=False)), self.primary)]
-        executors += [(replica.modules, replica.executor) for replica in self.replicas]
-        self._sharders = [
-            ContextParallelHooks(*rank, self.split, self._ranks or via) for rank, via in zip(executors, comms)
+    splits = "tokens"
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__(ranks)
+        group, timeout, services = ranks.placement.group, self.split.timeout, ranks.services
+        self._mailboxes = Mailboxes(self.devices, timeout, services, self._why_stopped)
+        self._processes = None if group is None else ProcessGroupComm(group, timeout, services.transfers)
+        module_trees = [ranks.tensor_index.modules, *(replica.modules for replica in self.replicas)]
+        executors = [self.primary, *(replica.executor for replica in self.replicas)]
+        self._hooks = [
+            ContextParallelHooks(
+                modules, executor, self.split, self._processes or ThreadComm(self._mailboxes, rank), services
+            )
+            for rank, (modules, executor) in enumerate(zip(module_trees, executors))
         ]
         self._flight: _InFlightSplit | None = None
 
@@ -64,14 +69,14 @@ class ContextParallel(Splitter):
         if obstacle := self._obstacle(arguments):
             return self._run_whole(arguments, obstacle)
         # A plan that is right is right for any size. Every other verdict speaks only for these shapes.
-        circumstances, verdicts = self._circumstances(), self.context.verdicts
+        circumstances, verdicts = self._circumstances(), self._checks.verdicts
         kind = "tokens", signature(arguments, shapes=False), circumstances
         key = "tokens", signature(arguments), circumstances, "these shapes"
         verdict = verdicts.get(key) or verdicts.get(kind)
         if verdict is None:
             verdict = self._check(arguments, positional)
             if verdict.conclusive:
-                self._remember(key if verdict.unchecked or verdict.obstacle else kind, verdict)
+                self._checks.remember(key if verdict.unchecked or verdict.obstacle else kind, verdict)
         if verdict.obstacle:
             return self._run_whole(arguments, verdict.obstacle)
         baseline = self._baseline(arguments, tuple((name,) for name in arguments))
@@ -83,14 +88,14 @@ class ContextParallel(Splitter):
 
     def _run_whole(self, arguments: Arguments, reason: str) -> Arguments:
         self.dealt, self.busy = Counter(), {}
-        self.context.unsplittable.add("tokens")
-        self.context.events.emit("tokens_not_split", block="the model", reason=reason)
+        self._checks.unsplittable.add("tokens")
+        self._events.emit("tokens_not_split", block="the model", reason=reason)
         return arguments
 
     def _check(self, arguments: Arguments, positional: int) -> Verdict:
         """A missed exchange or a badly cut table gives a plausible wrong picture, so the first use is compared."""
-        arguments = _with_distinct_tokens(copied(arguments, self.context.transfers))
-        self.observer(self.rows.batch(arguments))
+        arguments = _with_distinct_tokens(copied(arguments, self._transfers))
+        self._checks.observer(self.batch_spec.batch(arguments))
         try:
             whole = self._trial_on_model(arguments, positional)
         except torch.OutOfMemoryError:
@@ -98,10 +103,10 @@ class ContextParallel(Splitter):
         except Unsplittable as reason:
             return Verdict(obstacle=str(reason))
         finally:
-            self.observer(None)
+            self._checks.observer(None)
         if whole is None:
-            self.context.events.emit("split_unchecked", reason=f"the unsplit call does not fit {self.device}")
-            if not self._ranks:
+            self._events.emit("split_unchecked", reason=f"the unsplit call does not fit {self.device}")
+            if not self._processes:
                 return Verdict(unchecked=True)
         try:
             return self._compare(whole, self._trial_of_split(arguments, positional), self._tolerance(arguments))
@@ -111,18 +116,18 @@ class ContextParallel(Splitter):
             raise
         except Exception as error:
             is_named = isinstance(error, HookParallelError)
-            if self._ranks or (is_named and not self.context.allow_fallback):
+            if self._processes or (is_named and not self._checks.allow_fallback):
                 raise
             return Verdict(obstacle=summary(error) if is_named else f"the split fails with {summary(error)}")
 
     def _compare(self, whole: Outcome | None, split: Outcome, allowed: float) -> Verdict:
         wrong = whole and compare.difference(whole.output, split.output, allowed)
-        effect = whole and compare.effects(whole, split, self._model_state(), (), self.rows.notes, allowed)
-        unchecked = whole is None or not self._sharders[0].split_every_list
-        if self._ranks:  # all ranks must reach one verdict, or some would go on alone
+        effect = whole and compare.effects(whole, split, self._model_state(), (), self.batch_spec.notes, allowed)
+        unchecked = whole is None or not self._hooks[0].split_every_list
+        if self._processes:  # all ranks must reach one verdict, or some would go on alone
             flags = torch.tensor([bool(wrong), bool(effect), unchecked], device=self.device)
             world = len(self.split.shares)
-            anywhere = torch.stack(self._ranks.start([flags] * world, [(3,)] * world)()).any(0).tolist()
+            anywhere = torch.stack(self._processes.start([flags] * world, [(3,)] * world)()).any(0).tolist()
             wrong = wrong or ("it differs on another rank" if anywhere[0] else None)
             effect = effect or ("the model keeps a value on another rank" if anywhere[1] else None)
             unchecked = anywhere[2]
@@ -134,7 +139,7 @@ class ContextParallel(Splitter):
         if effect:
             return Verdict(obstacle=f"{effect} from all the tokens")
         if not unchecked:
-            self.context.events.emit("split_checked", what="the tokens", arguments="as the token plan says")
+            self._events.emit("split_checked", what="the tokens", arguments="as the token plan says")
         return Verdict(unchecked=unchecked)
 
     def _trial_of_split(self, arguments: Arguments, positional: int) -> Outcome:
@@ -148,7 +153,7 @@ class ContextParallel(Splitter):
             finally:
                 self.abandon()
 
-        trial, copies = self._new_trial(), copied(arguments, self.context.transfers)
+        trial, copies = self._new_trial(), copied(arguments, self._transfers)
         return trial.run(self._model_state(), self.device, copies, call)
 
     def _launch(
@@ -156,24 +161,24 @@ class ContextParallel(Splitter):
     ) -> list[tuple[Replica, State]]:
         """Start the replicas. Returns each with the state of its arguments."""
         for replica in self.replicas:
-            replica.follow(self._model_state())
+            replica.follow(self._model_state(), self.primary.watches)
         received = [replica.receive(arguments)[0] for replica in self.replicas]
         working = [(replica, State(dict(copies))) for replica, copies in zip(self.replicas, received)]
-        for replica, sharder, copies in zip(self.replicas, self._sharders[1:], received):
-            replica.start(copies, positional, functools.partial(self._on_worker, sharder, guard))
-        self._sharders[0].begin()
+        for replica, hooks, copies in zip(self.replicas, self._hooks[1:], received):
+            replica.start(copies, positional, functools.partial(self._on_worker, hooks, guard))
+        self._hooks[0].begin()
         self._clock_in()
         return working
 
     @contextlib.contextmanager
-    def _on_worker(self, sharder: ContextParallelHooks, guard: _Scope) -> Iterator[None]:
-        sharder.begin()
+    def _on_worker(self, hooks: ContextParallelHooks, guard: _Scope) -> Iterator[None]:
+        hooks.begin()
         try:
             with guard():
                 yield
-            sharder.end(completed=True)
+            hooks.end(completed=True)
         except BaseException:
-            sharder.end(completed=False)
+            hooks.end(completed=False)
             self._mailboxes.abort()
             raise
 
@@ -185,7 +190,7 @@ class ContextParallel(Splitter):
     def _shared_write_error(self) -> Exception:
         if self._flight is None:
             return Unsplittable(SHARED_WRITE)
-        self._remember(self._flight.key, Verdict(obstacle=SHARED_WRITE))
+        self._checks.remember(self._flight.key, Verdict(obstacle=SHARED_WRITE))
         return HookParallelError(f"The split of this call was stopped, because {SHARED_WRITE}. Make the call again.")
 
     def _why_stopped(self, rank: int) -> BaseException:
@@ -202,11 +207,11 @@ class ContextParallel(Splitter):
 
     def _land(self) -> None:
         ended = backend.now(self.device, timed=True)
-        self._sharders[0].end(completed=True)
+        self._hooks[0].end(completed=True)
         self._mailboxes.abort(0)  # queued behind its last messages, for a rank that expects more
         self._raise_workers_fault()
         self._clock_out(self.replicas, ended)
-        self.dealt = Counter({device: sharder.tokens for device, sharder in zip(self.devices, self._sharders)})
+        self.dealt = Counter({device: hooks.tokens for device, hooks in zip(self.devices, self._hooks)})
 
     def gather(self, output: Any, error: BaseException | None) -> Any:
         flight = self._flight
@@ -219,7 +224,7 @@ class ContextParallel(Splitter):
                 self.abandon()
         if problem := self.replicas and self._divergence(flight.baseline, flight.working, ()):
             # See Note [Trusting a split].
-            self._remember(flight.key, Verdict(obstacle=problem))
+            self._checks.remember(flight.key, Verdict(obstacle=problem))
             self._undo(flight.baseline, problem)
             return self._call_again(self._run_whole(flight.arguments, problem), flight.positional)
         if torch.is_grad_enabled():
@@ -229,14 +234,14 @@ class ContextParallel(Splitter):
     def abandon(self) -> None:
         self._mailboxes.abort()
         super().abandon()
-        self._sharders[0].end(completed=False)
+        self._hooks[0].end(completed=False)
         self._mailboxes.reset()
         self._flight = None
 
     def close(self) -> None:
+        for hooks in self._hooks:
+            hooks.close()
         super().close()
-        for sharder in self._sharders:
-            sharder.close()
 
 
 def _with_distinct_tokens(arguments: Arguments) -> Arguments:

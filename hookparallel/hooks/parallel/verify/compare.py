@@ -20,7 +20,6 @@ from .state import ModelState, display
 from .trial import Outcome
 
 _TOLERANCES = {torch.float64: 1e-9, torch.float32: 1e-4, torch.float16: 1e-2, torch.bfloat16: 4e-2}
-
 _TF32 = 2e-3
 
 

@@ -22,9 +22,7 @@ from ....utils.arguments import Arguments
 from ...modes import HookMode, active_modes
 
 _BY_VALUE = (str, bytes, enum.Enum, type, types.NoneType, types.ModuleType, torch.dtype, torch.device)
-
 _CODE = (types.FunctionType, types.MethodType, functools.partial)
-
 _CODE_DEPTH = 3  # of what a function has captured, which may lead to the whole process
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ....model import formats, traits
+from ....model import foreign_hooks, formats
 from ....model.changes import STRUCTURE
 from ....model.formats import addresses
 from ....model.index import MODULE_FIELDS
@@ -19,9 +19,7 @@ from ....utils.trees import Path
 from .signature import ModelSignature
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
-
 HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
-
 _IGNORED = MODULE_FIELDS - {"training", "_compiled_call_impl", *STRUCTURE}
 
 
@@ -116,7 +114,7 @@ class ModelState(State):
 
     def _tables(self) -> Iterator[Table]:
         for name, module in self.modules.items():
-            fields, ignored = vars(module), _IGNORED.union(traits.derived_weights(module))
+            fields, ignored = vars(module), _IGNORED.union(foreign_hooks.derived_weights(module))
             yield Table((name,), fields, ignored)
             for key in HOOK_FLAGS:
                 yield Table((name, key), fields[key])
@@ -137,7 +135,7 @@ class ModelState(State):
         return {
             path
             for path in super().assigned()
-            if path[1] not in _IGNORED and path[1] not in traits.derived_weights(self.modules[path[0]])
+            if path[1] not in _IGNORED and path[1] not in foreign_hooks.derived_weights(self.modules[path[0]])
         }
 
     def is_weight(self, path: Path) -> bool:

@@ -9,13 +9,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from ....devices.backend import CPU
 from ....devices.transfer import TransferEngine
 from ....model import formats
 from ....model.formats import storages_of
-from ....utils import trees
+from ....utils import torch_compat, trees
 from ....utils.arguments import Arguments
 from ....utils.trees import Path
 from .baseline import Baseline
@@ -37,7 +36,7 @@ class Outcome:
     edited: dict[Path, Any]  # the arguments that it edited in place
 
 
-class _WeightGuard(TorchDispatchMode):
+class _WeightGuard(torch_compat.TorchDispatchMode):
     """Ends a trial before it writes to a weight. Backing the weights up would take a second copy of the model."""
 
     supports_higher_order_operators = True
@@ -49,14 +48,10 @@ class _WeightGuard(TorchDispatchMode):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        schema = getattr(func, "_schema", None)
-        if schema is not None and schema.is_mutable:
-            given = {**{formal.name: value for formal, value in zip(schema.arguments, args)}, **kwargs}
-            written = [given.get(formal.name) for formal in schema.arguments if formal.is_write]
-            for storage in storages_of(trees.tensors(written)):
-                if storage in self._weights:
-                    self.refused = _edits_a_weight(self._weights[storage])
-                    raise _edits_a_weight(self._weights[storage])
+        for storage in storages_of(trees.tensors(torch_compat.written_arguments(func, args, kwargs))):
+            if storage in self._weights:
+                self.refused = _edits_a_weight(self._weights[storage])
+                raise _edits_a_weight(self._weights[storage])
         with formats.unhooked():  # a subclass has had its say already, above the dispatcher
             return func(*args, **kwargs)
 

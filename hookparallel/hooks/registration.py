@@ -3,43 +3,56 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any, NoReturn
 
 import torch
-import wrapt
 from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ..devices import backend
+from ..devices.trace import Tracer
+from ..devices.transfer import TransferEngine
 from ..errors import HookParallelError
+from ..events import Events
+from ..utils import torch_compat
 from ..utils.fqn import display_name
+from ..utils.torch_compat import frame_compiler, is_tracing
 
 
-@wrapt.decorator
-def _naming_the_block(
-    wrapped: Callable[..., Any], instance: None, args: tuple[Any, ...], kwargs: dict[str, Any]
-) -> Any:
-    try:
-        return wrapped(*args)
-    except Exception as error:
-        if not isinstance(error, HookParallelError):
-            vars(error).setdefault("__notes__", []).append(f"hookparallel was serving {display_name(args[0].path)}.")
-        raise
-    except BaseException:
-        backend.leave_streams_after_interrupt()
-        raise
+@dataclass(frozen=True)
+class Services:
+    """What all the hooks of one placed model share."""
+
+    owner: object  # what ``owner_of`` answers for its modules
+    events: Events
+    transfers: TransferEngine
+    tracer: Tracer
 
 
 class Hook:
-    """Opaque to torch.compile, names its block in errors, and cannot be copied."""
+    """A function that torch calls. It is opaque to torch.compile, names its block in errors, and cannot be copied."""
 
     def __init__(self, function: Callable[..., Any], path: str, owner: object, inner: bool = False) -> None:
         self.function, self.path, self.owner, self.inner = function, path, owner, inner
 
-    @torch.compiler.disable  # outermost, or a block compiled with fullgraph=True fails
-    @_naming_the_block
+    @torch_compat.never_compile
     def __call__(self, *args: Any) -> Any:
-        return self.function(*args)
+        if is_tracing() or frame_compiler():
+            return self._call_uncompiled(*args)
+        try:
+            return self.function(*args)
+        except Exception as error:
+            if not isinstance(error, HookParallelError):
+                vars(error).setdefault("__notes__", []).append(f"hookparallel was serving {display_name(self.path)}.")
+            raise
+        except BaseException:
+            backend.leave_streams_after_interrupt()
+            raise
+
+    @torch.compiler.disable  # its wrapper costs as much as a whole hook, so only compiled code goes through it
+    def _call_uncompiled(self, *args: Any) -> Any:
+        return self(*args)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise HookParallelError(
@@ -81,7 +94,7 @@ class Hooks:
         self._handles += [
             module.register_state_dict_pre_hook(Hook(lambda *_: before(), "", self._owner)),
             module.register_state_dict_post_hook(Hook(after, "", self._owner)),
-            module._register_load_state_dict_pre_hook(Hook(lambda *_: before_loading(), "", self._owner)),
+            module.register_load_state_dict_pre_hook(Hook(lambda *_: before_loading(), "", self._owner)),
         ]
 
     def remove(self) -> None:
@@ -105,17 +118,3 @@ def make_innermost(module: nn.Module) -> bool:
         for key in [key for key, hook in table.items() if isinstance(hook, Hook) and hook.inner]:
             table.move_to_end(key, last=table is pre_hooks)  # type: ignore[attr-defined]
     return last == next(reversed(pre_hooks))  # torch lists the pre-hooks before it runs the first
-
-
-def forget_compiled_code(modules: list[nn.Module]) -> None:
-    """Code that was traced without hooks has no guard that would notice them, and is shared by a whole class."""
-    from torch._dynamo import external_utils, reset_code
-
-    functions = {
-        function for module in modules for cls in type(module).__mro__ if (function := vars(cls).get("forward"))
-    }
-    for function in [*functions, external_utils.wrap_inline(print)]:
-        while function is not None:
-            if hasattr(function, "__code__"):
-                reset_code(function.__code__)
-            function = getattr(function, "__wrapped__", None)

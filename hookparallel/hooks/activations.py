@@ -1,12 +1,7 @@
-"""Bringing a block's arguments to its device, as if there were one memory.
-
-A tensor is copied once per device per call. The original stays the truth: an edit of a copy is written back as soon as
-the block returns, and an edit of the original drops or refreshes its copies.
-"""
+"""Bringing a block's arguments to its device, as if there were one memory."""
 
 from __future__ import annotations
 
-import functools
 import operator
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
@@ -17,12 +12,12 @@ import torch
 from torch import Tensor, UntypedStorage
 from torch.nn.utils.rnn import PackedSequence
 
-from ...devices import backend
-from ...devices.transfer import TransferEngine
-from ...model import formats
-from ...model.formats import storages_of
-from ...utils import trees
-from ...utils.trees import OBJECT, OPAQUE, TENSOR, TUPLE, kind_of
+from ..devices import backend
+from ..devices.transfer import TransferEngine
+from ..model import formats, traits
+from ..model.formats import storages_of
+from ..utils import trees
+from ..utils.trees import OPAQUE, TENSOR, TUPLE, kind_of
 
 
 @dataclass(slots=True, eq=False)
@@ -47,53 +42,71 @@ class CachedCopy:
         return torch.empty(0, dtype=self.tensor.dtype, device=storage.device).set_(storage, *self.geometry)
 
 
-@dataclass(slots=True)
 class Visit:
-    """What one block was lent."""
+    """What the cache must know about one call of a block."""
+
+    __slots__ = ("aligns", "device", "layer", "originals", "seen", "swaps")
 
     device: torch.device
     layer: int | None  # the block's index in a KV cache
-    swaps: trees.Swaps
-    originals: list[Tensor]  # which it may edit unseen
-    seen: set[int]
-    needs_aligning: bool = False
+    aligns: bool  # the block's own operations may meet tensors from other devices
+    swaps: trees.Swaps  # the copies that were put into its containers
+    originals: list[Tensor]  # the tensors that it got as they are, and may edit
+    seen: set[int]  # the containers among its arguments
 
-
-def _is_cache(cls: type) -> bool:
-    """An object that each block keeps its own entries in. Moving it whole would move every block's, every time."""
-    return kind_of(cls) is OBJECT and any(base.__name__.lower().endswith("cache") for base in cls.__mro__)
-
-
-is_cache: Callable[[type], bool] = functools.lru_cache(maxsize=1024)(_is_cache)
 
 _NONE: dict[object, CachedCopy] = {}
-
 _second = operator.itemgetter(1)
 
 
 class ActivationCache:
-    def __init__(self, transfers: TransferEngine, weights_in_ram: bool) -> None:
-        self._transfers = transfers
+    """The copies of activations on other devices, for one call of the model.
+
+    Note [Keeping copies coherent]
+    A tensor is copied once to each device, and the original stays the truth. After each block, and each in-place
+    operation between blocks, ``write_back`` compares version counters:
+    - An edited copy is written to its original at once.
+    - The copies of an edited original are dropped. One that a block has returned is still in use, so it is refreshed.
+    An inference tensor has no counter, so it counts as edited whenever a block was given it.
+    """
+
+    def __init__(self, transfers: TransferEngine, weights_in_ram: bool, cpu_computes: bool) -> None:
+        self.has_copies = False
+        self._transfers, self._cpu_computes = transfers, cpu_computes
         self._weights_in_ram = weights_in_ram  # code that asks for a weight's device then makes tensors there too
         # By the original's storage. Not a WeakKeyDictionary, whose lookups and iteration run in Python.
         self._copies: dict[ref[UntypedStorage], dict[object, CachedCopy]] = {}
-        self.has_copies = False
-        self.cpu_computes = False
-        self.staying: dict[int, Tensor] = {}  # lengths and the like, which the caller keeps on the CPU on purpose
+        self._on_cpu: dict[int, Tensor] = {}
+        self._declared_caches: dict[int, Any] = {}
 
-    def reset(self) -> None:
+    def clear(self) -> None:
         self._copies.clear()
-        self.has_copies = False
-        self.staying = {}
+        self._on_cpu, self._declared_caches, self.has_copies = {}, {}, False
+
+    def keep_on_cpu(self, tensors: Iterable[Tensor]) -> None:
+        """Lengths and the like are on the CPU on purpose. Where the CPU computes, being there means nothing."""
+        if not self._cpu_computes:
+            self._on_cpu.update((id(tensor), tensor) for tensor in tensors if tensor.is_cpu)
+
+    def never_move(self, tensor: Tensor) -> None:
+        """This one stays on the CPU even where that computes."""
+        self._on_cpu[id(tensor)] = tensor
+
+    def declare_caches(self, values: Iterable[Any]) -> None:
+        self._declared_caches.update((id(value), value) for value in values if trees.is_container(value))
+
+    def _is_cache(self, value: Any) -> bool:
+        """Each block keeps its own entries in a cache. Moving it whole would move every block's, every time."""
+        return id(value) in self._declared_caches or traits.is_cache(value)
 
     def stays(self, tensor: Tensor) -> bool:
-        if not tensor.is_cpu or self.cpu_computes:
-            return tensor.is_meta or id(tensor) in self.staying
-        return id(tensor) in self.staying or not (tensor.dim() and (self._weights_in_ram or tensor.is_floating_point()))
+        if not tensor.is_cpu or self._cpu_computes:
+            return tensor.is_meta or id(tensor) in self._on_cpu
+        return id(tensor) in self._on_cpu or not (tensor.dim() and (self._weights_in_ram or tensor.is_floating_point()))
 
     def _stays_in_output(self, tensor: Tensor) -> bool:
         """The model has put it on the CPU on purpose, as far as anything tells."""
-        by_accident = self.cpu_computes or (self._weights_in_ram and tensor.is_floating_point())
+        by_accident = self._cpu_computes or (self._weights_in_ram and tensor.is_floating_point())
         return self.stays(tensor) or (tensor.is_cpu and not by_accident)
 
     def lend(self, nodes: Iterable[Any], visit: Visit, depth: int = 0) -> list[Any] | None:
@@ -109,7 +122,7 @@ class ActivationCache:
             elif kind is not OPAQUE:
                 trees.check_depth(depth)
                 if type(node) is PackedSequence:
-                    self.staying[id(node.batch_sizes)] = node.batch_sizes
+                    self.never_move(node.batch_sizes)
                 if kind is not TUPLE:
                     self._lend_inside(node, visit, depth + 1)
                 elif items := self.lend(node, visit, depth + 1):
@@ -123,7 +136,7 @@ class ActivationCache:
         if id(container) in visit.seen:
             return
         visit.seen.add(id(container))
-        if is_cache(type(container)):
+        if self._is_cache(container):
             self._serve_cache(container, visit)
             return
         fields = trees.children(container)
@@ -134,21 +147,21 @@ class ActivationCache:
 
     def _serve_cache(self, cache: Any, visit: Visit) -> None:
         for key, child in trees.children(cache):
-            if key == "layers" and isinstance(child, list) and visit.layer is not None:
+            if key == traits.CACHE_LAYERS and isinstance(child, list) and visit.layer is not None:
                 if visit.layer < len(child):
                     self.move_inside(layer := child[visit.layer], visit.device, {})
                     if isinstance(trees.vars_of(layer).get("device"), (torch.device, str)):
                         layer.device = visit.device  # where a preallocated layer makes its indexes
-            elif is_cache(type(child)):
+            elif self._is_cache(child):
                 self.lend([child], visit)
             elif any(tensor.device != visit.device for tensor in trees.tensors(child)):
-                visit.needs_aligning = True
+                visit.aligns = True
 
     def move_inside(self, node: Any, device: torch.device, leaving: dict[int, Tensor]) -> None:
         """Move the tensors in a container for good."""
         for path, found in list(trees.walk(node)):
             if path and isinstance(found, Tensor) and found.device != device and id(found) not in leaving:
-                in_cache = any(is_cache(type(trees.get_at(node, path[:end]))) for end in range(1, len(path)))
+                in_cache = any(self._is_cache(trees.get_at(node, path[:end])) for end in range(1, len(path)))
                 if not in_cache and not self.stays(found):
                     trees.put_at(node, path, self.fetch(found, device, remember=False))
 
@@ -158,11 +171,9 @@ class ActivationCache:
 
         def replace(path: trees.Path, node: Any) -> Any:
             if isinstance(node, Tensor):
-                cached = any(path[: len(start)] == start for start in caches)
-                return (
-                    node if node.device == device or cached or self._stays_in_output(node) else self.fetch(node, device)
-                )
-            if is_cache(type(node)):
+                stays = node.device == device or trees.is_below(path, caches) or self._stays_in_output(node)
+                return node if stays else self.fetch(node, device)
+            if self._is_cache(node):
                 caches.append(path)
             return node
 

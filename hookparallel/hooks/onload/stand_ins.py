@@ -11,6 +11,7 @@ from torch import Tensor
 from ...model import formats
 from ...model.formats import addresses
 from ...model.index import Region, Weight
+from ...utils.torch_compat import count_users
 from ..backward import refuse_gradients
 
 
@@ -19,9 +20,9 @@ class StandIns:
 
     def __init__(self, weights: Sequence[Weight], memory: Mapping[Region, Tensor], watched: bool) -> None:
         self.watched = watched
-        self.values = [_stand_in(weight, memory, watched) for weight in weights]
-        self._inner_tensors = [inner_tensor for value in self.values for inner_tensor in formats.inner_tensors(value)]
-        wrappers = [value for value in self.values if isinstance(value, Tensor) and formats.is_wrapper(value)]
+        self.values = {weight: _stand_in(weight, memory, watched) for weight in weights}
+        self._inner_tensors = [tensor for value in self.values.values() for tensor in formats.inner_tensors(value)]
+        wrappers = [value for value in self.values.values() if isinstance(value, Tensor) and formats.is_wrapper(value)]
         self._version_sources = [tensor for tensor in [*self._inner_tensors, *wrappers] if not tensor.is_inference()]
         self._state = self._read_state()
         # A format that copies its scales when it is rebuilt would keep the ones that it first saw.
@@ -45,9 +46,7 @@ class RingStandIns(StandIns):
 
     def __init__(self, weights: Sequence[Weight], memory: Mapping[Region, Tensor], watched: bool) -> None:
         super().__init__(weights, memory, watched)
-        resting = [
-            formats.bare(inner_tensor) for weight in weights for inner_tensor in formats.inner_tensors(weight.value)
-        ]
+        resting = [formats.bare(tensor) for weight in weights for tensor in formats.inner_tensors(weight.value)]
         self._in_buffer = list(map(formats.bare, self._inner_tensors))
         self._at_rest = []
         for inner_tensor, tensor in zip(self._inner_tensors, resting):
@@ -72,7 +71,7 @@ class RingStandIns(StandIns):
         return self._count_users() > self._users - self._own_users
 
     def _count_users(self) -> int:
-        return sum([torch._C._storage_Use_Count(storage._cdata) for storage in self._storages])
+        return sum([count_users(storage) for storage in self._storages])
 
 
 def _stand_in(weight: Weight, memory: Mapping[Region, Tensor], watched: bool) -> Any:

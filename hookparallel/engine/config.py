@@ -1,0 +1,39 @@
+"""The options of one ``install``, checked."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from ..devices import backend
+from ..events import Event, Listener
+from ..hooks.interface import Options
+from ..utils.sizes import parse_size
+
+StrPath = str | os.PathLike[str]
+_PINNED_SHARE = 0.4  # of RAM by default; Windows refuses at about half
+
+
+@dataclass(frozen=True, kw_only=True)
+class Config(Options):
+    """``hookparallel.install`` describes each field."""
+
+    weights: StrPath | None = None
+    prefix: str | None = None
+    pin: bool | int | str = True
+    extras: Mapping[str, Any] | None = None
+    strict: bool = False
+    on_event: Callable[[Event], object] | None = None
+    log: StrPath | None = None
+    listener: Listener = field(init=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "listener", Listener(self.on_event, self.strict, self.log))
+
+    @property
+    def pin_cap(self) -> int:
+        if isinstance(self.pin, bool):
+            return int(self.pin * _PINNED_SHARE * backend.memory(backend.CPU)[1])
+        return parse_size(self.pin, "cap on pinned memory")

@@ -1,0 +1,344 @@
+"""The life of one placed model."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+from ..checkpoint.keys import match_keys
+from ..checkpoint.safetensors import Checkpoint, TensorInfo
+from ..devices import backend
+from ..devices.backend import OutOfMemory
+from ..devices.trace import Tracer
+from ..devices.transfer import TransferEngine
+from ..errors import DoesNotFit, summary
+from ..events import Events, Listener
+from ..hooks.executor import Executor
+from ..hooks.parallel.base import SplitChecks, Splitter
+from ..hooks.reentrancy import ActiveForward
+from ..hooks.registration import Services
+from ..hooks.root import RootHooks
+from ..memory.manager import MANAGER
+from ..memory.store import WeightStore
+from ..model.index import Region, TensorIndex
+from ..placement.layout import Layout
+from ..placement.model_spec import ModelSpec
+from ..placement.plan import Placement
+from ..placement.printing import by_device
+from ..placement.solver.validate import within_budgets
+from ..placement.strategies.base import Strategy
+from ..placement.values import CPU, DISK
+from ..utils.arguments import Arguments
+from ..utils.fqn import ancestors, display_name
+from . import checks, report
+from .autotune import Tuner, tuner_class
+from .config import Config
+from .planner import Plan, Planner, resolve_strategy
+from .ranks import ReplicaDoesNotFit, build_ranks
+from .sync import ModelSync
+from .usage import Usage
+
+
+@dataclass(eq=False)
+class Session:
+    """What belongs to one ``install``, and is replaced by the next."""
+
+    config: Config
+    planner: Planner
+    tuner: Tuner
+    split_checks: SplitChecks
+    usage: Usage
+    placement: Placement
+    installation: object = None  # the user's handle
+
+
+class Engine:
+    """Owns one model's placement, from its first ``install`` to ``uninstall``.
+
+    Installing again, replanning, and catching up with edited weights are all ``_apply`` with another plan, which moves
+    only what differs. If that fails halfway, nothing serves the model, and the next call applies the plan again.
+    """
+
+    def __init__(self, model: nn.Module, listener: Listener) -> None:
+        self.model, self.tracer = model, Tracer()
+        self.session: Session | None = None
+        self._measurements = MANAGER.measurements()
+        self._events = Events(listener)
+        self._transfers = TransferEngine(self._events, self._measurements.links)
+        self._store = WeightStore(model, self._transfers, MANAGER.pinned, self._events)
+        self._root = RootHooks(model, self, self._store)
+        self._checkpoint: Checkpoint | None = None
+        # What serves the plan that is applied. All are empty while none is.
+        self._plan: Plan | None = None
+        self._sync: ModelSync | None = None
+        self._executors: list[Executor] = []
+        self._splitter: Splitter | None = None
+
+    def install(self, placement: object, config: Config) -> Session:
+        """Plan, and then apply. A failure leaves the model as it was, under the earlier session if there was one."""
+        earlier, moved = self.session, self._transfers.moved.total()
+        self._events.listener = config.listener
+        try:
+            tensor_index = self._store.index()
+            checks.refuse_other_owners(tensor_index, self)
+            strategy, held = resolve_strategy(placement), self._held(tensor_index)
+            checkpoint = None if config.weights is None else Checkpoint(config.weights)
+            loading = match_keys(tensor_index, checkpoint, config.prefix, self._events) if checkpoint else {}
+            session, plan = self._new_session(config, strategy, tensor_index, held, loading, checkpoint)
+            with self._undoing(earlier):
+                self._stop()
+                self._adopt(session)
+                self._apply(plan, checkpoint, loading)
+                blocks, moved = sum(row.block for row in plan.placement.rows), self._transfers.moved.total() - moved
+                self._events.emit("installed", mode=session.placement.mode, blocks=blocks, nbytes=moved)
+        except BaseException:
+            self._events.listener = (earlier.config if earlier else config).listener
+            raise
+        self._store.keep_loaded()
+        if earlier:
+            backend.release_caches()
+        return session
+
+    def _new_session(
+        self,
+        config: Config,
+        strategy: Strategy,
+        tensor_index: TensorIndex,
+        held: Mapping[str, int],
+        loading: Mapping[Region, TensorInfo],
+        checkpoint: Checkpoint | None,
+    ) -> tuple[Session, Plan]:
+        planner = Planner(self._events, self._transfers, self._measurements.speeds, config, config.pin_cap > 0)
+        source = checkpoint or self._checkpoint
+        plan = planner.plan(strategy, tensor_index, self._store.spec(tensor_index, loading), held, source)
+        checks.require_sources(tensor_index, plan.placement, loading, source is not None)
+        split_checks = SplitChecks(allow_fallback=strategy.may_fall_back)
+        tuner = tuner_class(strategy)(strategy, config, split_checks, self.tracer, self._events)
+        usage = Usage(self._transfers, self._events)
+        return Session(config, planner, tuner, split_checks, usage, plan.placement), plan
+
+    def _adopt(self, session: Session) -> None:
+        self.session, self._events.listener = session, session.config.listener
+        self._store.set_pin_cap(session.config.pin_cap)
+        MANAGER.admit(self, self._measurements)
+
+    @contextlib.contextmanager
+    def _undoing(self, earlier: Session | None) -> Iterator[None]:
+        events, checkpoint = Events(self._events.listener), self._checkpoint
+        try:
+            yield
+        except BaseException as error:
+            self._stop()
+            self._store.undo_load()
+            self._checkpoint = checkpoint
+            if earlier:
+                self._adopt(earlier)
+                self._apply_again()
+            else:
+                self._store.restore(None)
+                self._close()
+            events.emit("install_failed", reason=summary(error))
+            if isinstance(error, torch.OutOfMemoryError):
+                raise OutOfMemory(
+                    f"Install ran out of memory, and the model is as it was ({summary(error)}). Lower that device's "
+                    "budget or share, or free its memory."
+                ) from error
+            raise
+
+    def uninstall(self, to: torch.device | None) -> None:
+        usage = self._session.usage
+        self._stop()
+        try:
+            self._store.restore(to)
+        except torch.OutOfMemoryError as error:
+            self._apply_again()
+            raise OutOfMemory(
+                f"The weights do not fit where they must go ({summary(error)}), so the model is still placed. "
+                "Free that memory, or pass to='cpu'."
+            ) from error
+        self._close()
+        self._events.emit("uninstalled", calls=usage.calls)
+
+    def _close(self) -> None:
+        self._root.attach({})
+        self.session = None
+        MANAGER.dismiss(self)
+        if self._checkpoint:
+            self._checkpoint.close()
+
+    @property
+    def _session(self) -> Session:
+        assert self.session is not None
+        return self.session
+
+    def _apply(
+        self, plan: Plan, checkpoint: Checkpoint | None = None, loading: Mapping[Region, TensorInfo] | None = None
+    ) -> None:
+        """Bring every weight to its place, reading those in ``loading`` from ``checkpoint``, and start to serve."""
+        session, tensor_index, spec = self._session, plan.tensor_index, plan.spec
+        self._stop()
+        staged = self._transfers.verify(_memories_of(plan.placement), spec.nbytes)
+        placement, layout = within_budgets(spec, plan.placement, plan.layout, staged)
+        plan, self._checkpoint = Plan(placement, tensor_index, spec, layout), checkpoint or self._checkpoint
+        self._store.materialize(tensor_index, layout, dict(placement.budgets).get(CPU, math.inf), loading or {})
+        services = Services(self, self._events, self._transfers, self.tracer)
+        try:
+            self._executors, self._splitter = build_ranks(
+                plan, session.planner.machine, session.config, session.split_checks, self._store, services
+            )
+        except ReplicaDoesNotFit as failure:
+            device, placement = failure.device, failure.remaining
+        else:
+            self._serve(plan)
+            return
+        self._events.emit("replica_dropped", device=device, reason="it ran out of memory")
+        self._apply(Plan(placement, tensor_index, spec, Layout(spec, placement)))
+
+    def _serve(self, plan: Plan) -> None:
+        primary, ranks = self._executors[0], [executor.weights for executor in self._executors]
+        self._plan, self._session.placement = plan, plan.placement
+        self._root.serve(primary, self._splitter, [value for weights in ranks for value in weights.values()])
+        # The modules above the hooked ones are hooked too, since a user may call any of them by itself.
+        paths = {above for hooked in primary.hooked.values() for above in ancestors(hooked.path)} - plan.spec.containers
+        modules = plan.tensor_index.modules
+        self._root.attach({modules[path]: path for path in reversed(modules) if path in paths})
+        self._store.say_what_rests_where(plan.tensor_index, plan.layout)
+        self._sync = ModelSync(plan, ranks, self._store)
+
+    def _apply_again(self, tensor_index: TensorIndex | None = None) -> None:
+        """Apply the session's placement to the model as it is now."""
+        placement, tensor_index = self._session.placement, tensor_index or self._store.index()
+        checks.refuse_other_owners(tensor_index, self)
+        checks.require_sources(tensor_index, placement, (), self._checkpoint is not None)
+        spec = self._store.spec(tensor_index)
+        self._apply(Plan(placement, tensor_index, spec, Layout(spec, placement)))
+
+    def _stop(self) -> None:
+        """Stop serving, and free the buffers and second copies. The weights stay where they are."""
+        plan, executors, splitter = self._plan, self._executors, self._splitter
+        self._plan, self._sync, self._executors, self._splitter = None, None, [], None
+        self._root.serve(None, None, [])
+        if plan is None:
+            return
+        self._session.usage.retire(executors)
+        if splitter:
+            splitter.abandon()
+        for device in _memories_of(plan.placement):
+            backend.synchronize(device)  # side streams may still be using what is about to be freed
+        if splitter:
+            splitter.close()
+        executors[0].close()
+
+    def _catch_up(self, refuse_split_units: bool = True) -> ModelSync:
+        """Make sure that the plan serves the model as it is now."""
+        self._store.check_files()
+        if self._sync is None or not self._sync.catch_up():
+            tensor_index = self._store.index()
+            if self._sync:
+                self._sync.warn_of_moved_weights(tensor_index, self._events, refuse_split_units)
+            self._session.split_checks.forget()
+            self._apply_again(tensor_index)
+            self._events.emit("weights_changed", once=True)
+        assert self._sync is not None
+        return self._sync
+
+    def _replan(self, reason: str | None) -> None:
+        if reason is None:
+            return
+        session, tensor_index = self._session, self._store.index()
+        spec, held = self._store.spec(tensor_index), self._held(tensor_index)
+        try:
+            plan = session.planner.plan(session.tuner.strategy, tensor_index, spec, held, self._checkpoint)
+        except DoesNotFit as error:
+            self._events.emit("auto_rejected", choice=f"a new plan when {reason}", reason=str(error))
+            return
+        old, new = session.placement, plan.placement
+        if (new.rows, new.split) == (old.rows, old.split):
+            session.placement = new
+            return
+        self._apply(plan)
+        self._events.emit("replanned", reason=reason, mode=new.mode, summary=by_device(plan.layout.footprint))
+
+    def on_forward_start(self, module: nn.Module, arguments: Arguments) -> bool:
+        has_compiled_modules = self._catch_up().has_compiled_modules
+        tuner, usage = self._session.tuner, self._session.usage
+        if module is self.model:
+            self._replan(tuner.before(arguments))
+            tuner.start(arguments, self._executors)
+        else:
+            usage.warn_of_bypassed_root(module, self._executors[0], self._splitter is not None)
+        usage.begin(self._executors[0])
+        return has_compiled_modules
+
+    def on_first_block(self) -> None:
+        if self._sync:
+            self._sync.bring_new_attributes()
+
+    def on_forward_end(self, call: ActiveForward, error: BaseException | None) -> None:
+        assert self._sync is not None and self._plan is not None
+        session = self._session
+        self._sync.accept()
+        if call.module is self.model:
+            session.usage.end(call, self._executors[0], completed=error is None)
+            self._replan(session.tuner.after(error, self._plan, session.planner.machine))
+
+    def on_recovered(self, path: str) -> None:
+        self._session.tuner.cancel()
+        self._events.emit("recovered", block=display_name(path))
+
+    def make_idle(self, action: str) -> None:
+        """Refuse ``action`` while a call is running, and clean up after one that was interrupted."""
+        self._root.require_idle(action)
+        self._root.recover()
+
+    def recover(self) -> None:
+        self._root.recover()
+
+    def refresh(self) -> None:
+        self.make_idle("refreshed")
+        self._catch_up(refuse_split_units=False)
+        self._store.find_edits()
+        for executor in self._executors:
+            executor.weights.distrust_copies()
+
+    def describe_for_planning(self) -> tuple[TensorIndex, ModelSpec, Counter[str]]:
+        tensor_index = self._store.index()
+        return tensor_index, self._store.spec(tensor_index), self._held(tensor_index)
+
+    def held_bytes(self) -> Counter[str]:
+        return self._held(self._store.index())
+
+    def _held(self, tensor_index: TensorIndex) -> Counter[str]:
+        held = self._store.weight_bytes(tensor_index)
+        for executor in self._executors:
+            held += executor.weights.buffer_bytes() + executor.weights.copy_bytes()
+        return held
+
+    def footprint(self) -> Counter[str]:
+        """What the plan takes on each device. Unlike ``held_bytes``, this reads no tensor."""
+        return self._plan.layout.footprint if self._plan else Counter()
+
+    def report(self, session: Session) -> report.Report:
+        """For a session that has ended, this shows its calls and warnings beside where the weights are now."""
+        self.recover()
+        serving = session is self.session and self._plan is not None
+        if self._plan and serving:
+            self._store.warn_of_weights_kept_in_ram(self._plan.tensor_index, self._plan.layout)
+        return report.build(
+            session.placement,
+            session.usage,
+            session.config.listener,
+            self._executors if serving else [],
+            self._splitter if serving else None,
+            self._store,
+        )
+
+
+def _memories_of(placement: Placement) -> list[torch.device]:
+    return [torch.device(name) for name in placement.devices if name != DISK]

@@ -1,0 +1,91 @@
+"""Keeping a plan in step with what the user does to the model between calls."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ..events import Events
+from ..hooks.blocks.unit_check import split_unit_error
+from ..hooks.onload.rank_weights import RankWeights
+from ..memory.store import WeightStore
+from ..model import foreign_hooks, formats
+from ..model.changes import Changes, ChangeTracker
+from ..model.index import Slot, TensorIndex, attributes
+from ..utils import torch_compat, trees
+from ..utils.fqn import ancestors
+from .planner import Plan
+
+
+class ModelSync:
+    """Takes in the small changes itself, and says when one is so large that the plan must be applied again."""
+
+    def __init__(self, plan: Plan, ranks: Sequence[RankWeights], store: WeightStore) -> None:
+        self._placement, self._tensor_index, self._ranks, self._store = plan.placement, plan.tensor_index, ranks, store
+        self._paths = {module: path for path, module in reversed(self._tensor_index.modules.items())}
+        self._tracker = ChangeTracker(self._tensor_index)
+        self.has_compiled_modules = any(map(torch_compat.is_compiled, self._paths))
+
+    def catch_up(self) -> bool:
+        """False if the weights must be placed again."""
+        if self._ranks[0].is_outdated:
+            return False
+        changes = self._tracker.changes()
+        if changes is None:
+            return True
+        if changes.weights or any(self._changes_a_weight(module, names) for module, names in changes.fields.items()):
+            return False
+        self._bring_attributes(changes)
+        # A LoRA is fused through .data, which shows only in the bookkeeping of the layer around the weight.
+        layers = {inner for module in changes.fields for inner in (module, *module.children())}
+        for weights in self._ranks:
+            weights.distrust_copies(layers)
+        self.has_compiled_modules = any(map(torch_compat.is_compiled, self._paths))
+        self._tracker.accept()
+        return True
+
+    def accept(self) -> None:
+        """What a call did to the model's own state is no change by the user."""
+        self._tracker.accept()
+
+    def bring_new_attributes(self) -> None:
+        """In the middle of a call, in which a hook may have given a block on another card a tensor."""
+        if changes := self._tracker.changes():
+            self._bring_attributes(changes)
+
+    def _changes_a_weight(self, module: nn.Module, names: set[str]) -> bool:
+        if "forward" in names and foreign_hooks.storage_dtype(module):
+            return True
+        has_tensors = any(route[0] in names for route, _ in attributes(module))
+        return has_tensors and not self._tensor_index.quantized.isdisjoint(ancestors(self._paths[module]))
+
+    def _bring_attributes(self, changes: Changes) -> None:
+        known = {id(weight.value) for weight in self._tensor_index.weights}
+        for module, names in changes.fields.items():
+            for route, found in list(attributes(module)):
+                if route[0] in names and isinstance(found, Tensor) and id(found) not in known:
+                    device = torch.device(self._placement.where(self._paths[module])[0])
+                    trees.put_at(vars(module), route, self._store.attribute_on(found, device))
+
+    def warn_of_moved_weights(self, current: TensorIndex, events: Events, refuse_split_units: bool) -> None:
+        """Say so if something else has moved weights, before they are put back."""
+        moved: list[tuple[Slot, torch.device]] = []
+        for weight in self._tensor_index.weights:
+            places = zip(formats.devices_of(formats.inner_tensors(weight.value)), weight.regions)
+            if elsewhere := [device for device, region in places if device != region.tensor.device]:
+                moved.append((weight.slots[0], elsewhere[0]))
+        if not moved:
+            return
+        if refuse_split_units:
+            for path in {slot.path for slot, _ in moved} & current.quantized:
+                _require_whole(path, current.slots[path])
+        first, device = moved[0]
+        events.emit("weights_moved", count=len(moved), block=first.full_name, device=str(device))
+
+
+def _require_whole(path: str, unit: list[Slot]) -> None:
+    places = {region.tensor.device for slot in unit if slot.kind != "attribute" for region in slot.weight.regions}
+    if len(places) > 1:
+        raise split_unit_error(path, places)

@@ -1,0 +1,64 @@
+"""Counting what the calls of one installation do, and warning of hooks that take no part in them."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable
+
+from torch import nn
+
+from ..devices.transfer import TransferEngine
+from ..events import Events
+from ..hooks.executor import Executor
+from ..hooks.reentrancy import ActiveForward
+from ..utils import torch_compat
+from ..utils.fqn import display_name
+
+
+class Usage:
+    def __init__(self, transfers: TransferEngine, events: Events) -> None:
+        self.calls = 0
+        self.moved: Counter[tuple[object, object]] = Counter()  # in the last call
+        self.earlier_block_calls: Counter[str] = Counter()  # by device, under earlier plans
+        self._transfers, self._events = transfers, events
+        self._ran: set[str] = set()  # the blocks that ran under those
+        self._moved_before, self._entries_before = transfers.moved.copy(), 0
+        self._has_completed_a_call = self._has_reset_compiler = False  # under this plan
+
+    def retire(self, executors: Iterable[Executor]) -> None:
+        for executor in executors:
+            self.earlier_block_calls += executor.block_calls()
+            self._ran.update(hooked.path for hooked in executor.hooked.values() if hooked.calls)
+        self._has_completed_a_call = self._has_reset_compiler = False
+
+    def begin(self, executor: Executor) -> None:
+        self._moved_before, self._entries_before = self._transfers.moved.copy(), executor.entries
+
+    def warn_of_bypassed_root(self, module: nn.Module, executor: Executor, is_split: bool) -> None:
+        hooked = executor.hooked.get(module)
+        path = hooked.path if hooked else "A module"
+        if is_split:
+            self._events.emit("root_bypassed", once=True, block=path, lost="the work was not split")
+        elif hooked and executor.weights.streams(path):
+            self._events.emit("root_bypassed", once=True, block=path, lost="nothing was prefetched")
+
+    def end(self, call: ActiveForward, executor: Executor, completed: bool) -> None:
+        self.calls += 1
+        self.moved = self._transfers.moved - self._moved_before
+        entries = executor.entries - self._entries_before
+        if completed:
+            self._check_hooks_fired(call, executor, none_ran=entries < min(2, len(executor.hooked)))
+        if self._events.debugging:
+            self._events.emit("call_finished", call=self.calls, blocks=entries, nbytes=self.moved.total())
+
+    def _check_hooks_fired(self, call: ActiveForward, executor: Executor, none_ran: bool) -> None:
+        if self._has_completed_a_call and not none_ran:
+            return
+        self._has_completed_a_call = True
+        # A step cache also runs no block, so only compiled code is suspect, and only once.
+        if none_ran and not self._has_reset_compiler and call.is_compiled():
+            self._has_reset_compiler = True
+            torch_compat.forget_compiled_code(call.module.modules())
+        blocks = [hooked for hooked in executor.hooked.values() if hooked.is_block]
+        if silent := [block.path for block in blocks if not (block.calls or block.path in self._ran)]:
+            self._events.emit("hook_never_fired", once=True, count=len(silent), block=display_name(silent[0]))

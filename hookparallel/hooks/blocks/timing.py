@@ -1,0 +1,27 @@
+"""The time that each block computes for, while a timeline or Auto is recording."""
+
+from __future__ import annotations
+
+from ...devices import backend
+from ...devices.trace import Span, Tracer
+from ...utils.fqn import display_name
+from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
+
+
+class Timing(BlockHook):
+    only_while_recording = True
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+
+    @classmethod
+    def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
+        return [] if hooked.encloses else [cls(plan.services.tracer)]
+
+    def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
+        call.saved[self] = backend.now(call.device, timed=True)
+
+    def post_forward(self, call: BlockCall, state: ForwardState) -> None:
+        if self in call.saved:
+            end = backend.now(call.device, timed=True)
+            self._tracer.add(Span("compute", display_name(call.hooked.path), call.device, call.saved[self], end))

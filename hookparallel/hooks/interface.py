@@ -1,0 +1,139 @@
+"""The interface of a technique that runs around blocks, and the state that it is given.
+
+What lasts as long as a plan is in the hook, in ``HookedModule`` and in ``RankPlan``. What lasts for one call of the
+model is in ``ForwardState``, and what lasts for one call of a block is in ``BlockCall``.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..model.batch_spec import BatchSpec
+from ..model.index import Slot, TensorIndex
+from ..placement.layout import Layout
+from .activations import ActivationCache, Visit
+from .glue import AlignDevicesMode
+from .onload.rank_weights import RankWeights
+from .registration import Services
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """The options of ``install`` that hooks read."""
+
+    widen_fp8: bool = False
+    safe_attention: bool = False
+    send_home: bool = False
+    batch_spec: BatchSpec | None = None  # a host's knowledge of its models' arguments
+
+
+@dataclass(frozen=True)
+class RankPlan:
+    """What a plan means for one rank: the model itself, which is rank 0, or one of its replicas."""
+
+    rank: int
+    modules: Mapping[str, nn.Module]  # the rank's own, by path
+    tensor_index: TensorIndex
+    layout: Layout
+    weights: RankWeights
+    capabilities: Mapping[str, tuple[int, int] | None]
+    cache_arguments: frozenset[str]
+    options: Options
+    services: Services
+
+    def is_older(self, device: torch.device, since: tuple[int, int]) -> bool:
+        """A card that states no compute capability is taken to need what the user asked for."""
+        capability = self.capabilities.get(str(device))
+        return capability is None or capability < since
+
+
+@dataclass(eq=False, slots=True)
+class HookedModule:
+    """A block, or another module that gets hooks. It serves the weights below it that no nearer one serves."""
+
+    path: str
+    module: nn.Module
+    device: torch.device
+    is_block: bool
+    encloses: bool  # other hooked modules, or weights on another device, lie below it
+    units: list[tuple[torch.device, list[Slot]]] = field(default_factory=list)  # each with the device that computes it
+    calls: int = 0
+
+
+class BlockCall(Visit):
+    """One call of a hooked module. A hook keeps in ``saved``, under itself, what it needs later in the call."""
+
+    __slots__ = ("args", "hooked", "kwargs", "module", "output", "saved", "steps")
+
+    def __init__(self, steps: Steps, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.steps, self.hooked, self.module = steps, steps.hooked, module
+        self.args, self.kwargs = args, kwargs
+        self.output: Any = None
+        self.saved: dict[BlockHook, Any] = {}
+        self.device, self.layer, self.aligns = steps.hooked.device, None, False
+        self.swaps, self.originals, self.seen = [], [], set()
+
+
+@dataclass(eq=False, slots=True)
+class ForwardState:
+    """One call of the model on one rank. It is made when the call begins, and dropped when it ends."""
+
+    calls: list[BlockCall]  # those in progress, outermost first
+    is_live: Callable[[], bool]  # False once the call has ended, even if no hook has run since
+    activations: ActivationCache
+    align_mode: AlignDevicesMode
+    io_device: torch.device  # where the inputs came from, and the results go
+    containers: list[Any]  # the arguments that blocks may write into
+    given: dict[int, Tensor]  # the tensors that those held at the start
+    aligns_in_blocks: bool
+    watches: bool  # weights show edits through .data; off under torch.compile, which would compile again
+    interrupted: bool = False
+
+
+class BlockHook:
+    """One technique. To add one, write a subclass in ``blocks/`` and list it in ``blocks.TECHNIQUES``.
+
+    Override only the steps that it needs, since the others are then never called.
+    """
+
+    only_while_recording = False  # it runs only while a timeline or Auto is timing the blocks
+
+    @classmethod
+    def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
+        """The hooks that this module needs, which for most techniques and modules is none. Called once for a plan."""
+        raise NotImplementedError
+
+    def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
+        """Before the module, in the order of ``TECHNIQUES``. It may replace ``call.args`` and ``call.kwargs``."""
+
+    def post_forward(self, call: BlockCall, state: ForwardState) -> None:
+        """After the module, in the reverse order. It may replace ``call.output``, which is None after an error."""
+
+    def release(self, call: BlockCall, state: ForwardState) -> None:
+        """Undo ``pre_forward``, after every ``post_forward`` and in the same order.
+
+        It also runs after an error or an interrupt, which may have come at any line. So it must be harmless when it is
+        repeated, and when ``pre_forward`` ran in part or not at all.
+        """
+
+
+Step = Callable[[BlockCall, ForwardState], None]
+
+
+class Steps:
+    """The methods that one module's hooks override, in the order in which they run."""
+
+    def __init__(self, hooked: HookedModule, hooks: list[BlockHook]) -> None:
+        self.hooked = hooked
+        self.pre_forward = _overridden(hooks, "pre_forward")
+        self.post_forward = _overridden(hooks[::-1], "post_forward")
+        self.release = _overridden(hooks[::-1], "release")
+
+
+def _overridden(hooks: list[BlockHook], name: str) -> list[Step]:
+    return [getattr(hook, name) for hook in hooks if getattr(type(hook), name) is not getattr(BlockHook, name)]

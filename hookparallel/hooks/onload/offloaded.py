@@ -1,0 +1,119 @@
+"""Weights that stream: they arrive in a buffer of the prefetcher's ring for each call of their block."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...devices.transfer import TransferEngine
+from ...memory.copy_plan import CopyPlan
+from ...memory.flat import view_in
+from ...memory.prefetch import PrefetchBuffer, Prefetcher
+from ...model import aliases, formats
+from ...model.index import attributes
+from ...utils import trees
+from .param_groups import BeforeWrite, BoundSlot, ParamGroup
+from .stand_ins import RingStandIns, StandIns
+
+
+class OffloadedGroup(ParamGroup):
+    def __init__(
+        self,
+        slots: list[BoundSlot],
+        device: torch.device,
+        transfers: TransferEngine,
+        is_replica: bool,
+        before_write: BeforeWrite,
+        copy_plan: CopyPlan,
+        prefetcher: Prefetcher,
+    ) -> None:
+        super().__init__(slots, device, transfers, is_replica, before_write)
+        self._copy_plan, self._prefetcher = copy_plan, prefetcher
+        self._held: tuple[PrefetchBuffer, RingStandIns] | None = None
+
+    def _stand_ins(self, watches: bool) -> StandIns:
+        buffer = self._prefetcher.acquire(self._copy_plan)
+        self._held = buffer, self._over(buffer, watches)
+        self._held[1].enter_buffer()
+        return self._held[1]
+
+    def prepare(self, watches: bool) -> None:
+        """Made between a CPU's activations, these small lasting objects would keep the heap from reusing them."""
+        if all(formats.is_plain(weight.value) for weight in self.weights):
+            self._over(self._prefetcher.likely_buffer(self._copy_plan), watches)
+
+    def _over(self, buffer: PrefetchBuffer, watches: bool) -> RingStandIns:
+        stand_ins = buffer.stand_ins.get(self._copy_plan)
+        if stand_ins is None or not stand_ins.reusable or stand_ins.watched != watches:
+            memory = {region: view_in(buffer.flat, at, region.tensor) for region, at in self._copy_plan.offsets.items()}
+            stand_ins = buffer.stand_ins[self._copy_plan] = RingStandIns(self.weights, memory, watches)
+        return stand_ins
+
+    def _return(self, edited: bool) -> None:
+        if self._held is None:
+            return
+        buffer, stand_ins = self._held
+        if torch.is_autocast_enabled(self.device.type):
+            torch.clear_autocast_cache()  # or it would keep a cast of every streamed weight
+        if edited:
+            buffer.stand_ins.pop(self._copy_plan, None)
+            buffer.copy_plan = None
+        if stand_ins.leave_buffer():
+            self._prefetcher.give_up(buffer)
+        self._held = None
+        self._prefetcher.release(buffer)
+
+    def _edited_on_replica(self) -> None:
+        """The edit would be lost when the buffer is next filled, so the rank must not go on."""
+        self._before_write([region.tensor for region in self._copy_plan.offsets])
+
+    def _borrows(self, tensor: Tensor) -> bool:
+        if type(tensor) is Tensor:
+            return tensor.layout is torch.strided and not tensor.is_nested and self._prefetcher.holds(tensor)
+        return any(self._prefetcher.holds(formats.bare(inner_tensor)) for inner_tensor in formats.inner_tensors(tensor))
+
+    def _is_stand_in(self, tensor: Tensor) -> bool:
+        return self._held is not None and any(tensor is value for value in self._held[1].values.values())
+
+    def _detached(self, tensor: Tensor) -> Tensor:
+        """The tensor, over memory of its own if it was in the ring."""
+        if not self._borrows(tensor):
+            return tensor
+        copy = formats.copied_to(tensor, self.device, self._transfers)
+        return formats.become(tensor, copy) if type(tensor) is Tensor and not self._is_stand_in(tensor) else copy
+
+    def _keep_replacement(self, slot: BoundSlot) -> None:
+        if isinstance(value := slot.get(), Tensor):
+            slot.put(self._detached(value))
+        super()._keep_replacement(slot)
+
+    def detach_views(self, module: nn.Module, arguments: Any, output: Any) -> Any:
+        """Take the views that can be found out of the buffer, which then need not be given up. Returns the output."""
+        if type(output) is not Tensor or self._borrows(output):
+            output = trees.map_tensors(output, self._detached)
+        for path, found in list(trees.walk(arguments)):
+            if isinstance(found, Tensor) and len(path) > 1 and (detached := self._detached(found)) is not found:
+                trees.put_at(arguments, path, detached)
+        if self._held and self._held[1].have_views:
+            for inner in module.modules():
+                self._move_kept_views(inner, self._held[0])
+        return output
+
+    def _move_kept_views(self, module: nn.Module, buffer: PrefetchBuffer) -> None:
+        """A view that the block keeps becomes one of the resting weight, and streams with it from the next call on."""
+        slots = {slot.route for slot in self._slots if slot.module is module and slot.stand_in is not None}
+        for route, kept in list(attributes(module)):
+            if route in slots or type(kept) is not Tensor or not self._borrows(kept) or self._is_stand_in(kept):
+                continue
+            at = kept.data_ptr() - buffer.flat.data_ptr()
+            places = [(region, at - start) for region, start in self._copy_plan.offsets.items()]
+            found = next(((region, offset) for region, offset in places if 0 <= offset < region.tensor.nbytes), None)
+            if found is None or self._is_replica:
+                self._detached(kept)
+                continue
+            resting = aliases.Window(found[1], kept.shape, kept.stride(), kept.dtype).onto(found[0].tensor)
+            self.is_outdated = True
+            self._slots.append(BoundSlot(module, route, True, None))  # until then, it is copied when used
+            trees.put_at(vars(module), route, resting)

@@ -1,0 +1,169 @@
+"""Parameter groups: stand-ins fill the modules' slots while a block runs, and the resting weights return after it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...devices.transfer import TransferEngine, same_bytes
+from ...model import aliases, formats
+from ...model.formats import addresses, total_version
+from ...model.index import Slot, Weight
+from ...utils import trees
+from .stand_ins import StandIns
+
+BeforeWrite = Callable[[Sequence[Tensor]], None]  # told of resting tensors that are about to be edited
+
+
+class ParamGroup:
+    """The weights of one hooked module that do not rest on its device. A subclass says where their stand-ins lie.
+
+    An interrupt can land between any two lines, so each step is recorded before it is taken, and ``release`` can be
+    repeated.
+    """
+
+    stays_bound = False  # between calls too, so that no hook need bind it
+    is_outdated = False  # a call has replaced one of its weights
+
+    def __init__(
+        self,
+        slots: list[BoundSlot],
+        device: torch.device,
+        transfers: TransferEngine,
+        is_replica: bool,
+        before_write: BeforeWrite,
+    ) -> None:
+        self.device = device
+        self.weights = list(dict.fromkeys(slot.weight for slot in slots if slot.weight))
+        self._slots, self._transfers, self._is_replica, self._before_write = slots, transfers, is_replica, before_write
+        self._inner_tensors = [tensor for weight in self.weights for tensor in formats.inner_tensors(weight.value)]
+        self._addresses = addresses(self._inner_tensors)
+        self._version_sources = [tensor for weight in self.weights for tensor in weight.version_sources()]
+        self._bound: StandIns | None = None
+        self._bound_version = 0  # of the resting weights
+        self._depth = 0  # a block may call itself
+
+    def _stand_ins(self, watches: bool) -> StandIns:
+        raise NotImplementedError
+
+    def _return(self, edited: bool) -> None:
+        """The stand-ins are no longer in use."""
+
+    @property
+    def was_edited(self) -> bool:
+        return self._bound is not None and self._bound.were_edited
+
+    def bind(self, watches: bool) -> None:
+        self._depth += 1
+        if self._depth > 1:
+            return
+        self._bound_version = total_version(self._version_sources)
+        self._bound = stand_ins = self._stand_ins(watches)
+        unmoved = addresses(self._inner_tensors) == self._addresses
+        for slot in self._slots:
+            resting = slot.get()
+            if unmoved and slot.weight and resting is slot.weight.value:
+                slot.swap_in(resting, stand_ins.values[slot.weight])
+            elif formats.is_weight(resting) and formats.inner_tensors(resting)[0].device != self.device:
+                # Replaced in the middle of a call, so what was prefetched is out of date.
+                slot.swap_in(resting, formats.copied_to(resting, self.device, self._transfers))
+                self.is_outdated = True
+
+    def release(self, interrupted: bool = False) -> None:
+        if self._depth > 1 and not interrupted:
+            self._depth -= 1
+            return
+        stand_ins, edited = self._bound, self.was_edited
+        try:
+            for slot in self._slots:
+                if not slot.swap_out():
+                    self._keep_replacement(slot)
+            # After an interrupt, the user may have edited a stand-in through .data, believing it to be the weight.
+            unseen = interrupted and total_version(self._version_sources) == self._bound_version
+            if self._is_replica:
+                if edited:
+                    self._edited_on_replica()
+            elif stand_ins and (edited or (unseen and not stand_ins.watched)):
+                for weight, value in stand_ins.values.items():
+                    self._write_back(weight, value)
+        finally:
+            self._bound, self._depth = None, 0
+            self._return(edited)
+
+    def _edited_on_replica(self) -> None:
+        """A replica's edits never reach the resting weights."""
+
+    def _keep_replacement(self, slot: BoundSlot) -> None:
+        """The block has put another value in a slot."""
+        self.is_outdated |= not self._is_replica
+
+    def _write_back(self, weight: Weight, stand_in: Any) -> None:
+        edited = list(map(formats.bare, formats.inner_tensors(stand_in)))
+        resting = list(map(formats.bare, formats.inner_tensors(weight.value)))
+        if all((new.shape, new.dtype) == (old.shape, old.dtype) for new, old in zip(edited, resting)):
+            for new, old in zip(edited, resting):
+                if not same_bytes(new, old):
+                    self._before_write([old])
+                    self._transfers.overwrite(new, old)
+            return
+        self._before_write(resting)
+        self.is_outdated = True
+        moved = [self._transfers.move(new, old.device) for new, old in zip(edited, resting)]
+        formats.become(weight.value, formats.with_memory(weight.value, moved))
+
+
+@dataclass(slots=True, eq=False)
+class BoundSlot:
+    """A slot, in the module of one rank."""
+
+    module: nn.Module
+    route: trees.Path
+    is_attribute: bool
+    weight: Weight | None  # what it held when the weights were placed
+    resting: Any = None
+    stand_in: Any = None
+
+    def get(self) -> Any:
+        route = self.route
+        if self.is_attribute:
+            return trees.get_at(vars(self.module), route)
+        return self.module.__dict__[route[0]].get(route[1])
+
+    def put(self, value: Any) -> None:
+        route = self.route
+        if self.is_attribute:
+            trees.put_at(vars(self.module), route, value)
+        else:
+            self.module.__dict__[route[0]][route[1]] = value
+
+    def swap_in(self, resting: Any, stand_in: Any) -> None:
+        self.resting, self.stand_in = resting, stand_in
+        self.put(stand_in)
+
+    def swap_out(self) -> bool:
+        """False if the block put something else there, which is then kept."""
+        if self.stand_in is None:
+            return True
+        found = self.get()
+        untouched = found is self.stand_in or found is self.resting or _is_same_view(found, self.stand_in)
+        if untouched:
+            self.put(self.resting)
+        self.resting = self.stand_in = None
+        return untouched
+
+
+def bound_slots(slots: Iterable[Slot], modules: Mapping[str, nn.Module]) -> list[BoundSlot]:
+    """A module that one block holds under two names has its slots once."""
+    distinct = {(modules[slot.owner], slot.route): slot for slot in slots}
+    return [BoundSlot(*place, slot.kind == "attribute", slot.weight) for place, slot in distinct.items()]
+
+
+def _is_same_view(first: Any, second: Any) -> bool:
+    """As when a block assigns ``self.transposed = self.weight.t()`` in every call."""
+    if not (formats.is_plain(first) and formats.is_plain(second)):
+        return False
+    return first.untyped_storage() is second.untyped_storage() and aliases.window_of(first, second) is None

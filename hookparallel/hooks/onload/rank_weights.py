@@ -1,0 +1,185 @@
+"""All the weights that one rank needs from other devices."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ...devices.backend import CPU
+from ...memory.copy_plan import CopyPlan
+from ...memory.prefetch import Prefetcher
+from ...memory.store import WeightStore, groups_of
+from ...model import formats
+from ...model.index import Slot, TensorIndex
+from ...placement.layout import Layout
+from ..registration import Services
+from .offloaded import OffloadedGroup
+from .param_groups import ParamGroup, bound_slots
+from .replicated import ReplicatedGroup, WeightCopies
+
+
+class RankWeights:
+    """A parameter group for each hooked module that needs one, and a prefetcher for each device that streams."""
+
+    def __init__(
+        self,
+        rank: int,
+        modules: Mapping[str, nn.Module],
+        tensor_index: TensorIndex,
+        layout: Layout,
+        store: WeightStore,
+        spare_ram: float,
+        services: Services,
+    ) -> None:
+        self.on_shared_write: Callable[[], None] = lambda: None  # a weight that some rank streams is about to be edited
+        self._copies = WeightCopies(services.transfers)
+        self._shared = {
+            region.tensor.untyped_storage() for region in tensor_index.regions if layout.readers.get(region.key)
+        }
+        copy_plans = _copy_plans(rank, tensor_index, layout, store)
+        streamed, copied = _sort_slots(rank, tensor_index, layout, copy_plans)
+        self._prefetchers = {
+            device: Prefetcher(
+                device,
+                [copy_plans[path] for path, other in streamed if other == device],
+                layout.buffers,
+                spare_ram,
+                store,
+                services.tracer,
+            )
+            for device in dict.fromkeys(device for _, device in streamed)
+        }
+        common = services.transfers, rank > 0, self.before_write
+        self._by_path: dict[str, list[ParamGroup]] = defaultdict(list)
+        self._replicated: list[ReplicatedGroup] = []
+        self._offloaded: list[OffloadedGroup] = []
+        for (path, device), slots in copied.items():
+            self._replicated.append(ReplicatedGroup(bound_slots(slots, modules), device, *common, self._copies))
+            self._by_path[path].append(self._replicated[-1])
+        for (path, device), slots in streamed.items():
+            source = copy_plans[path], self._prefetchers[device]
+            self._offloaded.append(OffloadedGroup(bound_slots(slots, modules), device, *common, *source))
+            self._by_path[path].append(self._offloaded[-1])
+        self._unprepared = [group for group in self._offloaded if group.device == CPU]
+
+    def groups_of(self, path: str) -> list[ParamGroup]:
+        return self._by_path.get(path, [])
+
+    def streams(self, path: str) -> bool:
+        return any(isinstance(group, OffloadedGroup) for group in self.groups_of(path))
+
+    @property
+    def _groups(self) -> list[ParamGroup]:
+        return [*self._replicated, *self._offloaded]
+
+    def values(self, only_streamed: bool = False) -> list[Any]:
+        """The model's own objects for these weights."""
+        groups = self._offloaded if only_streamed else self._groups
+        return [weight.value for group in groups for weight in group.weights]
+
+    @property
+    def is_outdated(self) -> bool:
+        """Whether a call replaced a weight, so that the weights must be placed again."""
+        return any(group.is_outdated for group in self._groups)
+
+    def before_write(self, tensors: Sequence[Tensor]) -> None:
+        """These tensors are about to be edited. No copy may be reading them."""
+        if self._shared and not self._shared.isdisjoint(formats.storages_of(tensors)):
+            self.on_shared_write()
+            for prefetcher in self._prefetchers.values():
+                prefetcher.drain()
+
+    def begin(self, prefetch: bool, watches: bool) -> None:
+        while self._unprepared:
+            self._unprepared.pop().prepare(watches)
+        for prefetcher in self._prefetchers.values():
+            prefetcher.begin(prefetch)
+
+    def end(self, learn: bool) -> None:
+        for prefetcher in self._prefetchers.values():
+            prefetcher.end(learn)
+
+    @contextlib.contextmanager
+    def recovering(self) -> Iterator[None]:
+        """An interrupt may have come inside a hook, so afterwards every group is released, on record or not."""
+        for prefetcher in self._prefetchers.values():
+            prefetcher.stop_prefetching()
+        yield
+        for group in self._groups:
+            group.release(interrupted=True)
+        for prefetcher in self._prefetchers.values():
+            prefetcher.end(learn=False, interrupted=True)
+
+    def bind_copies(self, watches: bool) -> None:
+        """A replica keeps its copies in their slots between calls."""
+        for group in self._replicated:
+            group.keep_bound(watches)
+
+    def unbind_copies(self, free: bool = False) -> None:
+        """With ``free``, each copy is made only for as long as its block runs, until ``bind_copies``."""
+        for group in self._replicated:
+            group.unbind(free)
+
+    @property
+    def copies_were_edited(self) -> bool:
+        return any(group.was_edited for group in self._replicated)
+
+    def refresh_copies(self) -> None:
+        """Buffers and attributes are updated in ways that no version shows, so they are always copied."""
+        self._copies.distrust(lambda slot: not slot.streams)
+        self._copies.refresh()
+
+    def distrust_copies(self, layers: Collection[nn.Module] | None = None) -> None:
+        """Copy the weights of these layers, or of all, again before their next use."""
+        self._copies.distrust(lambda slot: layers is None or slot.module in layers)
+
+    def buffer_bytes(self) -> Counter[str]:
+        return sum((prefetcher.held_bytes() for prefetcher in self._prefetchers.values()), Counter())
+
+    def copy_bytes(self) -> Counter[str]:
+        return self._copies.held_bytes()
+
+    def wait_seconds(self) -> dict[str, float]:
+        return {str(device): prefetcher.wait_seconds() for device, prefetcher in self._prefetchers.items()}
+
+    def close(self) -> None:
+        self.unbind_copies(free=True)
+        for prefetcher in self._prefetchers.values():
+            prefetcher.close()
+        self._prefetchers, self._by_path, self._shared = {}, {}, set()
+        self._replicated, self._offloaded, self._unprepared = [], [], []
+
+
+def _copy_plans(rank: int, tensor_index: TensorIndex, layout: Layout, store: WeightStore) -> dict[str, CopyPlan]:
+    plans: dict[str, CopyPlan] = {}
+    for regions in groups_of(tensor_index, layout):
+        packed = store.flat_buffer_of([region.tensor for region in regions])
+        for reader, path in layout.readers[regions[0].key]:
+            if reader == rank:
+                plans.setdefault(path, CopyPlan(path)).add(regions, packed)
+    return plans
+
+
+_Slots = dict[tuple[str, torch.device], list[Slot]]  # by hooked module, and the device that computes with them
+
+
+def _sort_slots(
+    rank: int, tensor_index: TensorIndex, layout: Layout, copy_plans: Mapping[str, CopyPlan]
+) -> tuple[_Slots, _Slots]:
+    """The slots whose weights stream, and those whose weights get a lasting copy."""
+    streamed: _Slots = defaultdict(list)
+    copied: _Slots = defaultdict(list)
+    for path, unit, compute, _ in layout.uses[rank]:
+        device = torch.device(compute)
+        for slot in tensor_index.slots[unit.path]:
+            regions = slot.weight.regions
+            if path in copy_plans and all(region in copy_plans[path].offsets for region in regions):
+                streamed[path, device].append(slot)
+            elif any(region.tensor.device != device for region in regions):
+                copied[path, device].append(slot)
+    return streamed, copied

@@ -1,0 +1,178 @@
+"""The hooks on the user's own model. They open and close each call, and hand its blocks to the executor."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
+
+from torch import Tensor, nn
+
+from ..errors import HookParallelError
+from ..memory.store import WeightStore
+from ..model import formats
+from ..utils import torch_compat
+from ..utils.arguments import Arguments, as_call, by_name
+from .executor import Executor
+from .parallel.base import Splitter
+from .reentrancy import ActiveForward, ReentrancyGuard
+from .registration import Hooks, has_foreign_pre_hooks
+
+
+class ForwardListener(Protocol):
+    """How the root's hooks reach the engine. At a call's start and end, it may ``serve`` another plan."""
+
+    def on_forward_start(self, module: nn.Module, arguments: Arguments) -> bool:
+        """Returns whether any module of the model is compiled."""
+
+    def on_first_block(self) -> None:
+        """The user's pre-hooks on the root have run."""
+
+    def on_forward_end(self, call: ActiveForward, error: BaseException | None) -> None: ...
+
+    def on_recovered(self, path: str) -> None:
+        """A call that was interrupted in this module has been cleaned up."""
+
+
+class RootHooks:
+    """Every hooked module of the model has the same pair of hooks. Whichever is called first opens the call.
+
+    No hook runs on ``KeyboardInterrupt``. So a call stays marked as unfinished until its last hook has returned, and
+    the next call, or ``recover``, cleans up after one that is still marked.
+    """
+
+    def __init__(self, model: nn.Module, listener: ForwardListener, store: WeightStore) -> None:
+        self._model, self._listener, self._store = model, listener, store
+        self._guard = ReentrancyGuard()
+        self._hooks: dict[nn.Module, Hooks] = {}
+        self._executor: Executor | None = None
+        self._splitter: Splitter | None = None
+        self._second_copies: list[Tensor] = []
+        self._has_second_copies = False
+        self._unfinished = False
+        self._awaits_first_block = False
+
+    def serve(self, executor: Executor | None, splitter: Splitter | None, second_copies: Sequence[Any]) -> None:
+        """For the length of each call, the weights in ``second_copies`` show even edits through ``.data``."""
+        formats.unwatch(self._second_copies)
+        self._executor, self._splitter = executor, splitter
+        self._second_copies = [value for value in second_copies if type(value) in (Tensor, nn.Parameter)]
+        self._has_second_copies = bool(second_copies)
+
+    def attach(self, wanted: Mapping[nn.Module, str]) -> None:
+        """Hook these modules, and no others. Hooks that are still wanted stay as they are, since one may be running."""
+        changed = self._hooks.keys() ^ wanted.keys()
+        for module in changed:
+            if module in self._hooks:
+                self._hooks.pop(module).remove()
+                continue
+            hooks = self._hooks[module] = Hooks(self._listener)
+            hooks.around(module, wanted[module], self._enter, self._leave)
+            if module is self._model:
+                hooks.around(module, "", self._scatter, self._gather, inner=True)
+                hooks.on_state_dict(module, self._before_state_dict, self._after_state_dict, self._before_loading)
+        if changed:
+            torch_compat.forget_compiled_code({*changed, *wanted})
+
+    def require_idle(self, action: str) -> None:
+        self._guard.require_idle(action)
+
+    def recover(self) -> None:
+        """Clean up after an interrupted call, unless a call is running."""
+        if self._guard.is_idle():
+            self._recover()
+
+    def _recover(self) -> None:
+        executor = self._executor
+        if executor and self._unfinished:
+            path = executor.calls[-1].hooked.path if executor.calls else ""
+            try:
+                if self._splitter:
+                    self._splitter.recover()
+            finally:
+                executor.recover()
+                formats.unwatch(self._second_copies)
+            self._listener.on_recovered(path)
+        self._unfinished = False
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not self._guard.is_inside():
+            self._begin(self._guard.admit(module), by_name(module, args, kwargs))
+        elif self._awaits_first_block and self._executor:
+            self._awaits_first_block = False
+            with self._executor.without_aligning():
+                self._listener.on_first_block()
+        return self._executor and self._executor.enter(module, args, kwargs)
+
+    def _begin(self, call: ActiveForward, arguments: Arguments) -> None:
+        if torch_compat.is_under_functorch():
+            raise HookParallelError(
+                "A placed model cannot run under vmap, jvp or grad. Call hp.uninstall(model) first."
+            )
+        self._recover()
+        has_compiled_modules = self._listener.on_forward_start(call.module, arguments)
+        executor = self._executor
+        assert executor is not None
+        self._unfinished = True
+        watches = self._has_second_copies and not (has_compiled_modules or call.is_compiled())
+        if watches:
+            formats.watch(self._second_copies)
+        self._awaits_first_block = len(executor.computing) > 1 and has_foreign_pre_hooks(call.module)
+        executor.begin(call.module, arguments, self._guard.is_inside, watches)
+
+    def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
+        call, executor = self._guard.call, self._executor
+        if call is None or call.thread != threading.get_ident():
+            return None
+        if executor and (call.module is not module or sum(open.module is module for open in executor.calls) > 1):
+            return executor.leave(module, output)
+        try:
+            return self._end(call, executor, output) if executor and self._unfinished else None
+        finally:
+            self._guard.call = None
+
+    def _end(self, call: ActiveForward, executor: Executor, output: Any) -> Any:
+        error = call.error()
+        try:
+            output = executor.leave(call.module, output)
+        except Exception as failure:
+            self._finish(call, executor, failure)
+            raise
+        self._finish(call, executor, error)
+        return output
+
+    def _finish(self, call: ActiveForward, executor: Executor, error: BaseException | None) -> None:
+        executor.end(completed=call.module is self._model and error is None)
+        formats.unwatch(self._second_copies)
+        if self._splitter:
+            self._splitter.end()
+        self._listener.on_forward_end(call, error)
+        self._unfinished = False
+
+    def _is_outermost(self, executor: Executor) -> bool:
+        return self._guard.is_inside() and len(executor.calls) == 1
+
+    def _scatter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if not (self._splitter and self._executor and self._is_outermost(self._executor)):
+            return None
+        with self._executor.without_aligning():
+            return as_call(self._splitter.scatter(by_name(module, args, kwargs), len(args)), len(args))
+
+    def _gather(self, module: nn.Module, args: Any, output: Any) -> Any:
+        call = self._guard.call
+        if not (call and self._splitter and self._executor and self._is_outermost(self._executor)):
+            return None
+        with self._executor.without_aligning():
+            return self._splitter.gather(output, call.error())
+
+    def _before_state_dict(self) -> None:
+        self.recover()
+        self._store.check_files()
+
+    def _before_loading(self) -> None:
+        if not self._guard.is_inside():
+            self._guard.require_idle("loaded")
+        self._before_state_dict()
+
+    def _after_state_dict(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
+        self._store.make_savable(state)

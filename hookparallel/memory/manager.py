@@ -1,0 +1,67 @@
+"""The one memory manager of the process."""
+
+from __future__ import annotations
+
+import gc
+import weakref
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import wrapt
+from torch import nn
+
+from ..devices.transfer import LinkFaults
+from .pinned import PinnedPool
+from .probe import Speeds
+
+
+@dataclass
+class Measurements:
+    """What probes have found out about the cards and their links."""
+
+    links: LinkFaults = field(default_factory=dict)
+    speeds: Speeds = field(default_factory=dict)
+
+
+class Tenant(Protocol):
+    """A placed model, as the manager sees it."""
+
+    model: nn.Module
+
+    def held_bytes(self) -> Counter[str]:
+        """By device: its weights, their second copies and its buffers."""
+
+
+class MemoryManager:
+    """Knows every placed model, and holds what they share: the pinned RAM, and the measurements.
+
+    Measurements are kept for as long as any model is placed. After that the machine is measured afresh.
+    """
+
+    def __init__(self) -> None:
+        self.pinned = PinnedPool()
+        self._tenants: weakref.WeakKeyDictionary[Tenant, Measurements] = weakref.WeakKeyDictionary()
+
+    def measurements(self) -> Measurements:
+        if self._tenants:
+            gc.collect()  # a dropped model is in a cycle with its hooks, and holds cards and pinned RAM until then
+        return next(iter(self._tenants.values()), Measurements())
+
+    @wrapt.synchronized
+    def admit(self, tenant: Tenant, measurements: Measurements) -> None:
+        self._tenants[tenant] = measurements
+
+    @wrapt.synchronized
+    def dismiss(self, tenant: Tenant) -> None:
+        self._tenants.pop(tenant, None)
+
+    @wrapt.synchronized
+    def others(self, model: nn.Module) -> list[Tenant]:
+        return [tenant for tenant in self._tenants if tenant.model is not model]
+
+    def held_by_others(self, model: nn.Module) -> Counter[str]:
+        return sum((tenant.held_bytes() for tenant in self.others(model)), Counter())
+
+
+MANAGER = MemoryManager()

@@ -1,0 +1,49 @@
+"""What other libraries' hooks do to a module, as far as placing it must know."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+
+def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
+    return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+
+
+def storage_dtype(module: nn.Module) -> torch.dtype | None:
+    """The dtype that diffusers' layerwise casting widens the module's weights from, and narrows them to again."""
+    return getattr(diffusers_hooks(module).get("layerwise_casting"), "storage_dtype", None)
+
+
+def compute_dtype(module: nn.Module) -> torch.dtype | None:
+    return getattr(diffusers_hooks(module).get("layerwise_casting"), "compute_dtype", None)
+
+
+def step_cache(module: nn.Module) -> str | None:
+    """The name of a diffusers hook that carries activations from one step to the next."""
+    return next((name for name, hook in diffusers_hooks(module).items() if getattr(hook, "_is_stateful", False)), None)
+
+
+def derived_weights(module: nn.Module) -> list[str]:
+    """The attributes that a pre-hook of torch's computes from the module's parameters before every forward."""
+    names = []
+    for hook in module._forward_pre_hooks.values():
+        if isinstance(hook, (WeightNorm, SpectralNorm)):
+            names.append(hook.name)
+        elif isinstance(hook, BasePruningMethod):
+            names.append(hook._tensor_name)
+    return names
+
+
+def offloader(module: nn.Module) -> tuple[str, str] | None:
+    """Another tool that moves the module's weights, and how to remove it."""
+    if vars(module).get("_hf_hook") is not None:
+        return "accelerate", "accelerate.hooks.remove_hook_from_module(model, recurse=True)"
+    if any("offload" in name for name in diffusers_hooks(module)):
+        return "diffusers' group offloading", "loading the model again without it"
+    return None

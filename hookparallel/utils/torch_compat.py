@@ -1,0 +1,141 @@
+"""Every call into torch's private parts, so that a new torch release can break only this file."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import sys
+from collections.abc import Callable, Iterable
+from types import FrameType
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+from torch._dynamo import eval_frame, external_utils, reset_code
+from torch.utils._python_dispatch import TorchDispatchMode
+
+__all__ = ["TorchDispatchMode"]
+
+# Tensor subclasses
+without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_subclass_dispatch = torch._C._DisableTorchDispatch
+no_torch_function = torch._C._disabled_torch_function_impl
+make_subclass = Tensor._make_subclass
+
+# The stack of function modes. The public context manager cannot span two hooks.
+count_modes = torch._C._len_torch_function_stack
+mode_at = torch._C._get_function_stack_at
+push_mode = torch._C._push_on_torch_function_stack
+pop_mode = torch._C._pop_torch_function_stack
+
+OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+is_under_functorch = torch._C._are_functorch_transforms_active
+graph_position = torch.autograd._get_sequence_nr  # this thread's later autograd nodes have this number or a higher one
+is_tracing = torch.compiler.is_dynamo_compiling
+frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None outside code that torch.compile returned
+
+
+def is_profiling() -> bool:
+    return torch.autograd.profiler._is_profiler_enabled
+
+
+def count_users(storage: torch.UntypedStorage) -> int:
+    """How many tensors use it, plus a constant."""
+    return torch._C._storage_Use_Count(storage._cdata)
+
+
+def empty_host_cache() -> None:
+    """Only for CUDA: ``torch.accelerator.empty_host_cache`` crashes on a backend that has no such cache."""
+    if torch.cuda.is_initialized():
+        torch._C._host_emptyCache()
+
+
+def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    schema = getattr(operator, "_schema", None)
+    if schema is None or not schema.is_mutable:
+        return []
+    given = {**{formal.name: value for formal, value in zip(schema.arguments, args)}, **kwargs}
+    return [given.get(formal.name) for formal in schema.arguments if formal.is_write]
+
+
+def position_of(node: Any) -> int:
+    return node._sequence_nr()
+
+
+def drop_saved_tensors(node: Any, on_use: Callable[[Any], Tensor]) -> None:
+    """Free what an autograd node has saved for its backward, which then calls ``on_use``."""
+    for name in _saved_names(node.__class__):
+        with contextlib.suppress(RuntimeError):  # nothing was saved, or it is hooked already
+            saved = getattr(node, name)
+            for tensor in saved if isinstance(saved, tuple) else [saved]:
+                tensor.register_hooks(lambda tensor: None, on_use)
+
+
+@functools.lru_cache(maxsize=1024)
+def _saved_names(node_class: Any) -> list[str]:
+    return [name for name in dir(node_class) if name.startswith("_raw_saved_")]
+
+
+def is_wrapping_a_parameter() -> bool:
+    """Whether the caller was itself called by ``nn.Parameter(...)``."""
+    return sys._getframe(2).f_code is nn.Parameter.__new__.__code__
+
+
+def module_call_frame() -> FrameType:
+    """In a hook, the frame of the module call that runs it."""
+    return _enclosing(sys._getframe(), "_call_impl") or sys._getframe()
+
+
+def is_executing(frame: FrameType) -> bool:
+    try:
+        frame.clear()  # refused for a frame that is executing, in any thread
+    except RuntimeError:
+        return True
+    return False
+
+
+def is_inside_compiled_function(frame: FrameType) -> bool:
+    return _enclosing(frame, "compile_wrapper") is not None
+
+
+def _enclosing(frame: FrameType | None, function: str) -> FrameType | None:
+    while frame and frame.f_code.co_name != function:
+        frame = frame.f_back
+    return frame
+
+
+def never_compile(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Keep dynamo from starting a graph at this function. Unlike ``torch.compiler.disable``, it adds no wrapper."""
+    eval_frame.skip_code(function.__code__)
+    return function
+
+
+def original_of(function: Any) -> Any:
+    """What a function that torch.compile returned was made from. None for any other."""
+    return getattr(function, "_torchdynamo_orig_callable", None)
+
+
+def is_compiled(module: nn.Module) -> bool:
+    return module._compiled_call_impl is not None or original_of(module.forward) is not None
+
+
+def uncompiled(module: nn.Module) -> nn.Module:
+    """The module itself, for one that torch.compile has wrapped."""
+    return cast(nn.Module, module._orig_mod) if "_orig_mod" in module._modules else module
+
+
+def compile_like(compiled: Any, function: Any) -> Any:
+    """Compile a function with the settings of another."""
+    cells = (cell.cell_contents for cell in compiled.__closure__ or ())
+    compiler = next((found for found in cells if isinstance(found, eval_frame._TorchDynamoContext)), None)
+    return compiler(function) if compiler else function
+
+
+def forget_compiled_code(modules: Iterable[nn.Module]) -> None:
+    """Code that was traced without hooks has no guard that would notice them, and is shared by a whole class."""
+    classes = {cls for module in modules for cls in type(module).__mro__} | {nn.Sequential}
+    for function in [*(vars(cls).get("forward") for cls in classes), external_utils.wrap_inline(print)]:
+        while function is not None:
+            if hasattr(function, "__code__"):
+                reset_code(function.__code__)
+            function = getattr(function, "__wrapped__", None)
