@@ -72,11 +72,11 @@ def with_accelerate(model, card, budget, overflow):
     dispatch_model(model, device_map(model, card, budget, overflow), main_device=card)
 
 
-def with_diffusers(model, card, resident=0.0):
-    """Group offloading on a stream. With ``resident``, as an expert would use it: only the overflow, spread evenly."""
+def with_diffusers(model, card, resident=0.0, stream=True):
+    """Group offloading. With ``resident``, as an expert would use it: only the overflow, spread evenly."""
     from diffusers.hooks import apply_group_offloading
 
-    options = {"offload_type": "block_level", "num_blocks_per_group": 1, "use_stream": True, "record_stream": True}
+    options = {"offload_type": "block_level", "num_blocks_per_group": 1, "use_stream": stream, "record_stream": stream}
     if not resident:
         apply_group_offloading(model, torch.device(card), **options)
         return

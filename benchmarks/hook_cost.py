@@ -12,7 +12,7 @@ from tests import vgpu  # noqa: F401 - registers the devices
 
 A, B = "vgpu:0", "vgpu:1"
 BLOCKS, ROUNDS = 57, 300
-LAYERS = 3, 8, 18  # with weights, in an MLP block, a single Flux block and a double one
+LAYERS = 0, 3, 8, 18  # a block of one Parameter; then as many as an MLP block, a single Flux block and a double one
 
 
 class Layer(nn.Module):
@@ -29,6 +29,7 @@ class Layer(nn.Module):
 class Block(nn.Module):
     def __init__(self, layers):
         super().__init__()
+        self.weight = None if layers else nn.Parameter(torch.ones(16, 16))
         for index in range(layers):
             self.add_module(f"layer{index}", Layer())
 
@@ -84,9 +85,10 @@ def main():
     x, text, clock, cos, sin = (torch.ones(1, 4, 16).to(A) for _ in range(5))
     like_flux = {"x": x, "text": text, "time": clock, "rotary": (cos, sin), "options": {"scale": 1.0}}
     costs = {
-        f"{layers} layers, {name}": costs_of(layers, inputs)
+        f"{f'{layers} layers' if layers else 'one Parameter'}, {name}": costs_of(layers, inputs)
         for layers in LAYERS
         for name, inputs in (("one tensor", {"x": x}), ("Flux's arguments", like_flux))
+        if layers or inputs is like_flux
     }
     names = list(set_ups(1))[1:]
     rows = [(block, *(f"{cost[name]:.0f}" for name in names)) for block, cost in costs.items()]

@@ -1,16 +1,19 @@
-"""Step time against the physical limit, in simulated seconds on the virtual GPUs, beside accelerate and diffusers."""
+"""Step time against the physical limit, in simulated seconds on the virtual GPUs, beside the peers."""
 
 import argparse
+import contextlib
+import functools
 import gc
 import math
 import sys
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
 import hookparallel as hp
-from benchmarks import common
+from benchmarks import common, mmgp_peer
+from hookparallel.errors import summary
 from tests import vgpu
 
 MODEL_GB, LINK_GB_S, BUDGET_GB, STEPS = 24.48, 9.83, 15, 3
@@ -57,7 +60,7 @@ SCENARIOS = {
 
 
 def run(scenario, set_up):
-    """Step time over the limit, and the GB of weights in RAM. A wrong result, a race or an overfull card raises."""
+    """Step time over the limit, the GB of weights in RAM, and the first card's peak. A wrong result or a race raises."""
     gc.collect()
     vgpu.configure()
     model, inputs = common.flux(), common.flux_inputs(A, scenario.batch)
@@ -73,52 +76,85 @@ def run(scenario, set_up):
         pinned=1e12 if scenario.pinned else 0,
         broken_links=() if scenario.p2p else ((0, 1), (1, 0)),
     )
-    set_up(model, int(BUDGET_GB * gb))
-    with torch.inference_mode():
+    with set_up(model, gb) or contextlib.nullcontext(), torch.inference_mode():
         for _ in range(2):
             model(**inputs)
         with vgpu.measure() as reading:
             outputs = [model(**inputs).sample.cpu() for _ in range(STEPS)]
-    in_ram = sum(weight.nbytes for weight in model.parameters() if weight.is_cpu) / gb
-    hp.uninstall(model)
+        in_ram = sum(weight.nbytes for weight in model.parameters() if weight.is_cpu) / gb
     for output in outputs:
         torch.testing.assert_close(output, expected, rtol=0, atol=1e-4)
-    assert not reading.races and reading.peak[0] < (scenario.cards[0][0] - 0.4) * gb
-    return reading.seconds / STEPS / scenario.limit, in_ram
+    assert not reading.races, reading.races[0]
+    return reading.seconds / STEPS / scenario.limit, in_ram, reading.peak[0] / gb
 
 
-def best_of(scenario, *set_ups):
-    ratios = []
-    for set_up in set_ups:
+def peers_of(scenario):
+    """Each peer's set-ups. A peer may fill its whole card, so the GB that stay on it are tried from the top down."""
+    card = scenario.cards[0][0]
+    sizes = [MODEL_GB + 1] if card > MODEL_GB else [card - spare / 2 for spare in range(8)]
+    accelerate = {
+        f"overflow on {to}": {
+            size: lambda model, gb, to=to, size=size: common.with_accelerate(model, A, size * gb, to) for size in sizes
+        }
+        for to in ["cpu", B][: len(scenario.cards)]
+    }
+    diffusers = {
+        f"chosen blocks, {'on a stream' if stream else 'no stream'}": {
+            size: lambda model, _, size=size, stream=stream: common.with_diffusers(model, A, size / MODEL_GB, stream)
+            for size in sizes
+        }
+        for stream in (True, False)
+    }
+    diffusers["every block, on a stream"] = {0: lambda model, _: common.with_diffusers(model, A)}
+    peers = {"accelerate": accelerate, "diffusers": diffusers}
+    if mmgp_peer.IS_INSTALLED:
+        budgets = sizes if card > MODEL_GB else [card + 2, card + 1, *sizes]  # it holds less than its budget
+        peers["mmgp"] = {
+            "pinned" if scenario.pinned else "pageable": {
+                size: lambda model, gb, size=size: mmgp_peer.with_mmgp(model, A, size * gb, scenario.pinned)
+                for size in budgets
+            }
+        }
+    return peers
+
+
+def fullest(scenario, peer, name, by_size):
+    """The seconds a step of the fullest size that runs. If none does, the cause is printed."""
+    for set_up in by_size.values():
         try:
-            ratios.append(run(scenario, set_up)[0])
-        except (RuntimeError, AssertionError):
-            ratios.append(math.inf)
-    return "fails" if math.isinf(min(ratios)) else f"{min(ratios):.2f}"
+            return run(scenario, set_up)[0] * scenario.limit
+        except (RuntimeError, AssertionError) as error:
+            cause = summary(error)
+        vgpu.take_races()
+    print(f"{peer} ({name}) fails on {scenario.cards}, batch {scenario.batch}: {cause}", flush=True)
+    return math.inf
+
+
+@functools.cache
+def best_of_peers(scenario):
+    return {
+        peer: min(fullest(scenario, peer, *set_up) for set_up in set_ups.items())
+        for peer, set_ups in peers_of(scenario).items()
+    }
 
 
 def row(name):
     scenario = SCENARIOS[name]
-    ratio, in_ram = run(scenario, lambda model, budget: hp.install(model, scenario.request(budget)))
-    roomy = scenario.cards[0][0] > MODEL_GB
-    spare = (scenario.batch - 1) * 0.5 * common.weight_bytes(common.flux()) / MODEL_GB  # it streams whole blocks
-    accelerate = [
-        lambda model, budget, to=to: common.with_accelerate(model, A, math.inf if roomy else budget - spare, to)
-        for to in ["cpu", B][: len(scenario.cards)]
-    ]
-    diffusers = [lambda model, _, part=part: common.with_diffusers(model, A, part) for part in (0, 13.5 / MODEL_GB)]
-    peers = best_of(scenario, *accelerate), best_of(scenario, *diffusers)
-    cells = name, f"{scenario.limit:.2f}", f"{scenario.target:.2f}", f"{ratio:.2f}", *peers, f"{in_ram:.1f}"
-    return cells, ratio <= scenario.target
+    ratio, in_ram, peak = run(scenario, lambda model, gb: hp.install(model, scenario.request(int(BUDGET_GB * gb))))
+    assert peak < scenario.cards[0][0] - 0.4
+    cells = {"Scenario": name, "Limit (simulated s)": scenario.limit, "Target": scenario.target, "hookparallel": ratio}
+    for peer, seconds in best_of_peers(replace(scenario, request=None, limit=1, target=0)).items():
+        cells[peer] = "fails" if math.isinf(seconds) else seconds / scenario.limit
+    return {**cells, "Our GB in RAM": in_ram}
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", help=", ".join(SCENARIOS))
-    rows, met = zip(*map(row, parser.parse_args().names or SCENARIOS))
-    header = "Scenario", "Limit (simulated s)", "Target", "hookparallel", "accelerate", "diffusers", "Our GB in RAM"
-    common.print_table(header, rows)
-    return int(not all(met))
+    rows = [row(name) for name in parser.parse_args().names or SCENARIOS]
+    lines = [[cell if isinstance(cell, str) else f"{cell:.2f}" for cell in cells.values()] for cells in rows]
+    common.print_table(list(rows[0]), lines)
+    return int(any(cells["hookparallel"] > cells["Target"] for cells in rows))
 
 
 if __name__ == "__main__":

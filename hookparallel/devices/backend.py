@@ -111,7 +111,10 @@ def select(index: int) -> int:
 
 def worker(device: torch.device, name: str) -> ThreadPoolExecutor:
     """A thread for one device. It would start on card 0, and each return there would open a CUDA context on it."""
-    return ThreadPoolExecutor(1, f"hookparallel {name}", lambda: has_streams(device) and select(device.index))
+    pool = ThreadPoolExecutor(1, f"hookparallel {name}")
+    # Started now, since an interrupt while a pool starts its thread can leave it with two.
+    pool.submit(lambda: has_streams(device) and select(device.index)).result()
+    return pool
 
 
 @functools.cache

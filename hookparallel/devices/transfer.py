@@ -13,12 +13,14 @@ from torch import Tensor
 
 from ..errors import summary
 from ..events import Events
+from ..utils import torch_compat
 from . import backend
 
 _PROBE_BYTES = 1 << 20
 _SPAN_LIMIT = 16  # a slice keeps its strides while that moves at most this many times its own bytes
 
 
+Link = tuple[object, object]  # from where to where
 LinkFaults = dict[frozenset[torch.device], str | None]  # for each pair of cards that was tested; None if it works
 
 
@@ -26,7 +28,7 @@ class TransferEngine:
     """Makes one model's copies. A link between two cards is tested before its first use."""
 
     def __init__(self, events: Events, links: LinkFaults) -> None:
-        self.moved: Counter[tuple[object, object]] = Counter()
+        self.moved: Counter[Link] = Counter()
         self.any_staged = False
         self._probe_bytes = _PROBE_BYTES
         self._events, self._links = events, links
@@ -86,22 +88,28 @@ class TransferEngine:
         with torch.inference_mode(target.is_inference()), torch.no_grad():
             self.copy(compact(source), compact(target))
 
-    def move(self, tensor: torch.Tensor, device: torch.device, inference: bool = False) -> torch.Tensor:
+    def move(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
         """A copy with the same strides, since kernels, and so the last bits of a result, depend on them.
 
-        By default it is no inference tensor, so that its version shows edits.
+        It is no inference tensor, so that its version shows edits.
         """
+        origin = tensor.device
+        if tensor.is_contiguous() and origin != device and not tensor.requires_grad and self.is_direct(origin, device):
+            with torch_compat.inference_mode(False):
+                copy = tensor.to(device)
+            self.count(origin, device, copy.nbytes)
+            return copy
         elements = span(tensor)
         dense = elements == tensor.numel()
         if not dense and elements > _SPAN_LIMIT * tensor.numel():
             tensor, dense = tensor.contiguous(), True
         source = tensor if dense else tensor.as_strided((elements,), (1,))
-        with torch.inference_mode(inference):
+        with torch_compat.inference_mode(False):
             copy = torch.empty_strided(source.shape, source.stride(), dtype=tensor.dtype, device=device)
         self.copy(source, copy)
         if dense:
             return copy
-        with torch.inference_mode(inference):
+        with torch.inference_mode(False):
             return copy.as_strided(tensor.shape, tensor.stride())
 
 

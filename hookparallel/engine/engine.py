@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..checkpoint.keys import match_keys
 from ..checkpoint.safetensors import Checkpoint, TensorInfo
@@ -203,7 +203,7 @@ class Engine:
     def _serve(self, plan: Plan) -> None:
         primary, ranks = self._executors[0], [executor.weights for executor in self._executors]
         self._plan, self._session.placement = plan, plan.placement
-        self._root.serve(primary, self._splitter, [value for weights in ranks for value in weights.values()])
+        self._root.serve(primary, self._splitter)
         # The modules above the hooked ones are hooked too, since a user may call any of them by itself.
         paths = {above for hooked in primary.hooked.values() for above in ancestors(hooked.path)} - plan.spec.containers
         modules = plan.tensor_index.modules
@@ -223,7 +223,7 @@ class Engine:
         """Stop serving, and free the buffers and second copies. The weights stay where they are."""
         plan, executors, splitter = self._plan, self._executors, self._splitter
         self._plan, self._sync, self._executors, self._splitter = None, None, [], None
-        self._root.serve(None, None, [])
+        self._root.serve(None, None)
         if plan is None:
             return
         self._session.usage.retire(executors)
@@ -235,7 +235,7 @@ class Engine:
             splitter.close()
         executors[0].close()
 
-    def _catch_up(self, refuse_split_units: bool = True) -> ModelSync:
+    def _catch_up(self, refuse_split_units: bool = True) -> None:
         """Make sure that the plan serves the model as it is now."""
         self._store.check_files()
         if self._sync is None or not self._sync.catch_up():
@@ -245,8 +245,6 @@ class Engine:
             self._session.split_checks.forget()
             self._apply_again(tensor_index)
             self._events.emit("weights_changed", once=True)
-        assert self._sync is not None
-        return self._sync
 
     def _replan(self, reason: str | None) -> None:
         if reason is None:
@@ -265,8 +263,8 @@ class Engine:
         self._apply(plan)
         self._events.emit("replanned", reason=reason, mode=new.mode, summary=by_device(plan.layout.footprint))
 
-    def on_forward_start(self, module: nn.Module, arguments: Arguments) -> bool:
-        has_compiled_modules = self._catch_up().has_compiled_modules
+    def on_forward_start(self, module: nn.Module, arguments: Arguments) -> list[Tensor] | None:
+        self._catch_up()
         tuner, usage = self._session.tuner, self._session.usage
         if module is self.model:
             self._replan(tuner.before(arguments))
@@ -274,7 +272,8 @@ class Engine:
         else:
             usage.warn_of_bypassed_root(module, self._executors[0], self._splitter is not None)
         usage.begin(self._executors[0])
-        return has_compiled_modules
+        assert self._sync is not None
+        return self._sync.watched
 
     def on_first_block(self) -> None:
         if self._sync:

@@ -26,11 +26,20 @@ class ModelSync:
         self._placement, self._tensor_index, self._ranks, self._store = plan.placement, plan.tensor_index, ranks, store
         self._paths = {module: path for path, module in reversed(self._tensor_index.modules.items())}
         self._tracker = ChangeTracker(self._tensor_index)
-        self.has_compiled_modules = any(map(torch_compat.is_compiled, self._paths))
+        copied = {id(value): value for weights in ranks for value in weights.values()}
+        self._copied = [tensor for value in copied.values() for tensor in formats.inner_tensors(value)]
+        self._geometries = formats.geometries(self._copied)
+        self.watched = self._choose_watched()
+
+    def _choose_watched(self) -> list[Tensor] | None:
+        if not self._copied:
+            return None
+        compiled = {path for module, path in self._paths.items() if torch_compat.is_compiled(module)}
+        return list({id(value): value for weights in self._ranks for value in weights.watch_all_but(compiled)}.values())
 
     def catch_up(self) -> bool:
         """False if the weights must be placed again."""
-        if self._ranks[0].is_outdated:
+        if self._copied and (self._ranks[0].is_outdated or formats.geometries(self._copied) != self._geometries):
             return False
         changes = self._tracker.changes()
         if changes is None:
@@ -42,7 +51,7 @@ class ModelSync:
         layers = {inner for module in changes.fields for inner in (module, *module.children())}
         for weights in self._ranks:
             weights.distrust_copies(layers)
-        self.has_compiled_modules = any(map(torch_compat.is_compiled, self._paths))
+        self.watched = self._choose_watched()
         self._tracker.accept()
         return True
 

@@ -7,7 +7,7 @@ from collections.abc import Iterable
 
 from torch import nn
 
-from ..devices.transfer import TransferEngine
+from ..devices.transfer import Link, TransferEngine
 from ..events import Events
 from ..hooks.executor import Executor
 from ..hooks.reentrancy import ActiveForward
@@ -18,12 +18,18 @@ from ..utils.fqn import display_name
 class Usage:
     def __init__(self, transfers: TransferEngine, events: Events) -> None:
         self.calls = 0
-        self.moved: Counter[tuple[object, object]] = Counter()  # in the last call
         self.earlier_block_calls: Counter[str] = Counter()  # by device, under earlier plans
         self._transfers, self._events = transfers, events
         self._ran: set[str] = set()  # the blocks that ran under those
-        self._moved_before, self._entries_before = transfers.moved.copy(), 0
+        self._moved_before: dict[Link, int] = {}  # the totals when the present call began
+        self._last_call: tuple[dict[Link, int], dict[Link, int]] = {}, {}  # and before and after the last one
+        self._entries_before = 0
         self._has_completed_a_call = self._has_reset_compiler = False  # under this plan
+
+    @property
+    def moved(self) -> Counter[Link]:
+        """In the last call."""
+        return Counter(self._last_call[1]) - Counter(self._last_call[0])
 
     def retire(self, executors: Iterable[Executor]) -> None:
         for executor in executors:
@@ -32,7 +38,7 @@ class Usage:
         self._has_completed_a_call = self._has_reset_compiler = False
 
     def begin(self, executor: Executor) -> None:
-        self._moved_before, self._entries_before = self._transfers.moved.copy(), executor.entries
+        self._moved_before, self._entries_before = dict(self._transfers.moved), executor.entries
 
     def warn_of_bypassed_root(self, module: nn.Module, executor: Executor, is_split: bool) -> None:
         hooked = executor.hooked.get(module)
@@ -44,7 +50,7 @@ class Usage:
 
     def end(self, call: ActiveForward, executor: Executor, completed: bool) -> None:
         self.calls += 1
-        self.moved = self._transfers.moved - self._moved_before
+        self._last_call = self._moved_before, dict(self._transfers.moved)
         entries = executor.entries - self._entries_before
         if completed:
             self._check_hooks_fired(call, executor, none_ran=entries < min(2, len(executor.hooked)))

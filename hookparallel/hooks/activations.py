@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 from weakref import ref
@@ -17,7 +16,7 @@ from ..devices.transfer import TransferEngine
 from ..model import formats, traits
 from ..model.formats import storages_of
 from ..utils import trees
-from ..utils.trees import OPAQUE, TENSOR, TUPLE, kind_of
+from ..utils.trees import OBJECT, OPAQUE, TENSOR, TUPLE, kind_of
 
 
 @dataclass(slots=True, eq=False)
@@ -30,13 +29,11 @@ class CachedCopy:
     geometry: tuple[Any, ...]
     storage: UntypedStorage  # of the copy
     device: torch.device
-    source: Callable[[], Tensor | None]  # a weak reference, which finds the copy faster than its geometry does
+    source: Callable[[], Any]  # a weak reference, which finds the copy faster than its geometry does
     escaped: bool = False  # a block returned it, so it stands for the original in the parent's code
 
     def matches(self, original: Tensor) -> bool:
-        return self.original_version is None or (
-            not original.is_inference() and original._version == self.original_version
-        )
+        return self.original_version is None or formats.version(original) == self.original_version
 
     def original(self, storage: UntypedStorage) -> Tensor:
         return torch.empty(0, dtype=self.tensor.dtype, device=storage.device).set_(storage, *self.geometry)
@@ -56,7 +53,6 @@ class Visit:
 
 
 _NONE: dict[object, CachedCopy] = {}
-_second = operator.itemgetter(1)
 
 
 class ActivationCache:
@@ -71,17 +67,20 @@ class ActivationCache:
     """
 
     def __init__(self, transfers: TransferEngine, weights_in_ram: bool, cpu_computes: bool) -> None:
-        self.has_copies = False
+        self.sources: set[torch.device] = set()  # where the originals are
         self._transfers, self._cpu_computes = transfers, cpu_computes
         self._weights_in_ram = weights_in_ram  # code that asks for a weight's device then makes tensors there too
         # By the original's storage. Not a WeakKeyDictionary, whose lookups and iteration run in Python.
         self._copies: dict[ref[UntypedStorage], dict[object, CachedCopy]] = {}
+        self._latest: dict[int, CachedCopy] = {}  # by the id of the original: side inputs come to every block
+        self._all: list[CachedCopy] = []  # every block looks at them all
         self._on_cpu: dict[int, Tensor] = {}
         self._declared_caches: dict[int, Any] = {}
 
     def clear(self) -> None:
         self._copies.clear()
-        self._on_cpu, self._declared_caches, self.has_copies = {}, {}, False
+        self._latest, self._all = {}, []
+        self._on_cpu, self._declared_caches, self.sources = {}, {}, set()
 
     def keep_on_cpu(self, tensors: Iterable[Tensor]) -> None:
         """Lengths and the like are on the CPU on purpose. Where the CPU computes, being there means nothing."""
@@ -109,41 +108,50 @@ class ActivationCache:
         by_accident = self._cpu_computes or (self._weights_in_ram and tensor.is_floating_point())
         return self.stays(tensor) or (tensor.is_cpu and not by_accident)
 
-    def lend(self, nodes: Iterable[Any], visit: Visit, depth: int = 0) -> list[Any] | None:
+    def lend(self, nodes: Collection[Any], visit: Visit, depth: int = 0) -> list[Any] | None:
         """What the block gets for each node, or None if that is the nodes themselves."""
-        lent, changed, device = [], False, visit.device
-        for node in nodes:
-            new, kind = node, kind_of(type(node))
+        lent, device = None, visit.device
+        for index, node in enumerate(nodes):
+            kind = TENSOR if type(node) is Tensor else kind_of(type(node))
             if kind is TENSOR:
-                if node.device != device and not self.stays(node):
+                copy = self._latest.get(id(node))
+                if copy and copy.device == device and copy.source() is node and copy.matches(node):
+                    new = copy.tensor
+                elif (place := node.device) == device or self.stays(node):
+                    if place in self.sources:
+                        visit.originals.append(node)
+                    continue
+                else:
                     new = self.fetch(node, device)
-                elif self.has_copies:
-                    visit.originals.append(node)
-            elif kind is not OPAQUE:
-                trees.check_depth(depth)
-                if type(node) is PackedSequence:
-                    self.never_move(node.batch_sizes)
-                if kind is not TUPLE:
-                    self._lend_inside(node, visit, depth + 1)
-                elif items := self.lend(node, visit, depth + 1):
-                    new = trees.tuple_like(node, items)
-            changed |= new is not node
-            lent.append(new)
-        return lent if changed else None
+            elif kind is OPAQUE or (new := self._lend_container(node, kind, visit, depth + 1)) is node:
+                continue
+            lent = lent or list(nodes)
+            lent[index] = new
+        return lent
 
-    def _lend_inside(self, container: Any, visit: Visit, depth: int) -> None:
-        """Containers keep their identity, so that what a block writes into them is kept."""
-        if id(container) in visit.seen:
-            return
-        visit.seen.add(id(container))
-        if self._is_cache(container):
-            self._serve_cache(container, visit)
-            return
-        fields = trees.children(container)
-        if lent := self.lend(map(_second, fields), visit, depth):
-            for (key, old), new in zip(fields, lent):
+    def _lend_container(self, node: Any, kind: trees.Kind, visit: Visit, depth: int) -> Any:
+        """Only a tuple is remade. Others keep their identity, so that what a block writes into them is kept."""
+        if depth > trees.MAX_DEPTH:
+            trees.check_depth(depth)
+        if kind is TUPLE:
+            if type(node) is PackedSequence:
+                self.never_move(node.batch_sizes)
+            items = self.lend(node, visit, depth)
+            return trees.tuple_like(node, items) if items else node
+        if id(node) in visit.seen:
+            return node
+        visit.seen.add(id(node))
+        if id(node) in self._declared_caches or (kind is OBJECT and traits.is_cache(node)):
+            self._serve_cache(node, visit)
+            return node
+        fields = node if type(node) is dict else dict(trees.children(node))
+        if trees.SCALARS.issuperset(map(type, fields.values())):
+            return node
+        if lent := self.lend(fields.values(), visit, depth):
+            for (key, old), new in zip(list(fields.items()), lent):
                 if new is not old:
-                    trees.put_at(container, (key,), new, visit.swaps)
+                    trees.put_at(node, (key,), new, visit.swaps)
+        return node
 
     def _serve_cache(self, cache: Any, visit: Visit) -> None:
         for key, child in trees.children(cache):
@@ -182,52 +190,58 @@ class ActivationCache:
     def fetch(self, tensor: Tensor, device: torch.device, remember: bool = True) -> Tensor:
         if type(tensor) is not Tensor:
             return formats.moved(tensor, lambda inner: self.fetch(inner, device, remember))
-        known = self._copies.get(ref(tensor.untyped_storage()), _NONE) if tensor.layout is torch.strided else _NONE
-        for copy in known.values():
-            if copy.source() is tensor and copy.device == device and copy.matches(tensor):
-                return copy.tensor
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
             return (tensor if self._transfers.is_direct(tensor.device, device) else tensor.cpu()).to(device)
+        known = self._copies.get(ref(tensor.untyped_storage()), _NONE)
         geometry = tensor.storage_offset(), tensor.shape, tensor.stride()
         key = device, geometry, tensor.dtype, tensor.is_conj(), tensor.grad_fn or tensor.requires_grad
         if key in known and known[key].matches(tensor):
+            if known[key].source() is tensor:
+                self._latest[id(tensor)] = known[key]
             return known[key].tensor
         moved = self._transfers.move(tensor, device)
         if remember:
             version = None if tensor.is_inference() else tensor._version
             copy = CachedCopy(moved, moved._version, version, geometry, moved.untyped_storage(), device, ref(tensor))
-            self._copies.setdefault(ref(tensor.untyped_storage(), self._forget), {})[key] = copy
-            self.has_copies = True
+            self._copies.setdefault(ref(tensor.untyped_storage(), self._forget), {})[key] = self._latest[id(tensor)] = (
+                copy
+            )
+            self.sources.add(tensor.device)
+            self._all = []
         return moved
 
     def _forget(self, original: ref[UntypedStorage]) -> None:
         self._copies.pop(original, None)
+        self._latest, self._all = {}, []
 
     def write_back(self, exposed: list[Tensor], output: Any = None, surely: bool = False) -> None:
         """After a block or an in-place operation: carry edits of copies home, and edits of originals out.
 
         The ``exposed`` tensors may have been edited, or with ``surely`` were.
         """
-        returned, edited = storages_of(trees.tensors(output)), []
-        for known in [*self._copies.values()]:
-            for copy in known.values():
-                if copy.storage in returned:
-                    copy.escaped = True
-                if copy.tensor._version != copy.version:
-                    edited.append(copy)
-        for copy in edited:
+        if not self._all:
+            self._all = [copy for known in [*self._copies.values()] for copy in known.values()]
+        returned = storages_of(trees.tensors(output))
+        for copy in self._all:
+            if copy.storage in returned:
+                copy.escaped = True
+        for copy in self._all:
             if copy.tensor._version != copy.version:
                 self._spread(copy.storage, homeward=True)
-        for tensor in exposed:
-            for storage in storages_of((tensor,)):
-                if known := self._copies.get(ref(storage), _NONE):
-                    version = None if surely or tensor.is_inference() else tensor._version
-                    if any(version is None or version != copy.original_version for copy in known.values()):
-                        self._spread(storage, homeward=False)
+        if exposed:
+            self._check_originals(exposed, surely)
+
+    def _check_originals(self, exposed: list[Tensor], surely: bool) -> None:
+        for storage in storages_of(exposed):
+            if known := self._copies.get(ref(storage), _NONE):
+                versions = {formats.version(each) for each in exposed if storage in storages_of((each,))}
+                if surely or None in versions or any({copy.original_version} != versions for copy in known.values()):
+                    self._spread(storage, homeward=False)
 
     def _spread(self, storage: UntypedStorage, homeward: bool, source: CachedCopy | None = None) -> None:
         """Some memory has changed. Update its copies and, if it is itself one, its original."""
         known = self._copies.get(ref(storage), _NONE)
+        self._latest, self._all = {}, []
         for key, copy in list(known.items()):
             copy.source = lambda: None  # the edit may have been one of shape
             has_own_edit = copy.tensor._version != copy.version  # which it has yet to bring home

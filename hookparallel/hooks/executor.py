@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from ..devices.backend import CPU
 from ..model import traits
@@ -18,7 +19,7 @@ from ..utils.arguments import Arguments
 from .activations import ActivationCache, home_of
 from .blocks import TECHNIQUES
 from .glue import AlignDevicesMode
-from .interface import BlockCall, ForwardState, HookedModule, RankPlan, Step, Steps
+from .interface import BlockCall, ForwardState, HookedModule, RankPlan, Steps
 from .modes import remove_dead_modes
 
 
@@ -37,12 +38,11 @@ class Executor:
         by_path = _hooked_modules(plan)
         self.root = by_path[""]
         self.hooked = {hooked.module: hooked for hooked in by_path.values()}
-        self._steps: dict[nn.Module, Steps] = {}
-        self._recording_steps: dict[nn.Module, Steps] = {}
-        for module, hooked in self.hooked.items():
-            hooks = [hook for technique in TECHNIQUES for hook in technique.for_module(hooked, plan)]
-            self._recording_steps[module] = Steps(hooked, hooks)
-            self._steps[module] = Steps(hooked, [hook for hook in hooks if not hook.only_while_recording])
+        steps_of = functools.cache(Steps)  # like blocks share theirs, which then stay in the CPU's cache
+        for hooked in by_path.values():
+            hooks = tuple(hook for technique in TECHNIQUES for hook in technique.for_module(hooked, plan))
+            hooked.recording_steps = steps_of(hooks)
+            hooked.steps = steps_of(tuple(hook for hook in hooks if not hook.only_while_recording))
         self.computing = {hooked.device for hooked in by_path.values()}
         self.computing.update(device for hooked in by_path.values() for device, _ in hooked.units)
         self._is_spread = len(self.computing) > 1
@@ -69,8 +69,9 @@ class Executor:
         """``module`` is the outermost one that was called: the root, unless the user calls a part by itself."""
         remove_dead_modes()
         hooked = self.hooked.get(module, self.root)
-        io_device = home_of(trees.tensors(arguments)) or hooked.device
-        activations = self._new_cache(arguments, io_device)
+        tensors = {name: trees.tensors(value) for name, value in arguments.items()}
+        io_device = home_of([tensor for found in tensors.values() for tensor in found]) or hooked.device
+        activations = self._new_cache(tensors, io_device)
         calls: list[BlockCall] = []
 
         def is_live() -> bool:
@@ -79,10 +80,9 @@ class Executor:
         align_mode = AlignDevicesMode(
             is_live, activations, self._services, self.computing, self._streamed, self.weights.before_write
         )
-        containers = [
-            value for name, value in arguments.items() if trees.is_container(value) and not self._is_cache(name)
-        ]
-        given = {id(tensor): tensor for tensor in trees.tensors(containers)}
+        written = [name for name, value in arguments.items() if trees.is_container(value) and not self._is_cache(name)]
+        containers = [arguments[name] for name in written]
+        given = {id(tensor): tensor for name in written for tensor in tensors[name]}
         spec, is_spread = self._options.batch_spec, len(self.computing | {io_device}) > 1
         in_blocks = is_spread and spec is not None and spec.brings_code(arguments)
         self._state = ForwardState(
@@ -93,41 +93,38 @@ class Executor:
     def _is_cache(self, argument: str) -> bool:
         return argument in self._cache_arguments or traits.names_a_cache(argument)
 
-    def _new_cache(self, arguments: Arguments, io_device: torch.device) -> ActivationCache:
+    def _new_cache(self, tensors: dict[str, list[Tensor]], io_device: torch.device) -> ActivationCache:
         cpu_computes = io_device == CPU or CPU in self.computing
         activations = ActivationCache(self._services.transfers, self._weights_in_ram, cpu_computes)
-        for name, value in arguments.items():
+        for name, found in tensors.items():
+            whole_numbers = [tensor for tensor in found if tensor.is_cpu and not tensor.is_floating_point()]
             # Callers send inputs to the first parameter's device, so if that is RAM, being there means nothing.
-            if not self._starts_in_ram or traits.names_lengths(name):
-                activations.keep_on_cpu(tensor for tensor in trees.tensors(value) if not tensor.is_floating_point())
+            if whole_numbers and (not self._starts_in_ram or traits.names_lengths(name)):
+                activations.keep_on_cpu(whole_numbers)
         return activations
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """As a forward pre-hook: returns the arguments that the module is to get."""
-        state = self._state
-        by_module = self._recording_steps if self._tracer.recordings else self._steps
-        steps = by_module.get(module)
-        if state is None or (steps is None and state.calls):
+        """As a forward pre-hook: returns the arguments that the module is to get, if they are others."""
+        state, hooked = self._state, self.hooked.get(module)
+        if state is None or (hooked is None and state.calls):
             return None
-        if steps is None:  # a module above the blocks, such as an encoder, that is called by itself
-            steps = by_module[self.root.module]
-        hooked, align_mode = steps.hooked, state.align_mode
-        align_mode.switch(False)
-        call = BlockCall(steps, module, args, kwargs)
+        hooked = hooked or self.root  # for a module above the blocks, such as an encoder, that is called by itself
+        steps, align_mode = hooked.recording_steps if self._tracer.recordings else hooked.steps, state.align_mode
+        if align_mode.entered:
+            align_mode.switch(False)
+        call = BlockCall(hooked, steps, module, args, kwargs)
         state.calls.append(call)
         for step in steps.pre_forward:
             step(call, state)
         hooked.calls += 1
         self.entries += 1
         align_mode.focus = hooked.device
-        if call.aligns or state.aligns_in_blocks or (hooked.encloses and self._aligns) or self._is_patched(module):
+        # A replaced forward is a tool's, such as a step cache that hands tensors from block to block.
+        is_patched = "forward" in module.__dict__ and self._is_spread and not torch_compat.is_compiled(module)
+        if call.aligns or state.aligns_in_blocks or (hooked.encloses and self._aligns) or is_patched:
             call.aligns = True
             align_mode.switch(True)
-        return call.args, call.kwargs
-
-    def _is_patched(self, module: nn.Module) -> bool:
-        """A replaced forward is a tool's, such as a step cache that hands tensors from block to block."""
-        return "forward" in module.__dict__ and self._is_spread and not torch_compat.is_compiled(module)
+        return None if call.args is args and call.kwargs is kwargs else (call.args, call.kwargs)
 
     def leave(self, module: nn.Module, output: Any) -> Any:
         """As a forward hook: returns the output that the module's caller is to get."""
@@ -157,17 +154,20 @@ class Executor:
             if calls and calls[-1].aligns:
                 align_mode.switch(True)
 
-    def _release(self, state: ForwardState, steps: Iterator[Step] | None = None) -> None:
+    def _release(self, state: ForwardState) -> None:
         """End the innermost call. If one hook fails, the others are released all the same."""
-        call = state.calls[-1]
-        steps = steps or iter(call.steps.release)
-        try:
-            for step in steps:
+        call, failure = state.calls[-1], None
+        for step in call.steps.release:
+            try:
                 step(call, state)
-        except Exception:
-            self._release(state, steps)
-            raise
+            except Exception as error:
+                failure = failure or error
         state.calls.pop()
+        if failure:
+            try:
+                raise failure
+            finally:
+                del failure  # or its traceback would hold this call's tensors in a cycle
 
     def _send_to_caller(self, output: Any, state: ForwardState) -> Any:
         activations = state.activations
@@ -176,7 +176,8 @@ class Executor:
             return activations.send_to_device(output, device) if self._aligns else output
         if not self._aligns and state.io_device == self.root.device:
             return output
-        activations.move_inside(state.containers, state.io_device, state.given)
+        if trees.tensors(state.containers):
+            activations.move_inside(state.containers, state.io_device, state.given)
         return activations.send_to_device(output, state.io_device)
 
     def end(self, completed: bool) -> None:
@@ -229,11 +230,17 @@ class Executor:
         assert state is not None
         try:
             state.align_mode.switch(self._aligns)
-            return self.root.module.forward(*args, **kwargs)
-        finally:
-            self._unwind(state, depth=1)
-            self.weights.end(learn=False)
-            self.weights.begin(True, state.watches)
+            output = self.root.module.forward(*args, **kwargs)
+        except Exception:  # after an interrupt, only ``recover`` may touch the buffers
+            self._start_over(state)
+            raise
+        self._start_over(state)
+        return output
+
+    def _start_over(self, state: ForwardState) -> None:
+        self._unwind(state, depth=1)
+        self.weights.end(learn=False)
+        self.weights.begin(True, state.watches)
 
     def block_calls(self) -> Counter[str]:
         """By device."""
@@ -245,16 +252,17 @@ class Executor:
 
     def close(self) -> None:
         self.weights.close()
-        self.root.units = []
-        self.hooked, self._steps, self._recording_steps, self._state = {}, {}, {}, None
+        self.root = HookedModule("", self.root.module, self.root.device, is_block=False, encloses=False)
+        self.hooked, self._state = {}, None
 
 
 def _hooked_modules(plan: RankPlan) -> dict[str, HookedModule]:
     layout, slots = plan.layout, plan.tensor_index.slots
+    device_of = functools.cache(torch.device)
     by_path = {
-        path: HookedModule(path, plan.modules[path], torch.device(point.device), point.is_block, point.encloses)
+        path: HookedModule(path, plan.modules[path], device_of(point.device), point.is_block, point.encloses)
         for path, point in layout.hook_points[plan.rank].items()
     }
     for path, unit, compute, _ in layout.uses[plan.rank]:
-        by_path[path].units.append((torch.device(compute), slots[unit.path]))
+        by_path[path].units.append((device_of(compute), slots[unit.path]))
     return by_path

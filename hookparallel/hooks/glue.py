@@ -65,7 +65,7 @@ class AlignDevicesMode(HookMode):
             result = function(*args, **kwargs)
         if (name == "cpu" or (name == "to" and _names_cpu(args[1:], kwargs))) and self.is_live():
             self._cache.never_move(result)
-        if written and self._cache.has_copies and self.is_live():
+        if written and self._cache.sources and self.is_live():
             self._cache.write_back(written, surely=True)
         return result
 

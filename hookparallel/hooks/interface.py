@@ -63,6 +63,8 @@ class HookedModule:
     encloses: bool  # other hooked modules, or weights on another device, lie below it
     units: list[tuple[torch.device, list[Slot]]] = field(default_factory=list)  # each with the device that computes it
     calls: int = 0
+    steps: Steps = field(init=False)
+    recording_steps: Steps = field(init=False)  # while a timeline or Auto is timing the blocks
 
 
 class BlockCall(Visit):
@@ -70,12 +72,14 @@ class BlockCall(Visit):
 
     __slots__ = ("args", "hooked", "kwargs", "module", "output", "saved", "steps")
 
-    def __init__(self, steps: Steps, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.steps, self.hooked, self.module = steps, steps.hooked, module
+    def __init__(
+        self, hooked: HookedModule, steps: Steps, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        self.steps, self.hooked, self.module = steps, hooked, module
         self.args, self.kwargs = args, kwargs
         self.output: Any = None
         self.saved: dict[BlockHook, Any] = {}
-        self.device, self.layer, self.aligns = steps.hooked.device, None, False
+        self.device, self.layer, self.aligns = hooked.device, None, False
         self.swaps, self.originals, self.seen = [], [], set()
 
 
@@ -126,14 +130,13 @@ Step = Callable[[BlockCall, ForwardState], None]
 
 
 class Steps:
-    """The methods that one module's hooks override, in the order in which they run."""
+    """The methods that some hooks override, in the order in which they run."""
 
-    def __init__(self, hooked: HookedModule, hooks: list[BlockHook]) -> None:
-        self.hooked = hooked
+    def __init__(self, hooks: tuple[BlockHook, ...]) -> None:
         self.pre_forward = _overridden(hooks, "pre_forward")
         self.post_forward = _overridden(hooks[::-1], "post_forward")
         self.release = _overridden(hooks[::-1], "release")
 
 
-def _overridden(hooks: list[BlockHook], name: str) -> list[Step]:
+def _overridden(hooks: tuple[BlockHook, ...], name: str) -> list[Step]:
     return [getattr(hook, name) for hook in hooks if getattr(type(hook), name) is not getattr(BlockHook, name)]

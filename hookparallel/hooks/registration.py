@@ -33,15 +33,18 @@ class Services:
 class Hook:
     """A function that torch calls. It is opaque to torch.compile, names its block in errors, and cannot be copied."""
 
+    __slots__ = ("function", "inner", "owner", "path")
+
     def __init__(self, function: Callable[..., Any], path: str, owner: object, inner: bool = False) -> None:
         self.function, self.path, self.owner, self.inner = function, path, owner, inner
 
     @torch_compat.never_compile
-    def __call__(self, *args: Any) -> Any:
+    def call(self, module: nn.Module, args: Any, other: Any) -> Any:
+        """torch is given this bound method, which Python calls faster than it does an object."""
         if is_tracing() or frame_compiler():
-            return self._call_uncompiled(*args)
+            return self._call_uncompiled(module, args, other)
         try:
-            return self.function(*args)
+            return self.function(module, args, other)
         except Exception as error:
             if not isinstance(error, HookParallelError):
                 vars(error).setdefault("__notes__", []).append(f"hookparallel was serving {display_name(self.path)}.")
@@ -52,7 +55,7 @@ class Hook:
 
     @torch.compiler.disable  # its wrapper costs as much as a whole hook, so only compiled code goes through it
     def _call_uncompiled(self, *args: Any) -> Any:
-        return self(*args)
+        return self.call(*args)
 
     def __reduce_ex__(self, protocol: object) -> NoReturn:
         raise HookParallelError(
@@ -80,21 +83,21 @@ class Hooks:
         """Outside the user's own hooks, or with ``inner`` inside them. ``after`` runs on an error too."""
         first, last = Hook(before, path, self._owner, inner), Hook(after, path, self._owner, inner)
         self._handles += [
-            module.register_forward_pre_hook(first, prepend=not inner, with_kwargs=True),
-            module.register_forward_hook(last, prepend=inner, always_call=True),
+            module.register_forward_pre_hook(first.call, prepend=not inner, with_kwargs=True),
+            module.register_forward_hook(last.call, prepend=inner, always_call=True),
         ]
 
     def on_state_dict(
         self,
         module: nn.Module,
         before: Callable[[], object],
-        after: Callable[..., Any],
+        after: Callable[[dict[str, Any]], None],
         before_loading: Callable[[], object],
     ) -> None:
         self._handles += [
-            module.register_state_dict_pre_hook(Hook(lambda *_: before(), "", self._owner)),
-            module.register_state_dict_post_hook(Hook(after, "", self._owner)),
-            module.register_load_state_dict_pre_hook(Hook(lambda *_: before_loading(), "", self._owner)),
+            module.register_state_dict_pre_hook(lambda *_: before()),
+            module.register_state_dict_post_hook(lambda _, state, *__: after(state)),
+            module.register_load_state_dict_pre_hook(lambda *_: before_loading()),
         ]
 
     def remove(self) -> None:
@@ -102,12 +105,23 @@ class Hooks:
             self._handles.pop().remove()
 
 
+def ours(hook: object) -> Hook | None:
+    """For an entry in one of a module's tables of hooks."""
+    owner = getattr(hook, "__self__", None)
+    return owner if isinstance(owner, Hook) else None
+
+
 def owner_of(module: nn.Module) -> object:
-    return next((hook.owner for hook in module._forward_pre_hooks.values() if isinstance(hook, Hook)), None)
+    return next((hook.owner for hook in map(ours, module._forward_pre_hooks.values()) if hook), None)
 
 
 def has_foreign_pre_hooks(module: nn.Module) -> bool:
-    return not all(isinstance(hook, Hook) for hook in module._forward_pre_hooks.values())
+    return not all(map(ours, module._forward_pre_hooks.values()))
+
+
+def is_inner(hook: object) -> bool:
+    own = ours(hook)
+    return own is not None and own.inner
 
 
 def make_innermost(module: nn.Module) -> bool:
@@ -115,6 +129,6 @@ def make_innermost(module: nn.Module) -> bool:
     pre_hooks, post_hooks = module._forward_pre_hooks, module._forward_hooks
     last = next(reversed(pre_hooks))
     for table in (pre_hooks, post_hooks):
-        for key in [key for key, hook in table.items() if isinstance(hook, Hook) and hook.inner]:
+        for key in [key for key, hook in table.items() if is_inner(hook)]:
             table.move_to_end(key, last=table is pre_hooks)  # type: ignore[attr-defined]
     return last == next(reversed(pre_hooks))  # torch lists the pre-hooks before it runs the first

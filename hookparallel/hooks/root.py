@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Any, Protocol
 
 from torch import Tensor, nn
@@ -22,8 +22,8 @@ from .registration import Hooks, has_foreign_pre_hooks
 class ForwardListener(Protocol):
     """How the root's hooks reach the engine. At a call's start and end, it may ``serve`` another plan."""
 
-    def on_forward_start(self, module: nn.Module, arguments: Arguments) -> bool:
-        """Returns whether any module of the model is compiled."""
+    def on_forward_start(self, module: nn.Module, arguments: Arguments) -> list[Tensor] | None:
+        """Returns the weights to watch during the call, or None if no weight has a second copy."""
 
     def on_first_block(self) -> None:
         """The user's pre-hooks on the root have run."""
@@ -47,30 +47,31 @@ class RootHooks:
         self._hooks: dict[nn.Module, Hooks] = {}
         self._executor: Executor | None = None
         self._splitter: Splitter | None = None
-        self._second_copies: list[Tensor] = []
-        self._has_second_copies = False
+        self._watched: list[Tensor] = []  # for the length of a call, they show even edits through .data
         self._unfinished = False
         self._awaits_first_block = False
 
-    def serve(self, executor: Executor | None, splitter: Splitter | None, second_copies: Sequence[Any]) -> None:
-        """For the length of each call, the weights in ``second_copies`` show even edits through ``.data``."""
-        formats.unwatch(self._second_copies)
+    def serve(self, executor: Executor | None, splitter: Splitter | None) -> None:
+        self._unwatch()
         self._executor, self._splitter = executor, splitter
-        self._second_copies = [value for value in second_copies if type(value) in (Tensor, nn.Parameter)]
-        self._has_second_copies = bool(second_copies)
+
+    def _unwatch(self) -> None:
+        formats.unwatch(self._watched)
+        self._watched = []
 
     def attach(self, wanted: Mapping[nn.Module, str]) -> None:
         """Hook these modules, and no others. Hooks that are still wanted stay as they are, since one may be running."""
         changed = self._hooks.keys() ^ wanted.keys()
+        enter, leave = self._enter, self._leave
         for module in changed:
             if module in self._hooks:
                 self._hooks.pop(module).remove()
                 continue
             hooks = self._hooks[module] = Hooks(self._listener)
-            hooks.around(module, wanted[module], self._enter, self._leave)
+            hooks.around(module, wanted[module], enter, leave)
             if module is self._model:
                 hooks.around(module, "", self._scatter, self._gather, inner=True)
-                hooks.on_state_dict(module, self._before_state_dict, self._after_state_dict, self._before_loading)
+                hooks.on_state_dict(module, self._before_state_dict, self._store.make_savable, self._before_loading)
         if changed:
             torch_compat.forget_compiled_code({*changed, *wanted})
 
@@ -91,7 +92,7 @@ class RootHooks:
                     self._splitter.recover()
             finally:
                 executor.recover()
-                formats.unwatch(self._second_copies)
+                self._unwatch()
             self._listener.on_recovered(path)
         self._unfinished = False
 
@@ -110,13 +111,14 @@ class RootHooks:
                 "A placed model cannot run under vmap, jvp or grad. Call hp.uninstall(model) first."
             )
         self._recover()
-        has_compiled_modules = self._listener.on_forward_start(call.module, arguments)
+        second_copies = self._listener.on_forward_start(call.module, arguments)
         executor = self._executor
         assert executor is not None
         self._unfinished = True
-        watches = self._has_second_copies and not (has_compiled_modules or call.is_compiled())
-        if watches:
-            formats.watch(self._second_copies)
+        watches = second_copies is not None and not call.is_compiled()
+        if watches and second_copies:
+            self._watched = second_copies
+            formats.watch(second_copies)
         self._awaits_first_block = len(executor.computing) > 1 and has_foreign_pre_hooks(call.module)
         executor.begin(call.module, arguments, self._guard.is_inside, watches)
 
@@ -143,7 +145,7 @@ class RootHooks:
 
     def _finish(self, call: ActiveForward, executor: Executor, error: BaseException | None) -> None:
         executor.end(completed=call.module is self._model and error is None)
-        formats.unwatch(self._second_copies)
+        self._unwatch()
         if self._splitter:
             self._splitter.end()
         self._listener.on_forward_end(call, error)
@@ -173,6 +175,3 @@ class RootHooks:
         if not self._guard.is_inside():
             self._guard.require_idle("loaded")
         self._before_state_dict()
-
-    def _after_state_dict(self, module: nn.Module, state: dict[str, Any], prefix: str, metadata: Any) -> None:
-        self._store.make_savable(state)

@@ -52,8 +52,11 @@ class FlatBuffer:
     pinned: bool = False
 
     def holds(self, tensors: Sequence[Tensor]) -> bool:
-        start = self.flat.data_ptr()
-        return len(tensors) == len(self.offsets) and all(
-            not tensor.nbytes or (tensor.device == self.flat.device and tensor.data_ptr() == start + offset)
+        if offsets_of(tensors) != (self.offsets, len(self.flat)):
+            return False
+        start, device = self.flat.data_ptr(), self.flat.device
+        return all(
+            (tensor.device, tensor.data_ptr(), tensor.stride()) == (device, start + offset, strides_of(tensor))
             for tensor, offset in zip(tensors, self.offsets)
+            if tensor.nbytes
         )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -25,6 +25,7 @@ class _Origin:
     infos: list[TensorInfo | None]
     attribute: weakref.ref[Any] | None = None  # the object that a copy stands in for, while others hold it
     stand_in: weakref.ref[Any] | None = None
+    was_inference: bool = False
 
 
 class Origins:
@@ -80,19 +81,24 @@ class Origins:
                 after._by_module.setdefault(slot.module, {})[slot.route] = origin
         return after
 
-    def rest_derived_weights(self, tensor_index: TensorIndex) -> None:
-        """They are computed anew for each forward, so they need not take a card's memory meanwhile."""
-        for module in tensor_index.modules.values():
-            for name in foreign_hooks.derived_weights(module):
-                tensor = vars(module).get(name)
-                if tensor is not None and not (tensor.is_cpu or tensor.is_meta):
-                    self._derived.setdefault(module, {})[name] = tensor.device
-                    vars(module)[name] = tensor.detach().cpu()
+    def note_inference(self, weight: Weight) -> None:
+        if origin := self._find(weight):
+            origin.was_inference = True
 
-    def return_derived_weights(self, to: torch.device | None) -> None:
-        for module, origins in self._derived.items():
-            for name in origins.keys() & vars(module).keys():
-                vars(module)[name] = vars(module)[name].to(to or origins[name])
+    def was_inference(self, weight: Weight) -> bool:
+        origin = self._find(weight)
+        return origin is not None and origin.was_inference
+
+    def move_derived_weights(self, tensor_index: TensorIndex, to: torch.device | None) -> None:
+        """To a device, or by default to their layers' parameters. They are computed anew for each forward."""
+        for module, name in _derived_weights(tensor_index):
+            tensor = vars(module)[name]
+            self._derived.setdefault(module, {}).setdefault(name, tensor.device)
+            _move_attribute(module, name, to)
+
+    def return_derived_weights(self, tensor_index: TensorIndex, to: torch.device | None) -> None:
+        for module, name in _derived_weights(tensor_index):
+            _move_attribute(module, name, to or self._derived.get(module, {}).get(name))
 
     def replace_attribute(self, slot: Slot, old: Any, new: Any) -> None:
         if origin := self._by_module.get(slot.module, {}).get(slot.route):
@@ -109,3 +115,16 @@ class Origins:
 
 def _real(device: torch.device) -> torch.device:
     return backend.CPU if device.type == "meta" else device
+
+
+def _derived_weights(tensor_index: TensorIndex) -> Iterator[tuple[nn.Module, str]]:
+    for module in tensor_index.modules.values():
+        for name in foreign_hooks.derived_weights(module):
+            if name in vars(module) and not vars(module)[name].is_meta:
+                yield module, name
+
+
+def _move_attribute(module: nn.Module, name: str, to: torch.device | None) -> None:
+    tensor, device = vars(module)[name], to or next(module.parameters()).device
+    if tensor.device != device:
+        vars(module)[name] = tensor.detach().cpu().to(device)  # through RAM, since the link may not be tested

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -132,7 +133,8 @@ class WeightStore:
         """
         if loading:
             self._begin_load(tensor_index, loading)
-        self._origins.rest_derived_weights(tensor_index)
+        if not layout.is_on_one_device:
+            self._origins.move_derived_weights(tensor_index, backend.CPU)
         moves = [
             Move(layout.homes[regions[0].key], regions, packed=True) for regions in groups_of(tensor_index, layout)
         ]
@@ -140,6 +142,23 @@ class WeightStore:
         alone = [region for region in tensor_index.regions if region not in grouped and region.key in layout.homes]
         self._waste = ram - layout.footprint[CPU]
         self._run(tensor_index, moves + _by_weight({region: layout.homes[region.key] for region in alone}), loading)
+        if layout.is_on_one_device:
+            self._origins.move_derived_weights(tensor_index, None)
+        for key in layout.copied:
+            self._give_version(tensor_index.regions[key])
+
+    def _give_version(self, region: Region) -> None:
+        """An inference tensor has none, so an edit of it would never reach its copies."""
+        weight = region.weights[0]
+        is_simple = len(region.weights) == len(weight.regions) == 1 and formats.is_plain(weight.value)
+        if is_simple and weight.value.is_inference() and not weight.is_attribute:
+            self._origins.note_inference(weight)
+            self._set_mode(weight, inference=False)
+
+    def _set_mode(self, weight: Weight, inference: bool) -> None:
+        with contextlib.suppress(RuntimeError):  # something holds a weak reference to it
+            torch.utils.swap_tensors(weight.value, formats.in_mode(weight.value, inference))
+            weight.regions[0].tensor = formats.bare(weight.value)
 
     def _begin_load(self, tensor_index: TensorIndex, loading: Loading) -> None:
         if self._has_moved:  # what is kept for undoing the load must not hold a card's memory
@@ -173,7 +192,7 @@ class WeightStore:
         self._run(tensor_index, _by_weight(stores), {})
         for weight in tensor_index.weights:
             self._release(weight)
-        self._origins.return_derived_weights(to)
+        self._origins.return_derived_weights(tensor_index, to)
         self._forget()
 
     def _forget(self) -> None:
@@ -317,6 +336,8 @@ class WeightStore:
         """Leave no trace on a weight that is back in its place."""
         if formats.is_watched(weight.value):
             self._adopt(weight.regions, [region.tensor for region in weight.regions])
+        if self._origins.was_inference(weight) and formats.is_plain(weight.value):
+            self._set_mode(weight, inference=True)
         original = self._origins.replaced_attribute(weight) if weight.is_attribute else None
         if original is None:
             return

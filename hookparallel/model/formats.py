@@ -6,6 +6,7 @@ hold their own bytes and keep the rest in attributes. Anything else is described
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -20,15 +21,22 @@ from ..utils import torch_compat, trees
 def storages_of(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
     found = []
     for tensor in tensors:
-        for inner in (tensor,) if type(tensor) is Tensor else inner_tensors(tensor):
-            if inner.layout is torch.strided:
-                found.append(inner.untyped_storage())
+        if type(tensor) is not Tensor:
+            found += [inner.untyped_storage() for inner in inner_tensors(tensor) if inner.layout is torch.strided]
+        elif tensor.layout is torch.strided:
+            found.append(tensor.untyped_storage())
     return found
 
 
 def addresses(tensors: list[Tensor]) -> list[int]:
     with unhooked():
         return list(map(Tensor.data_ptr, tensors))
+
+
+def geometries(tensors: list[Tensor]) -> list[tuple[Any, ...]]:
+    """Unlike ``addresses``, this tells a tensor from a transpose or a first part of it."""
+    with unhooked():
+        return [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
 
 
 def devices_of(tensors: list[Tensor]) -> list[torch.device]:
@@ -38,6 +46,7 @@ def devices_of(tensors: list[Tensor]) -> list[torch.device]:
 
 _Format = tuple[Callable[[Any], Sequence[Tensor]], Callable[[Any, Sequence[Tensor]], Any]]
 
+_SMALL_BUFFER = 64 << 10
 _registered: dict[type, _Format] = {}
 
 unhooked = torch_compat.without_subclass_functions  # subclasses must not reinterpret what is done to their bytes
@@ -64,7 +73,16 @@ class _Watched:
 
     @data.setter
     def data(self, value: Tensor) -> None:
+        before = geometries([self])  # type: ignore[list-item]
         _set_data(self, value)
+        after = geometries([self])  # type: ignore[list-item]
+        if after != before and after[0][0] == before[0][0]:  # any other change shows in the address
+            torch.autograd.graph.increment_version(self)  # type: ignore[arg-type]
+
+    def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
+        plain: Tensor = torch_compat.make_subclass(_UNWATCHED[type(self)], Tensor.detach(self), self.requires_grad)
+        vars(plain).update(vars(self))
+        return copy.deepcopy(plain, memo)
 
     def detach(self: Any) -> Tensor:
         plain = Tensor.detach(self)
@@ -100,6 +118,11 @@ def unwatch(tensors: Iterable[Tensor]) -> None:
 
 def version(tensor: Tensor) -> int | None:
     return None if tensor.is_inference() else tensor._version
+
+
+def goes_by_version(value: Any) -> bool:
+    """Whether a buffer is too large to copy at every call. Small ones are updated in ways that no version shows."""
+    return is_plain(value) and value.nbytes > _SMALL_BUFFER and not value.is_inference()
 
 
 def total_version(tensors: Sequence[Tensor]) -> int:
@@ -166,11 +189,6 @@ def bare(inner_tensor: Tensor) -> Tensor:
         return Tensor.detach(inner_tensor)
 
 
-def address(inner_tensor: Tensor) -> int:
-    with unhooked():
-        return Tensor.data_ptr(inner_tensor)
-
-
 def with_memory(value: Any, memory: Sequence[Tensor], *, versioned: bool = False) -> Any:
     """A weight like ``value`` over other memory, given in the order of its inner tensors.
 
@@ -216,6 +234,12 @@ def _rebuild_packed(value: Tensor, memory: Iterator[Tensor], versioned: bool) ->
     if vars(value):
         vars(rebuilt).update(trees.map_tensors(vars(value), replace))
     return rebuilt
+
+
+def in_mode(value: Tensor, inference: bool) -> Tensor:
+    """A plain weight like ``value`` over the same memory. Only outside inference mode does it have a version."""
+    with torch.inference_mode(inference):
+        return _rebuild_packed(value, iter([bare(value)]), not inference)
 
 
 def alias(tensor: Tensor) -> Tensor:

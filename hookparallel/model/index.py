@@ -22,7 +22,6 @@ MAX_MODULES = 1_000_000
 MAX_NESTING = 100
 MODULE_FIELDS = frozenset(vars(nn.Module())) | {"_compiled_call_impl"}
 ATTRIBUTE_DEPTH = 5
-_SCALARS = frozenset({int, float, bool, str, type(None)})
 
 
 @dataclass(eq=False, slots=True)
@@ -99,7 +98,7 @@ def attributes(module: nn.Module) -> Iterator[tuple[trees.Path, Any]]:
     """The tensors that a module keeps outside its parameters and buffers, inside containers and objects too."""
     fields = vars(module)
     for name in sorted(fields.keys() - MODULE_FIELDS):
-        if type(fields[name]) not in _SCALARS and name not in foreign_hooks.derived_weights(module):
+        if type(fields[name]) not in trees.SCALARS and name not in foreign_hooks.derived_weights(module):
             yield from _weights_below(fields[name], (name,))
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import NamedTuple
 
 from ..utils.fqn import ancestors, display_name, parent
@@ -96,13 +97,20 @@ class Layout:
         self.uses: list[list[Use]] = []
         self.homes: dict[int, str] = {}  # by part
         self.readers: dict[int, set[tuple[int, str]]] = defaultdict(set)  # the (rank, hook point) that stream a part
+        self.copied: set[int] = set()  # the parts that have a lasting copy away from their home
         self.footprint: Counter[str] = Counter()
         self._sizes = {part.key: part.nbytes for unit in spec.units.values() for part in unit.parts}
         resident = [self._add_rank(spec, rows, placement.buffers) for rows in placement._tables]
         for held in resident:
             for key, device in held:
-                self.homes.setdefault(key, device)
+                if self.homes.setdefault(key, device) != device:
+                    self.copied.add(key)
                 self.footprint[device] += self._sizes[key]
+
+    @cached_property
+    def is_on_one_device(self) -> bool:
+        """Whether the model itself, replicas aside, computes and rests on one device."""
+        return len({device for use in self.uses[0] for device in (use.compute, use.store)}) < 2
 
     def _add_rank(self, spec: ModelSpec, rows: tuple[Row, ...], buffers: int) -> list[tuple[int, str]]:
         where = resolve(spec, rows)

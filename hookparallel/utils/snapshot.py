@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections import UserDict, UserList
 from collections.abc import Iterable, Iterator
@@ -36,6 +37,10 @@ class Snapshot:
         self._others = [(table.live, before) for table, before in self._saved if not isinstance(table.live, dict)]
         self._dicts = [table.live for table, _ in self._saved if isinstance(table.live, dict)]
         self._lengths = list(map(len, self._dicts))
+        self._ordered = [
+            live for (_, live, ignored), _ in self._saved if isinstance(live, dict) and len(live) > 1 and not ignored
+        ]
+        self._order = list(itertools.chain.from_iterable(self._ordered))
         self._holders, self._keys, self._values = [], [], []
         for (_, live, ignored), before in self._saved:
             if isinstance(live, dict):
@@ -47,17 +52,23 @@ class Snapshot:
     def is_current(self) -> bool:
         return (
             list(map(len, self._dicts)) == self._lengths
-            and all(map(operator.is_, map(dict.get, self._holders, self._keys, [GONE] * len(self._keys)), self._values))
+            and all(map(operator.is_, map(dict.get, self._holders, self._keys, itertools.repeat(GONE)), self._values))
+            and all(map(operator.is_, itertools.chain.from_iterable(self._ordered), self._order))
             and not any(_changed_keys(live, before) for live, before in self._others)
         )
 
     def changes(self) -> Iterator[tuple[Any, Any]]:
-        """The label and the key of each entry that was added, replaced or removed. A flat container's key is None."""
+        """The label and the key of each entry that was added, replaced, moved or removed. A set has only None."""
         if self.is_current():
             return
         for table, before in self._saved:
             for key in _changed_keys(table.live, before):
                 yield table.label, key
+
+    def replaced(self) -> list[Any]:
+        """The earlier values of the entries that have changed."""
+        tables = [(table.live, before) for table, before in self._saved if isinstance(before, dict)]
+        return [before[key] for live, before in tables for key in _changed_keys(live, before) if key in before]
 
     def restore(self) -> None:
         for table, before in self._saved:
@@ -75,7 +86,8 @@ def _changed_keys(live: Any, before: Any) -> list[Any]:
     if trees.is_flat_container(live):
         return [] if trees.flat_value(live) == trees.flat_value(before) else [None]
     now = live if isinstance(live, dict) else dict(trees.children(live))
-    return [key for key in {**before, **now} if dict.get(now, key, GONE) is not before.get(key, GONE)]
+    changed = [key for key in {**before, **now} if dict.get(now, key, GONE) is not before.get(key, GONE)]
+    return changed or [key for key, earlier in zip(now, before) if key is not earlier and key != earlier]
 
 
 def _write(live: Any, before: Any) -> None:
@@ -94,3 +106,6 @@ def _write(live: Any, before: Any) -> None:
                 remove(live, key)
         for key, value in before.items():
             trees.put(live, key, value)
+        if isinstance(live, dict) and list(live) != list(before):
+            for key in before:
+                live[key] = live.pop(key)

@@ -28,11 +28,30 @@ mode_at = torch._C._get_function_stack_at
 push_mode = torch._C._push_on_torch_function_stack
 pop_mode = torch._C._pop_torch_function_stack
 
+# Hooks make these calls all the time, and the public wrappers take longer than the calls.
+inference_mode = torch._C._InferenceMode
+current_device_index = torch._C._accelerator_getDeviceIndex
+set_device_index = torch._C._accelerator_setDeviceIndex
+
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
+attention_by_matmul = torch.ops.aten._scaled_dot_product_attention_math
 is_under_functorch = torch._C._are_functorch_transforms_active
 graph_position = torch.autograd._get_sequence_nr  # this thread's later autograd nodes have this number or a higher one
 is_tracing = torch.compiler.is_dynamo_compiling
 frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None outside code that torch.compile returned
+
+
+def global_hooks() -> list[Any]:
+    """Those that run around every module."""
+    return [*nn.modules.module._global_forward_pre_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
+
+
+def compiler_stance() -> Any:
+    return eval_frame._stance
+
+
+def restore_compiler_stance(stance: Any) -> None:
+    eval_frame._stance = stance
 
 
 def is_profiling() -> bool:

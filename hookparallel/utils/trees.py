@@ -20,6 +20,8 @@ from torch.nn.attention.flex_attention import BlockMask
 from ..errors import HookParallelError
 
 MAX_DEPTH = 64
+_PLAIN = frozenset({Tensor})
+SCALARS = frozenset({int, float, bool, str, type(None)})
 
 Path = tuple[Any, ...]
 
@@ -32,6 +34,7 @@ class Kind(enum.Enum):
 
 OPAQUE, TENSOR, TUPLE, LIST, DICT, OBJECT = Kind
 _MACHINERY = (sys.stdlib_module_names - {"types", "abc"}) | {"torch", "hookparallel"}
+_SERVICES = {"_io", "_thread", "threading", "queue", "_queue", "socket", "concurrent.futures.thread"}
 
 # A diffusers pipeline, and ComfyUI's patchers, text encoders, VAEs and ControlNets, move their own tensors.
 _MANAGES_MODELS = ("enable_model_cpu_offload", "patch_model", "encode_from_tokens", "decode_tiled_", "get_control")
@@ -93,6 +96,13 @@ def children(node: Any) -> list[tuple[Any, Any]]:
     return fields
 
 
+def is_service(node: Any) -> bool:
+    """An object that owns a file, a lock or a thread. It is no part of a model's state, so it is never copied."""
+    if kind_of(type(node)) is not OBJECT:
+        return False
+    return hasattr(type(node), "__del__") or any(type(child).__module__ in _SERVICES for _, child in children(node))
+
+
 def holds_a_module(node: Any) -> bool:
     return kind_of(type(node)) is OBJECT and any(isinstance(child, nn.Module) for _, child in children(node))
 
@@ -144,6 +154,8 @@ def unswap(swaps: Swaps) -> None:
 
 
 def tuple_like(node: Any, items: list[Any]) -> Any:
+    if type(node) is tuple:
+        return tuple(items)
     return node._make(items) if hasattr(node, "_make") else type(node)(items)
 
 
@@ -182,12 +194,16 @@ def walk(node: Any, path: Path = (), seen: set[int] | None = None) -> Iterator[t
 
 def tensors(node: Any) -> list[Tensor]:
     """Those that ``walk`` finds. Hooks call this for every block, so it builds no paths."""
-    return [node] if isinstance(node, Tensor) else _collect([node], [], set(), 0)
+    if isinstance(node, Tensor):
+        return [node]
+    if type(node) is tuple and _PLAIN.issuperset(map(type, node)):
+        return list(node)
+    return _collect([node], [], set(), 0)
 
 
 def _collect(nodes: Iterable[Any], found: list[Tensor], seen: set[int], depth: int) -> list[Tensor]:
     for node in nodes:
-        kind = kind_of(type(node))
+        kind = TENSOR if type(node) is Tensor else kind_of(type(node))
         if kind is TENSOR:
             found.append(node)
         elif kind is not OPAQUE and id(node) not in seen:
@@ -222,6 +238,14 @@ def _rebuild(node: Any, path: Path, replace: Callable[[Path, Any], Any], fresh: 
         if changed or (fresh and kind is not TUPLE):
             done[id(node)] = remade(node, changed)
     return done[id(node)]
+
+
+def contents_of(cell: types.CellType) -> Any:
+    """None for a closure's variable that is not assigned yet."""
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return None
 
 
 def vars_of(node: Any) -> dict[str, Any]:

@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import hookparallel as hp
-from tests.rig import allocated, vgpu
+from tests.rig import B, allocated, vgpu
 from tests.subjects import MODES, Subject
 
 LIBRARY = str(Path(hp.__file__).parent)
@@ -62,3 +62,25 @@ def test_an_interrupt_anywhere_costs_one_call(mode, tmp_path, events, request):
     del objects
     gc.collect()
     assert allocated() == floor
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("mode", ["batch", "streamed batch", "tokens"])
+def test_an_interrupt_in_the_first_calls_check_costs_one_call(mode, request):
+    def placed():
+        subject = Subject(mode, None)
+        return subject, subject.install()
+
+    placed()[0].call()
+    subject, _ = placed()
+    with interrupted_at(None) as counter:
+        subject.call()
+    total = next(counter)
+    for point in range(1, total, max(1, total * 2 // request.config.getoption("--cases"))):
+        subject, installation = placed()
+        with contextlib.suppress(KeyboardInterrupt), interrupted_at(point):
+            subject.call()
+        subject.check()
+        assert vgpu.take_races() == [] and installation.report()["devices"][B]["share"], point
+        assert torch._dynamo.eval_frame._stance.stance == "default", point
+        subject.uninstall()

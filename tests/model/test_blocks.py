@@ -1,4 +1,7 @@
+import copy
+
 import pytest
+import torch
 from torch import nn
 
 import hookparallel as hp
@@ -76,3 +79,40 @@ def test_parameters_on_parents_are_planned_once():
     installation = hp.install(model, hp.Pipeline({A: 1, B: 1}))
     assert sum(row.nbytes for row in installation.placement.rows) == models.weight_bytes(model)
     assert (str(model.table.device), places(model.blocks[3])) == (A, {B})
+
+
+@pytest.mark.parametrize("declaration", ["_no_split_modules", "_repeated_blocks"])
+def test_the_blocks_that_a_model_declares_come_before_any_guess(declaration):
+    class Stage(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = nn.ModuleList(models.Block() for _ in range(3))
+
+        def forward(self, x):
+            return x
+
+    def blocks(model):
+        return [row.module for row in hp.plan(model, A).rows if row.block]
+
+    model = models.Toy(Stage, count=2)
+    assert len(blocks(model)) == 6
+    setattr(model, declaration, ["Stage"])
+    assert blocks(model) == ["blocks.0", "blocks.1"]
+
+
+@pytest.mark.parametrize("declaration", ["_skip_keys", "_skip_keys_device_placement"])
+def test_an_argument_that_a_model_declares_as_a_cache_stays_with_its_blocks(declaration):
+    class Remembering(models.Block):
+        def forward(self, x, memory):
+            memory[id(self)] = x + memory.get(id(self), 0)
+            return super().forward(memory[id(self)])
+
+    model, x = models.Toy(Remembering), models.sample()
+    setattr(model, declaration, ["memory"])
+    plain, memory, plain_memory = copy.deepcopy(model).to(A), {}, {}
+    installation = models.place("pipeline", model)
+    with torch.no_grad():
+        for _ in range(2):
+            assert_same(model(x, memory=memory), plain(x, memory=plain_memory))
+    assert [str(entry.device) for entry in memory.values()] == [A] * 3 + [B] * 3
+    assert sum(installation.report()["moved_last_call"].values()) <= 2 * x.nbytes

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-import torch
+import functools
 
 from ...devices import backend
+from ...utils.torch_compat import current_device_index, set_device_index
 from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
 
 
@@ -14,14 +15,17 @@ class CurrentDevice(BlockHook):
 
     @classmethod
     def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
-        return [cls(hooked.device.index)] if backend.has_streams(hooked.device) else []
+        return [_for_card(hooked.device.index)] if backend.has_streams(hooked.device) else []
 
     def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
-        previous = torch.accelerator.current_device_index()
+        previous = current_device_index()
         if previous != self._index:
             call.saved[self] = previous
-            torch.accelerator.set_device_index(self._index)
+            set_device_index(self._index)
 
     def release(self, call: BlockCall, state: ForwardState) -> None:
         if self in call.saved:
-            torch.accelerator.set_device_index(call.saved[self])
+            set_device_index(call.saved[self])
+
+
+_for_card = functools.cache(CurrentDevice)

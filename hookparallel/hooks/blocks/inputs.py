@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+
 from ...model import traits
 from ...utils import trees
 from ...utils.arguments import accepts, by_name
@@ -9,13 +11,13 @@ from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPl
 
 
 class MoveInputs(BlockHook):
-    def __init__(self, cache_index: int | None, cache_arguments: list[str]) -> None:
+    def __init__(self, cache_index: int | None, cache_arguments: tuple[str, ...]) -> None:
         self._cache_index, self._cache_arguments = cache_index, cache_arguments
 
     @classmethod
     def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
         index = None if hooked.encloses else traits.cache_index(hooked.module)
-        return [cls(index, [name for name in plan.cache_arguments if accepts(hooked.module, name)])]
+        return [_shared(index, tuple(name for name in plan.cache_arguments if accepts(hooked.module, name)))]
 
     def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
         activations, call.layer = state.activations, self._cache_index
@@ -29,9 +31,12 @@ class MoveInputs(BlockHook):
 
     def post_forward(self, call: BlockCall, state: ForwardState) -> None:
         activations = state.activations
-        if activations.has_copies:
+        if activations.sources:
             activations.write_back(call.originals, call.output)
 
     def release(self, call: BlockCall, state: ForwardState) -> None:
         if call.swaps:
             trees.unswap(call.swaps)
+
+
+_shared = functools.cache(MoveInputs)

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...placement.solver.validate import FLASH_SINCE
+from ...utils import torch_compat
 from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
 from ..modes import HookMode
 
@@ -59,8 +60,6 @@ def math_attention(
         rows = slice(start, start + step)
         per_query = attn_mask is not None and attn_mask.dim() > 1 and attn_mask.shape[-2] > 1
         mask = attn_mask[..., rows, :] if attn_mask is not None and per_query else attn_mask
-        part, _ = torch.ops.aten._scaled_dot_product_attention_math(
-            query[..., rows, :], key, value, mask, dropout_p, **options
-        )
+        part, _ = torch_compat.attention_by_matmul(query[..., rows, :], key, value, mask, dropout_p, **options)
         parts.append(part)
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)

@@ -56,6 +56,8 @@ class Derived(BlockHook):
 
     @classmethod
     def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
+        if plan.rank == 0 and plan.layout.is_on_one_device:
+            return []
         return [
             cls(layer, name, slots, plan.rank > 0)
             for layer, slots in _layers_of(hooked, plan).items()

@@ -42,7 +42,7 @@ class OffloadedGroup(ParamGroup):
     def prepare(self, watches: bool) -> None:
         """Made between a CPU's activations, these small lasting objects would keep the heap from reusing them."""
         if all(formats.is_plain(weight.value) for weight in self.weights):
-            self._over(self._prefetcher.likely_buffer(self._copy_plan), watches)
+            self._over(self._prefetcher.likely_buffer(self._copy_plan), watches and self.may_watch)
 
     def _over(self, buffer: PrefetchBuffer, watches: bool) -> RingStandIns:
         stand_ins = buffer.stand_ins.get(self._copy_plan)

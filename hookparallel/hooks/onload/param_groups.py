@@ -26,6 +26,7 @@ class ParamGroup:
     repeated.
     """
 
+    may_watch = True  # False under compiled code, which would compile again for a watched weight
     stays_bound = False  # between calls too, so that no hook need bind it
     is_outdated = False  # a call has replaced one of its weights
 
@@ -62,7 +63,7 @@ class ParamGroup:
         if self._depth > 1:
             return
         self._bound_version = total_version(self._version_sources)
-        self._bound = stand_ins = self._stand_ins(watches)
+        self._bound = stand_ins = self._stand_ins(watches and self.may_watch)
         unmoved = addresses(self._inner_tensors) == self._addresses
         for slot in self._slots:
             resting = slot.get()

@@ -17,6 +17,7 @@ from ...memory.store import WeightStore, groups_of
 from ...model import formats
 from ...model.index import Slot, TensorIndex
 from ...placement.layout import Layout
+from ...utils.fqn import ancestors
 from ..registration import Services
 from .offloaded import OffloadedGroup
 from .param_groups import ParamGroup, bound_slots
@@ -82,6 +83,14 @@ class RankWeights:
         groups = self._offloaded if only_streamed else self._groups
         return [weight.value for group in groups for weight in group.weights]
 
+    def watch_all_but(self, compiled: Collection[str]) -> list[Tensor]:
+        """Leave the weights below these modules unwatched. Returns the others, to be watched during each call."""
+        for group in self._groups:
+            owners = {slot.owner for weight in group.weights for slot in weight.slots} if compiled else ()
+            group.may_watch = not any(above in compiled for owner in owners for above in ancestors(owner))
+        values = [weight.value for group in self._groups if group.may_watch for weight in group.weights]
+        return [value for value in values if type(value) in (Tensor, nn.Parameter)]
+
     @property
     def is_outdated(self) -> bool:
         """Whether a call replaced a weight, so that the weights must be placed again."""
@@ -130,8 +139,8 @@ class RankWeights:
         return any(group.was_edited for group in self._replicated)
 
     def refresh_copies(self) -> None:
-        """Buffers and attributes are updated in ways that no version shows, so they are always copied."""
-        self._copies.distrust(lambda slot: not slot.streams)
+        """Copy again what was edited, and the buffers and attributes whose edits might not show."""
+        self._copies.distrust(lambda slot: not (slot.streams or formats.goes_by_version(slot.weight.value)))
         self._copies.refresh()
 
     def distrust_copies(self, layers: Collection[nn.Module] | None = None) -> None:

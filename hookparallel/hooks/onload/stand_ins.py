@@ -81,6 +81,8 @@ def _stand_in(weight: Weight, memory: Mapping[Region, Tensor], watched: bool) ->
     value = formats.with_memory(weight.value, weight.over(memory), versioned=versioned)
     if formats.is_plain(value):
         refuse_gradients(value)
+        if len(weight.regions) == 1:
+            value.__dict__ = weight.value.__dict__  # so that a flag that is set on either shows on both
     if watched:
         formats.watch([value])
     return value

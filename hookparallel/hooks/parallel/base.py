@@ -16,7 +16,7 @@ from ...model import foreign_hooks
 from ...model.batch_spec import BatchSpec, Cuts
 from ...model.index import TensorIndex
 from ...placement.plan import Placement
-from ...utils import trees
+from ...utils import torch_compat, trees
 from ...utils.arguments import Arguments, as_call
 from ...utils.trees import is_below
 from ..executor import Executor
@@ -26,7 +26,7 @@ from .joining import ResultLayout
 from .replicate import can_reflect
 from .verify import compare
 from .verify.baseline import Baseline
-from .verify.signature import ambient_signature
+from .verify.signature import Settings, ambient_signature
 from .verify.state import ModelState, State, display
 from .verify.trial import Outcome, Trial, copied
 from .worker import Replica, Stopped, worker_error
@@ -55,6 +55,8 @@ class SplitChecks:
         self.verdicts: dict[Hashable, Verdict] = {}
         self.unsplittable: set[str] = set()  # the kinds of split that a call has refused
         self.trials = 0
+        self.settings = Settings()
+        self.edits_state = False  # a call has edited a buffer in place, so even large ones are backed up
         # Told when the model starts to compute so many samples by itself, and (with None) when it has.
         self.observer: Callable[[int | None], object] = lambda samples: None
 
@@ -106,6 +108,7 @@ class Splitter:
         self._state: ModelState | None = None
         self._tool: str | None = None  # what in that state keeps the model from being split
         self._late_hooks = 0  # how many calls in a row have had a pre-hook that runs after ``scatter``
+        self._stance: Any = None  # of torch.compile, before the trials of this call changed it
         self._started: StreamEvent | None = None
         self.primary.weights.on_shared_write = self._on_shared_write
 
@@ -132,13 +135,21 @@ class Splitter:
             replica.finish()
 
     def recover(self) -> None:
+        if stance := self._stance:
+            torch_compat.restore_compiler_stance(stance)
+        self._stance = None
         self.abandon()
         for replica in self.replicas:
             replica.recover()
 
     def end(self) -> None:
         """After each call. A snapshot that is out of date would keep the model's old caches alive."""
-        if self._state and not self._state.is_current():
+        self._stance = None
+        if self._state is None:
+            return
+        is_current = self._state.is_current()
+        self._checks.settings.after_call(self._state.features, () if is_current else self._state.assigned())
+        if not is_current:
             self._state = None
             for replica in self.replicas:
                 replica.forget_source()
@@ -182,12 +193,14 @@ class Splitter:
             return "a pre-hook is added to the model before every call. Register it once"
         if obstacle := self.batch_spec.obstacle(arguments):
             return obstacle
-        self._model_state()
+        for path, local in self._model_state().thread_locals.items():
+            if self.replicas and vars(local):
+                return f"{display(path)} is a threading.local, which other cards' threads cannot see. Use a ContextVar"
         return self._tool
 
     def _circumstances(self) -> Hashable:
         """What a verdict depends on, besides the arguments."""
-        return self._model_state().signature.now(), ambient_signature(self.devices)
+        return self._checks.settings.signature(self._model_state().features), ambient_signature(self.devices)
 
     def _tolerance(self, arguments: Arguments) -> float:
         cast = {foreign_hooks.compute_dtype(module) for module in self._model_state().modules.values()}
@@ -196,6 +209,7 @@ class Splitter:
 
     def _new_trial(self) -> Trial:
         self._checks.trials += 1
+        self._stance = torch_compat.compiler_stance()
         return Trial(self._model_state(), [*self.primary.computing, *self.devices[1:]], self._transfers)
 
     def _trial_on_model(self, arguments: Arguments, positional: int) -> Outcome:
@@ -204,12 +218,15 @@ class Splitter:
                 return self._call_again(copies, positional)
 
         trial, copies = self._new_trial(), copied(arguments, self._transfers)
-        return trial.run(self._model_state(), self.device, copies, call)
+        outcome = trial.run(self._model_state(), self.device, copies, call)
+        self._checks.edits_state |= not outcome.state.keys().isdisjoint(self._model_state().tensors)
+        return outcome
 
     def _baseline(self, arguments: Arguments, cuts: Cuts) -> Baseline:
         given = State(dict(arguments))
         rows = {path for path in given.tensors if is_below(path, cuts)}
-        return Baseline(self._model_state(), given, rows, [*self.primary.computing, *self.devices[1:]], self._transfers)
+        computing = [*self.primary.computing, *self.devices[1:]]
+        return Baseline(self._model_state(), given, rows, computing, self._transfers, self._checks.edits_state)
 
     def _call_again(self, arguments: Arguments, positional: int) -> Any:
         """Run the model's forward once more inside the present call."""
@@ -224,7 +241,7 @@ class Splitter:
         for replica, given in working:
             allowed = compare.between([self.device, replica.device])
             for path in changed | replica.state.assigned() | replica.state.edited():
-                if not compare.agree(baseline.model.at(path), replica.state.at(path), allowed):
+                if not compare.agree(path, baseline.model.at(path), replica.state.at(path), allowed, self.devices):
                     return f"the model sets {display(path)} from its share of the call"
             edited = {path for path in baseline.arguments.edited() | given.edited() if not is_below(path, cuts)}
             for path in edited | baseline.arguments.assigned() | given.assigned():

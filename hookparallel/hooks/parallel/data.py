@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...devices import backend
+from ...devices.backend import OutOfMemory
 from ...errors import HookParallelError, quoted
 from ...utils import trees
 from ...utils.arguments import Arguments, accepts
@@ -280,6 +281,10 @@ class DataParallel(Splitter):
         """On the model itself, no more rows at a time than it has just shown it can take."""
         self._lighten(flight, self.devices.index(replica.device))
         self._measured = None
+        assert flight.baseline is not None
+        if not flight.baseline.can_undo_state():
+            self._checks.edits_state = True
+            raise OutOfMemory(f"{replica.device} ran out of memory, and now gets fewer rows. Make the call again.")
         count = rows.stop - rows.start
         self._events.emit("rows_redone", device=str(replica.device), rows=count, target=str(self.device))
         self.dealt[self.device] += count
@@ -291,7 +296,6 @@ class DataParallel(Splitter):
             shard = trees.map_tensors(shard, lambda t, own=own: t if id(t) in own else t.clone())  # type: ignore[misc]
             # The rows start from the state that the call began with, and the model ends in the one that it has now.
             ending = self._baseline({}, ())
-            assert flight.baseline is not None
             flight.baseline.undo_state()
             try:
                 parts.append((self._call_again(shard, flight.positional), some.stop - some.start))

@@ -13,8 +13,8 @@ from torch import nn
 from ...model import formats
 from ...model.index import MODULE_FIELDS
 from ...utils import torch_compat, trees
-from ..registration import Hook
-from .verify.state import HOOK_FLAGS, HOOK_TABLES
+from ..registration import is_inner, ours
+from .verify.state import HOOK_FLAGS, HOOK_TABLES, is_generator
 
 
 def can_reflect(forward: Any) -> bool:
@@ -42,6 +42,8 @@ class ReplicaTree:
         for module in modules:
             if module not in self.of:
                 self.of[module] = object.__new__(type(module))
+            elif type(self.of[module]) is not type(module):
+                self.of[module].__class__ = type(module)
         try:
             for module in modules:
                 self._fill(module, vars(self.of[module]))
@@ -67,16 +69,16 @@ class ReplicaTree:
 
     def _fill_hooks(self, module: nn.Module, twin: dict[str, Any], table: str) -> None:
         """The user's hooks run on each replica, in the model's order. Those on the root see the whole call instead."""
-        ours = [(key, hook) for key, hook in twin[table].items() if isinstance(hook, Hook)]
+        own = [(key, hook) for key, hook in twin[table].items() if ours(hook)]
         hooks = []
         for key, hook in vars(module)[table].items():
-            if not isinstance(hook, Hook):
-                if module is not self._root or not ours:
+            if not ours(hook):
+                if module is not self._root or not own:
                     hooks.append((key, self._reflect_code(hook)))
-            elif alike := [item for item in ours if item[1].inner == hook.inner and item not in hooks]:
+            elif alike := [item for item in own if is_inner(item[1]) == is_inner(hook) and item not in hooks]:
                 hooks.append(alike[0])
         twin[table].clear()
-        twin[table].update([*hooks, *ours])
+        twin[table].update([*hooks, *own])
         for flags in HOOK_FLAGS:
             twin[flags].update(vars(module)[flags])
 
@@ -88,7 +90,7 @@ class ReplicaTree:
             return self._copies[id(node)]
         if trees.is_flat_container(node):
             return self._copies.setdefault(id(node), node.copy())
-        if kind is trees.OPAQUE or formats.is_weight(node):
+        if kind is trees.OPAQUE or formats.is_weight(node) or trees.is_service(node) or is_generator(node):
             return self._reflect_code(node)
         trees.check_depth(depth)
         if kind is trees.TUPLE:
@@ -129,8 +131,8 @@ class ReplicaTree:
             return function
         cells = []
         for cell in function.__closure__:
-            counterpart = self._counterpart(cell.cell_contents)
-            cells.append(cell if counterpart is cell.cell_contents else types.CellType(counterpart))
+            counterpart = self._counterpart(trees.contents_of(cell))
+            cells.append(cell if counterpart is trees.contents_of(cell) else types.CellType(counterpart))
         twin = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, tuple(cells))
         twin.__kwdefaults__ = function.__kwdefaults__
         return twin

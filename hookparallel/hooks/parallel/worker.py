@@ -15,11 +15,14 @@ from torch import Tensor, nn
 
 from ...devices import backend
 from ...devices.backend import StreamEvent
+from ...devices.transfer import TransferEngine
 from ...errors import HookParallelError, summary
 from ...model import formats
 from ...model.index import TensorIndex
 from ...utils import trees
 from ...utils.arguments import Arguments, as_call, by_name
+from ...utils.torch_compat import graph_position
+from ..backward import refuse_backward
 from ..executor import Executor
 from ..registration import Hooks, Services
 from .replicate import ReplicaTree
@@ -35,6 +38,20 @@ class Stopped(Exception):
 
 class SharedWrite(Stopped):
     """A rank was about to edit a weight that the others stream, and has stopped."""
+
+
+class _Extra:
+    """A tensor that the model got since it was placed, and the replica's copy of it."""
+
+    def __init__(self, source: Tensor, copy: Tensor) -> None:
+        self._source, self._copy = source, copy
+        self._versions = formats.version(source), formats.version(copy)
+
+    def refresh(self, transfers: TransferEngine) -> None:
+        versions = formats.version(self._source), formats.version(self._copy)
+        if versions != self._versions or not formats.goes_by_version(self._source):
+            transfers.overwrite(self._source, self._copy)
+            self._versions = versions[0], formats.version(self._copy)
 
 
 class Replica:
@@ -70,7 +87,7 @@ class Replica:
         self._watches = False
         self._slots = tensor_index.slots_by_route()
         self._source: ModelState | None = None  # the model's state that the twins were made from
-        self._extras: list[tuple[Tensor, Tensor]] = []  # tensors that the model got since it was placed, and copies
+        self._extras: list[_Extra] = []
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if self._stopping:
@@ -103,8 +120,8 @@ class Replica:
         StreamEvent(self._stream).make_wait(backend.current_stream(self.device))
         unchanged = self._source is model and self._watches == watches and self.state.is_current()
         if unchanged and not self._weights.copies_were_edited:
-            for source, copy in self._extras:
-                self._transfers.overwrite(source, copy)
+            for extra in self._extras:
+                extra.refresh(self._transfers)
         else:
             self._rebuild(model, watches)
         self._weights.refresh_copies()
@@ -124,7 +141,7 @@ class Replica:
         for path, value in extras.items():
             if id(value) not in made:
                 made[id(value)] = self._own_copy(value)
-                self._extras += zip(plain_tensors(value), plain_tensors(made[id(value)]))
+                self._extras += map(_Extra, plain_tensors(value), plain_tensors(made[id(value)]))
             trees.put_at(vars(self.tree.of[model.modules[path[0]]]), path[1:], made[id(value)])
         if not self._cramped:
             self._weights.bind_copies(watches)
@@ -167,12 +184,14 @@ class Replica:
     def _run(self, modes: _Scope, within: _Scope) -> None:
         (args, kwargs), root, completed = self._handed.pop(), self.modules[""], False
         with within(), modes(), self.on_stream():
-            started = StreamEvent(self._stream, timed=True)
+            started, position = StreamEvent(self._stream, timed=True), graph_position()
             try:
                 # Its thread always cleans up after itself, so its call counts as running until then.
                 self.executor.begin(root, by_name(root, args, kwargs), lambda: True, self._watches)
                 self._handed.append(root(*args, **kwargs))
                 completed = True
+                if torch.is_grad_enabled():  # positions in the graph count for each thread
+                    refuse_backward(self._handed[-1], position)
             finally:
                 self.executor.end(completed)
                 self.busy = started, StreamEvent(self._stream, timed=True)

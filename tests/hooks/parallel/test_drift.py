@@ -1,7 +1,6 @@
 """A split must give what a plain copy gives, whatever has happened to the model or to the call since its check."""
 
 import contextvars
-import copy
 import enum
 import functools
 import random
@@ -13,29 +12,12 @@ from torch import nn
 
 import hookparallel as hp
 from tests import models
-from tests.models import WIDTH, Block, Toy, place, sample
+from tests.models import WIDTH, Block, Toy, sample
+from tests.pairs import Pair
 from tests.rig import A, B, assert_same, to, weight_bytes
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 SPLITS = ["batch", "streamed batch"]
-
-
-class Pair:
-    """A placed model and a plain copy, called alike."""
-
-    def __init__(self, model, mode="batch", prepare=lambda model: None, **options):
-        self.model, self.plain = model, copy.deepcopy(model).to(A)
-        self.each(prepare)
-        self.installation = (
-            place(mode, model, **options) if isinstance(mode, str) else hp.install(model, mode, **options)
-        )
-
-    def each(self, edit):
-        edit(self.model), edit(self.plain)
-
-    def is_split_and_right(self, *args, tolerance=1e-4, **kwargs):
-        assert_same(self.model(*args, **kwargs), self.plain(*args, **kwargs), exact=False, tolerance=tolerance)
-        return self.installation.report()["devices"][B]["share"] > 0
 
 
 def llama(**config):

@@ -39,17 +39,18 @@ def between(computing: Iterable[torch.device]) -> float:
     return 0 if len({backend.label(device) for device in computing}) == 1 else _TOLERANCES[torch.float32]
 
 
-def agree(first: Any, second: Any, allowed: float) -> bool:
+def agree(path: trees.Path, first: Any, second: Any, allowed: float, devices: Iterable[torch.device]) -> bool:
     """For two ranks' values of one attribute. A cache may have an entry for each device, which the other lacks."""
-    return first is GONE or second is GONE or difference(first, second, allowed) is None
+    if first is GONE or second is GONE:
+        return first is second or any(device.type in str(path[1:]) for device in devices)
+    return difference(first, second, allowed) is None
 
 
 def effects(whole: Outcome, part: Outcome, model: ModelState, cuts: Cuts, notes: Cuts, allowed: float) -> str | None:
     """The first difference between what two trials did to the model and to their arguments."""
     for path in {**whole.state, **part.state}:
         wanted, found = (outcome.state.get(path, model.at(path)) for outcome in (whole, part))
-        same = not difference(wanted, found, allowed) if whole.device == part.device else agree(wanted, found, allowed)
-        if not same:
+        if not agree(path, wanted, found, allowed, {whole.device, part.device} if whole.device != part.device else ()):
             return f"the model sets {display(path)}"
     wanted, found = ({**outcome.assigned, **outcome.edited} for outcome in (whole, part))
     for path in {**wanted, **found}:

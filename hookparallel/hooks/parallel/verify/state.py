@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import functools
+import random
+import sys
+import threading
 from collections.abc import Collection, Iterator
 from typing import Any
 
@@ -16,7 +19,8 @@ from ....model.index import MODULE_FIELDS
 from ....utils import trees
 from ....utils.snapshot import GONE, Snapshot, Table, tables_in
 from ....utils.trees import Path
-from .signature import ModelSignature
+from ...registration import ours
+from .signature import ModelFeatures
 
 HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks")
 HOOK_FLAGS = ("_forward_pre_hooks_with_kwargs", "_forward_hooks_with_kwargs", "_forward_hooks_always_called")
@@ -29,7 +33,8 @@ class State:
     def __init__(self, roots: dict[str, Any]) -> None:
         self._roots = roots
         self.tensors: dict[Path, Any] = {}
-        self.generators: dict[Path, torch.Generator] = {}
+        self.generators: dict[Path, Any] = {}
+        self.thread_locals: dict[Path, threading.local] = {}
         self._leaves: list[tuple[Path, Any]] = []
         self._seen: set[int] = set()
         self._snapshot = Snapshot(self._tables())
@@ -53,15 +58,22 @@ class State:
         self._leaves.append((path, node))
         if formats.is_weight(node):
             self.tensors[path] = node
-        elif isinstance(node, torch.Generator):
+            if formats.is_plain(node):
+                yield Table(path, vars(node))
+        elif is_generator(node):
             self.generators[path] = node
-        elif id(node) not in self._seen:
+        elif isinstance(node, threading.local):
+            self.thread_locals[path] = node
+        elif id(node) not in self._seen and not trees.is_service(node):
             trees.check_depth(len(path))
             for live in tables_in(node):
                 self._seen.add(id(node))
                 yield Table(path, live)
             for key, child in trees.children(node):
                 yield from self._below((*path, key), child)
+
+    def holds(self, container: Any) -> bool:
+        return id(container) in self._seen
 
     def _read_versions(self) -> list[int | None]:
         with formats.unhooked():
@@ -99,8 +111,10 @@ class State:
     def restore(self) -> None:
         """Put back what was assigned. Edited values stay as they are."""
         self._snapshot.restore()
-        for tensor, memory, address in zip(self._tensors, self._memory, self._addresses):
-            if formats.address(tensor) != address:
+        for tensor, memory, now, before in zip(
+            self._tensors, self._memory, *map(formats.geometries, (self._tensors, self._memory))
+        ):
+            if now != before:
                 formats.point_at([tensor], [memory])
 
 
@@ -111,6 +125,11 @@ class ModelState(State):
         self.modules = dict(model.named_modules())
         self.streamed = streamed
         super().__init__({name: vars(module) for name, module in self.modules.items()})
+        self._classes = list(map(type, self.modules.values()))
+        self._leaves.append((("", "__class__"), type(model)))
+
+    def is_current(self) -> bool:
+        return list(map(type, self.modules.values())) == self._classes and super().is_current()
 
     def _tables(self) -> Iterator[Table]:
         for name, module in self.modules.items():
@@ -128,7 +147,8 @@ class ModelState(State):
             return
         yield Table((name, key), value)
         # Hooks are shared with the replicas, so what they hold is theirs. Their keys differ from call to call.
-        self._leaves += [((name, key, str(position)), hook) for position, hook in enumerate(value.values())]
+        foreign = [hook for hook in value.values() if not ours(hook)]
+        self._leaves += [((name, key, str(position)), hook) for position, hook in enumerate(foreign)]
 
     def assigned(self) -> set[Path]:
         """Hooks aside, which a model may add to itself, and derived weights."""
@@ -140,11 +160,18 @@ class ModelState(State):
 
     def is_weight(self, path: Path) -> bool:
         """As opposed to the buffers and attributes that a call may update, which are small enough to back up."""
-        return path[1] == "_parameters" or path in self.streamed
+        return path[1] == "_parameters" or path in self.streamed or path[:-1] in self.streamed
 
     @functools.cached_property
-    def signature(self) -> ModelSignature:
-        return ModelSignature(self._leaves)
+    def features(self) -> ModelFeatures:
+        return ModelFeatures(self._leaves)
+
+
+def is_generator(node: Any) -> bool:
+    if isinstance(node, (torch.Generator, random.Random)):
+        return not isinstance(node, random.SystemRandom)
+    numpy = sys.modules.get("numpy.random")
+    return numpy is not None and isinstance(node, (numpy.Generator, numpy.RandomState))
 
 
 def display(path: Path) -> str:

@@ -16,8 +16,10 @@ from ....model import formats
 from ....model.formats import storages_of
 from ....utils import torch_compat, trees
 from ....utils.arguments import Arguments
+from ....utils.fqn import display_name
 from ....utils.trees import Path
 from .baseline import Baseline
+from .hook_state import HookState
 from .state import ModelState, State, display
 
 
@@ -85,21 +87,24 @@ class Trial:
             Baseline(each, given, given.tensors, self._computing, self._transfers)
             for each in dict.fromkeys([self._model, state])
         ]
+        hooks = HookState(state)
         try:
             with _eagerly():
                 output = call()
+            if (hooked := hooks.counter()) is not None:
+                raise Unsplittable(f"a hook on {display_name(hooked)} counts its calls, and every card would call it")
             changed = state.assigned() | state.edited() | baselines[-1].updated()
             if weight := next(filter(state.is_weight, changed), None):
                 raise _edits_a_weight(weight)
             if baselines[0].random.was_used():
                 raise Unsplittable("the model draws random numbers, and each card would draw others")
-            found = (
-                self._on_cpu(*pair) for pair in [(state, changed), (given, given.assigned()), (given, given.edited())]
-            )
-            return Outcome(device, self._copy(output), *found)
+            assigned, edited = self._on_cpu(given, given.assigned()), self._on_cpu(given, given.edited())
+            return Outcome(device, self._copy(output), self._on_cpu(state, changed), assigned, edited)
         finally:
             for baseline in baselines:
                 baseline.undo()
+            hooks.restore()
+            self._weights.clear()  # an interrupt may have left a guard on
             for guard in self._guards:
                 if guard.refused:
                     raise guard.refused
