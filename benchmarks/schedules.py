@@ -60,7 +60,7 @@ SCENARIOS = {
 
 
 def run(scenario, set_up):
-    """Step time over the limit, the GB of weights in RAM, and the first card's peak. A wrong result or a race raises."""
+    """Step time over the limit, the GB of weights in RAM, and the peak GB. A wrong result or a race raises."""
     gc.collect()
     vgpu.configure()
     model, inputs = common.flux(), common.flux_inputs(A, scenario.batch)

@@ -10,22 +10,22 @@ from hookparallel.placement.solver.cost_model import Costs, Workload
 FLOPS = 1e14
 LINKS = {"1 Gbit Ethernet": 0.12, "10 Gbit Ethernet": 1.2, "PCIe 4 x4": 6, "PCIe 4 x16": 24, "NVLink": 200}
 TOKENS = 4_096, 32_768
-CARDS = 2, 8, 64
+CARDS = 2, 4
 
 
-def speed_up(outline, count, link, tokens):
+def speed_up(spec, count, link, tokens):
     team = [f"cuda:{index}" for index in range(count)]
     card = {"memory": "80GB", "flops": FLOPS, "peers": dict.fromkeys(team, link * 1e9)}
     machine = described({**dict.fromkeys(team, card), "cpu": {"memory": "64GB"}})
-    costs = Costs(outline, machine, dict.fromkeys(team, 80 * 10**9), Workload(tokens=tokens))
+    costs = Costs(spec, machine, dict.fromkeys(team, 80 * 10**9), Workload(tokens=tokens))
     return next(costs.candidates(False)).seconds / costs.token_split(team).seconds
 
 
 def main():
     with torch.device("meta"):
-        outline = TensorIndex(common.flux(common.FULL_SIZE).bfloat16()).spec(lambda leaf: False)
+        spec = TensorIndex(common.flux(common.FULL_SIZE).bfloat16()).spec(lambda region: False)
     rows = [
-        (name, link, f"{tokens:,}", *(f"{speed_up(outline, count, link, tokens):.1f}" for count in CARDS))
+        (name, link, f"{tokens:,}", *(f"{speed_up(spec, count, link, tokens):.1f}" for count in CARDS))
         for name, link in LINKS.items()
         for tokens in TOKENS
     ]

@@ -12,7 +12,7 @@ import os
 import queue
 import weakref
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -24,7 +24,8 @@ from ..errors import HookParallelError, quoted
 from ..utils.text import parse_json, read_file
 
 _SMALLEST_SHARE = 4 << 20  # of a read, for a thread of its own
-_MOST_READERS, _MOST_HANDLES = 4, 64
+_LONGEST_READ = 64 << 20
+READERS, _MOST_HANDLES = min(4, os.cpu_count() or 1), 64
 _SAMPLES, _SAMPLE_BYTES = 64, 64 << 10
 
 _DTYPES = {
@@ -45,6 +46,10 @@ _DTYPES = {
 
 def _identity(status: os.stat_result) -> tuple[int, ...]:
     return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 class CheckpointFile:
@@ -129,15 +134,27 @@ class CheckpointFile:
         runs: list[list[tuple[int, memoryview]]] = [[] for _ in range(self._readers)]
         dealt = 0
         for offset, target in pending:
-            buffer = memoryview((ctypes.c_char * target.nbytes).from_address(target.data_ptr())).cast("B")
+            buffer = _bytes_of(target)
             while part := buffer[: quota - dealt % quota]:
                 runs[dealt // quota].append((offset, part))
                 offset, dealt, buffer = offset + len(part), dealt + len(part), buffer[len(part) :]
+        # A pool for each read costs little beside it, and leaves no thread for a dropped model to hold.
         with ThreadPoolExecutor(self._readers, "hookparallel reads") as pool:
             others = [pool.submit(self._read, run) for run in runs[1:] if run]
             self._read(runs[0])
         for other in others:
             other.result()
+        self.require_intact()
+
+    def read_on(self, pool: ThreadPoolExecutor, offset: int, target: torch.Tensor) -> list[Future[None]]:
+        """Begin to fill a contiguous CPU tensor. Keep it alive until all are done, and then call ``require_intact``."""
+        buffer = _bytes_of(target)
+        starts = range(0, len(buffer), _LONGEST_READ)
+        futures = [pool.submit(self._read, [(offset + at, buffer[at : at + _LONGEST_READ])]) for at in starts]
+        self._digest = self._digest or self._sample()
+        return futures
+
+    def require_intact(self) -> None:
         if not self.is_intact():
             raise self._changed()
 
@@ -193,7 +210,7 @@ class Checkpoint:
         self.infos: dict[str, TensorInfo] = {}
         self.files: list[CheckpointFile] = []
         paths = _shard_paths(self.path)
-        readers = max(1, min(_MOST_READERS, os.cpu_count() or 1, _MOST_HANDLES // len(paths)))
+        readers = max(1, min(READERS, _MOST_HANDLES // len(paths)))
         for path in paths:
             try:
                 self.files.append(file := CheckpointFile(path, readers))

@@ -25,6 +25,7 @@ from ..hooks.reentrancy import ActiveForward
 from ..hooks.registration import Services
 from ..hooks.root import RootHooks
 from ..memory.manager import MANAGER
+from ..memory.moves import BackgroundReads
 from ..memory.store import WeightStore
 from ..model.index import Region, TensorIndex
 from ..placement.layout import Layout
@@ -186,17 +187,19 @@ class Engine:
         staged = self._transfers.verify(_memories_of(plan.placement), spec.nbytes)
         placement, layout = within_budgets(spec, plan.placement, plan.layout, staged)
         plan, self._checkpoint = Plan(placement, tensor_index, spec, layout), checkpoint or self._checkpoint
-        self._store.materialize(tensor_index, layout, dict(placement.budgets).get(CPU, math.inf), loading or {})
+        ram = dict(placement.budgets).get(CPU, math.inf)
         services = Services(self, self._events, self._transfers, self.tracer)
         try:
-            self._executors, self._splitter = build_ranks(
-                plan, session.planner.machine, session.config, session.split_checks, self._store, services
-            )
+            with BackgroundReads() as reads:
+                self._store.materialize(tensor_index, layout, ram, loading or {}, reads)
+                self._executors, self._splitter = build_ranks(
+                    plan, session.planner.machine, session.config, session.split_checks, self._store, services
+                )
+                self._serve(plan)
+            return
         except ReplicaDoesNotFit as failure:
             device, placement = failure.device, failure.remaining
-        else:
-            self._serve(plan)
-            return
+        # Outside the handler, whose traceback holds the replica's memory.
         self._events.emit("replica_dropped", device=device, reason="it ran out of memory")
         self._apply(Plan(placement, tensor_index, spec, Layout(spec, placement)))
 

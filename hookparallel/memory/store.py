@@ -22,7 +22,7 @@ from ..placement.model_spec import ModelSpec
 from ..placement.values import CPU, DISK
 from .flat import FlatBuffer, allocate, offsets_of, strides_of, view_in
 from .mapped import MappedWeights, chunks, equals
-from .moves import Move, progress, within_memory
+from .moves import BackgroundReads, Move, progress, within_memory
 from .origins import Origins
 from .pinned import PinnedAllocator, PinnedPool
 
@@ -126,10 +126,12 @@ class WeightStore:
         for key in {key for found in mixed for key, _ in found}:
             state[key] = formats.copied_to(state[key], backend.CPU, self.transfers)
 
-    def materialize(self, tensor_index: TensorIndex, layout: Layout, ram: float, loading: Loading) -> None:
+    def materialize(
+        self, tensor_index: TensorIndex, layout: Layout, ram: float, loading: Loading, reads: BackgroundReads
+    ) -> None:
         """Bring every tensor to its home, moving only what differs. ``ram`` bounds what pinning wastes.
 
-        Those in ``loading`` are read straight to it. That can be undone until ``keep_loaded``.
+        Those in ``loading`` are read straight to it, some through ``reads``. That can be undone until ``keep_loaded``.
         """
         if loading:
             self._begin_load(tensor_index, loading)
@@ -141,7 +143,11 @@ class WeightStore:
         grouped = {region for move in moves for region in move.regions}
         alone = [region for region in tensor_index.regions if region not in grouped and region.key in layout.homes]
         self._waste = ram - layout.footprint[CPU]
-        self._run(tensor_index, moves + _by_weight({region: layout.homes[region.key] for region in alone}), loading)
+        self._run(
+            tensor_index, moves + _by_weight({region: layout.homes[region.key] for region in alone}), loading, reads
+        )
+        if layout.copied:  # the copies are about to be made
+            reads.wait()
         if layout.is_on_one_device:
             self._origins.move_derived_weights(tensor_index, None)
         for key in layout.copied:
@@ -189,7 +195,7 @@ class WeightStore:
             device = to or self._origins.device(region, tensor_index)
             if not region.tensor.is_meta:
                 stores[region] = DISK if device == backend.CPU and self._origins.info(region) else str(device)
-        self._run(tensor_index, _by_weight(stores), {})
+        self._run(tensor_index, _by_weight(stores), {}, None)
         for weight in tensor_index.weights:
             self._release(weight)
         self._origins.return_derived_weights(tensor_index, to)
@@ -208,15 +214,17 @@ class WeightStore:
             self.mapped.keep_only(tensor_index.regions)
             self.events.emit("weights_lost", count=len(lost), path=str(file.path))
 
-    def _run(self, tensor_index: TensorIndex, moves: list[Move], loading: Loading) -> None:
+    def _run(
+        self, tensor_index: TensorIndex, moves: list[Move], loading: Loading, reads: BackgroundReads | None
+    ) -> None:
         self._loading, self._has_moved = loading, True
         kept = self._keep_flat_buffers(moves)
         due = [move for move in moves if move.regions[0] not in kept and not self._is_settled(move)]
         to_pin = deque(offsets_of(move.tensors)[1] for move in due if move.packed and move.store == CPU)
         try:
             with progress(sum(info.nbytes for info in loading.values())) as advance:
-                for move in within_memory(due):
-                    self._move(move, to_pin)
+                for move in within_memory(due, disk_first=not loading):
+                    self._move(move, to_pin, reads)
                     advance(sum(loading[region].nbytes for region in move.regions if region in loading))
         finally:
             self._loading = {}
@@ -247,7 +255,7 @@ class WeightStore:
             for region in move.regions
         )
 
-    def _move(self, move: Move, to_pin: deque[int]) -> None:
+    def _move(self, move: Move, to_pin: deque[int], reads: BackgroundReads | None) -> None:
         if move.store == DISK:
             self._map(move)
             return
@@ -266,7 +274,13 @@ class WeightStore:
         else:
             fresh = [_empty_like(region.tensor, device) for region in move.regions]
         for region, tensor in zip(move.regions, fresh):
-            self._fill(region, tensor)
+            # A format may read its scales when it is rebuilt, and only a load can be undone if a read fails later.
+            can_wait = region in self._loading and all(formats.is_plain(weight.value) for weight in region.weights)
+            if reads and can_wait and tensor.is_cpu and tensor.is_contiguous():
+                reads.start(self._loading[region], tensor)
+                self.transfers.count(DISK, backend.CPU, tensor.nbytes)
+            else:
+                self._fill(region, tensor)
         self._adopt(move.regions, fresh)
         if flat_buffer:
             self._flat_buffers[device, flat_buffer.flat.data_ptr()] = flat_buffer
