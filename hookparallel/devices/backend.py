@@ -187,7 +187,7 @@ class StreamEvent:
             self._event.record(stream)
 
     def make_wait(self, stream: torch.Stream | None) -> None:
-        """Hold back the stream's later work until this moment; without a stream, hold back the host."""
+        """Hold back the stream's later work until this event; without a stream, hold back the host."""
         if self._event is None:
             return
         if stream is None:
@@ -196,7 +196,7 @@ class StreamEvent:
             stream.wait_event(self._event)
 
     def seconds_since(self, earlier: StreamEvent) -> float:
-        """Waits for both moments, which must be timed and on one device."""
+        """Waits for both events, which must be timed and on one device."""
         if self._event is None or earlier._event is None:
             return self._wall - earlier._wall
         earlier._event.synchronize()

@@ -17,6 +17,7 @@ from ..hooks.interface import Options
 from ..hooks.parallel.base import SplitChecks
 from ..model.batch_spec import BatchSpec, size_of_call
 from ..placement.machine import Machine
+from ..placement.solver.validate import LOW_HEADROOM
 from ..placement.strategies.auto import Auto
 from ..placement.strategies.base import Strategy
 from ..placement.strategies.chain import Chain
@@ -24,8 +25,6 @@ from ..utils import trees
 from ..utils.arguments import Arguments
 from ..utils.fqn import ancestors
 from .planner import Plan
-
-_LOW_AT_PEAK = 0.05  # of a card's memory
 
 
 class Tuner:
@@ -66,7 +65,7 @@ class Tuner:
             if (peak := backend.peak_memory(device)) > before or out:
                 free, total = backend.memory(device)
                 left = max(0, free + backend.allocated(device) - peak)
-                if left < _LOW_AT_PEAK * total or (out and len(peaks) == 1):
+                if left < LOW_HEADROOM * total or (out and len(peaks) == 1):
                     when = "in a call that ran out of memory" if out else "at the peak of a call"
                     self._events.emit(
                         "low_headroom", once=(device, out), device=str(device), free=left, total=total, when=when

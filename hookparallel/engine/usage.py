@@ -16,6 +16,8 @@ from ..utils.fqn import display_name
 
 
 class Usage:
+    """The counters behind the report. They last for one installation, through all its plans."""
+
     def __init__(self, transfers: TransferEngine, events: Events) -> None:
         self.calls = 0
         self.earlier_block_calls: Counter[str] = Counter()  # by device, under earlier plans

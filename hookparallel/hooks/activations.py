@@ -253,7 +253,9 @@ class ActivationCache:
                 self._spread(copy.storage, homeward=False)
             else:
                 del known[key]
-        for reference, copies in list(self._copies.items()) if homeward else ():
+        if not homeward:
+            return
+        for reference, copies in list(self._copies.items()):
             for copy in list(copies.values()):
                 if copy.storage is storage and (original := reference()) is not None:
                     self._transfers.overwrite(copy.tensor, copy.original(original))

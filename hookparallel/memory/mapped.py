@@ -34,6 +34,8 @@ class Mapped:
 
 
 class MappedWeights:
+    """Tells which tensors are mappings, and whether a read of the file can stand for them."""
+
     def __init__(self) -> None:
         self.files: set[CheckpointFile] = set()  # those that weights rest in
         self._by_address: dict[int, Mapped] = {}
@@ -58,7 +60,7 @@ class MappedWeights:
 
     def keep_only(self, regions: Collection[Region]) -> None:
         """After moving weights. Later ones get a new mapping, since the old one may hold edits."""
-        live = {region.tensor.data_ptr() for region in regions if region.tensor.is_cpu} if self._by_address else ()
+        live = {region.tensor.data_ptr() for region in regions if region.tensor.is_cpu}
         self._by_address = {address: mapped for address, mapped in self._by_address.items() if address in live}
         self.files, self._mappings = {mapped.info.file for mapped in self._by_address.values()}, {}
 

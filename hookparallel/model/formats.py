@@ -55,8 +55,13 @@ unhooked = torch_compat.without_subclass_functions  # subclasses must not reinte
 def register_format(
     cls: type, *, tensors: Callable[[Any], Sequence[Tensor]], rebuild: Callable[[Any, Sequence[Tensor]], Any]
 ) -> None:
-    """Describe a weight class: ``tensors(weight)`` lists its payload and scales, and ``rebuild(weight, tensors)``
-    returns a weight like it over those tensors, without copying them."""
+    """Describe a weight class whose tensors cannot be found by looking, so that they are placed together.
+
+    Args:
+        cls: The class.
+        tensors: Given a weight, lists its payload and its scales.
+        rebuild: Given a weight and such a list, returns a weight like it over those tensors, without copying them.
+    """
     if not (isinstance(cls, type) and callable(tensors) and callable(rebuild)) or cls in (Tensor, nn.Parameter):
         raise HookParallelError(f"register_format takes your own weight class and two functions; got {quoted(cls)}.")
     _registered[cls] = tensors, rebuild

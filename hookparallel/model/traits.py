@@ -26,8 +26,10 @@ CACHE_LAYERS = "layers"  # the attribute in which a KV cache lists an entry for 
 def declared_blocks(modules: Mapping[str, nn.Module]) -> list[str]:
     """The outermost modules whose class a module above them names as a block."""
     names = {path: found for path, module in modules.items() if (found := _declared(module, _BLOCK_DECLARATIONS))}
+    if not names:
+        return []
     blocks: dict[str, None] = {}
-    for path, module in modules.items() if names else ():
+    for path, module in modules.items():
         above = list(ancestors(path))[1:]
         is_named = any(type(module).__name__ in names.get(ancestor, ()) for ancestor in above)
         if is_named and blocks.keys().isdisjoint(above):

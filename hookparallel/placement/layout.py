@@ -43,19 +43,9 @@ def blocks_of(spec: ModelSpec, rows: Iterable[Row]) -> list[str]:
 
 
 def hook_points_of(spec: ModelSpec, compute: Mapping[str, str], blocks: Iterable[str]) -> dict[str, HookPoint]:
-    """The planner asks for each rank, and again for the layout, so the last answer is kept."""
+    """The blocks, each module that computes on another device than its parent, their siblings, and the root."""
     changes = [child for path, below in spec.children.items() for child in below if compute[child] != compute[path]]
     is_block = set(blocks)
-    question = is_block, [(path, compute[parent(path)], compute[path]) for path in changes]
-    if spec.last_hook_points[0] != question:
-        spec.last_hook_points = question, _find_hook_points(spec, compute, is_block, changes)
-    hook_points = spec.last_hook_points[1]
-    return {path: HookPoint(compute[path], s.is_block, s.encloses, s.units) for path, s in hook_points.items()}
-
-
-def _find_hook_points(
-    spec: ModelSpec, compute: Mapping[str, str], is_block: set[str], changes: list[str]
-) -> dict[str, HookPoint]:
     wanted = is_block | {path for change in changes for path in spec.called(change)}
     above = {ancestor for path in {parent(path) for path in wanted if path} for ancestor in ancestors(path)}
     for ancestor in above:

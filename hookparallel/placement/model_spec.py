@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from ..utils.fqn import parent
 from ..utils.sizes import aligned
@@ -43,6 +43,8 @@ class Unit:
 
 @dataclass(eq=False)
 class ModelSpec:
+    """All that planning knows about a model. It holds no tensor."""
+
     children: dict[str, list[str]]  # every module by path, parents first; the root is ""
     units: dict[str, Unit]
     blocks: list[str]
@@ -53,7 +55,6 @@ class ModelSpec:
     width: int = 1  # the typical hidden size
     itemsize: int = 2  # of an activation
     heads: int | None = None  # of its attention, if the modules say
-    last_hook_points: tuple[Any, Any] = (None, None)  # kept by stages_of
 
     @cached_property
     def own_bytes(self) -> dict[str, int]:

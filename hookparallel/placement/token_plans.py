@@ -12,21 +12,38 @@ from .model_spec import ModelSpec
 
 @dataclass(frozen=True)
 class TokenBlocks:
-    """One list of blocks. Arguments are named as in the block's ``forward``."""
+    """One list of blocks in a ``TokenPlan``. Arguments are named as in the block's ``forward``.
+
+    Attributes:
+        path: The list's path in the model.
+        attention: The self-attention module inside a block, or ``""`` if the block has no other attention.
+        tokens: The arguments shaped (batch, tokens, ...), in the order in which attention joins them.
+        outputs: The same names in the order returned, if that differs.
+        tables: Rotary tables and the like, each with its token axis.
+        modulation: The arguments that are per token when they have this many axes.
+        refused: The arguments that cannot be split unless they are None.
+        projections: The query and value layers of the last tokens, so that values can be sent early.
+    """
 
     path: str
-    attention: str  # the self-attention module inside a block; "" if the block has no other attention
-    tokens: tuple[str, ...]  # arguments shaped (batch, tokens, ...), in the order in which attention joins them
-    outputs: tuple[str, ...] = ()  # the same names in the order returned; by default that of ``tokens``
-    tables: Mapping[str, int] = field(default_factory=dict, hash=False)  # rotary tables and the like, with their axis
-    modulation: Mapping[str, int] = field(default_factory=dict, hash=False)  # per token if it has this many axes
-    refused: tuple[str, ...] = ()  # arguments that cannot be split unless they are None
-    projections: tuple[str, str] | None = None  # the query and value layers of the last tokens, to send values early
+    attention: str
+    tokens: tuple[str, ...]
+    outputs: tuple[str, ...] = ()
+    tables: Mapping[str, int] = field(default_factory=dict, hash=False)
+    modulation: Mapping[str, int] = field(default_factory=dict, hash=False)
+    refused: tuple[str, ...] = ()
+    projections: tuple[str, str] | None = None
 
 
 @dataclass(frozen=True)
 class TokenPlan:
-    """``kernel="caller"`` means that the model routes attention to the exchange itself, as ComfyUI's override does."""
+    """Where a model's tokens and self-attention are, for ``SequenceParallel``.
+
+    Attributes:
+        blocks: Each list of blocks whose tokens are split.
+        kernel: ``"sdpa"`` exchanges around ``scaled_dot_product_attention``. ``"caller"`` means that the model routes
+            attention to the exchange itself, as ComfyUI's override does.
+    """
 
     blocks: tuple[TokenBlocks, ...]
     kernel: Literal["sdpa", "caller"] = "sdpa"

@@ -1,4 +1,7 @@
-"""Finding and replacing the tensors in nested tuples, lists, dicts, dataclasses and other objects."""
+"""Finding and replacing the tensors in nested tuples, lists, dicts, dataclasses and other objects.
+
+torch's pytree neither enters objects that are not registered nor writes in place, and both are needed here.
+"""
 
 from __future__ import annotations
 

@@ -11,6 +11,8 @@ from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPl
 
 
 class MoveInputs(BlockHook):
+    """Every hooked module has this one. See Note [Keeping copies coherent]."""
+
     def __init__(self, cache_index: int | None, cache_arguments: tuple[str, ...]) -> None:
         self._cache_index, self._cache_arguments = cache_index, cache_arguments
 

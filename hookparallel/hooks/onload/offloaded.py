@@ -19,6 +19,8 @@ from .stand_ins import RingStandIns, StandIns
 
 
 class OffloadedGroup(ParamGroup):
+    """``bind`` waits for the group's prefetch, and ``release`` hands the buffer on to the next."""
+
     def __init__(
         self,
         slots: list[BoundSlot],

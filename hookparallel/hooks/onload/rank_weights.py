@@ -86,8 +86,10 @@ class RankWeights:
     def watch_all_but(self, compiled: Collection[str]) -> list[Tensor]:
         """Leave the weights below these modules unwatched. Returns the others, to be watched during each call."""
         for group in self._groups:
-            owners = {slot.owner for weight in group.weights for slot in weight.slots} if compiled else ()
-            group.may_watch = not any(above in compiled for owner in owners for above in ancestors(owner))
+            owners = {slot.owner for weight in group.weights for slot in weight.slots}
+            group.may_watch = not compiled or not any(
+                above in compiled for owner in owners for above in ancestors(owner)
+            )
         values = [weight.value for group in self._groups if group.may_watch for weight in group.weights]
         return [value for value in values if type(value) in (Tensor, nn.Parameter)]
 

@@ -70,6 +70,8 @@ class WeightCopies:
 
 
 class ReplicatedGroup(ParamGroup):
+    """Its stand-ins lie over the rank's own copies, which are refreshed when the original's version changes."""
+
     def __init__(
         self,
         slots: list[BoundSlot],

@@ -16,10 +16,11 @@ from ...devices.backend import OutOfMemory
 from ...errors import HookParallelError, quoted
 from ...utils import trees
 from ...utils.arguments import Arguments, accepts
-from ...utils.shares import apportion, ranges
+from ...utils.shares import ranges
 from ...utils.torch_compat import graph_position
 from ...utils.trees import is_below
 from ..backward import refuse_backward
+from .balance import RowBalancer
 from .base import SHARED_WRITE, Ranks, Splitter, Verdict, raise_first
 from .data_check import BatchCheck
 from .joining import Joiner, Unjoinable
@@ -70,10 +71,8 @@ class DataParallel(Splitter):
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__(ranks)
-        self._speeds = list(self.split.shares)
-        self._caps: dict[object, list[int]] = {}  # the most rows that each device can take, by call signature
+        self._balancer = RowBalancer(self.devices, self.split.shares, self._events)
         self._flight: _InFlightSplit | None = None
-        self._measured: tuple[object, list[int], list[int]] | None = None
         for name in self.split.per_row or ():
             if not accepts(self.model, name.partition(".")[0]):
                 raise HookParallelError(f"per_row names {quoted(name)}, which the model's forward lacks. Correct it.")
@@ -83,8 +82,9 @@ class DataParallel(Splitter):
         if self._waits_for_hooks():
             self._checks.observer(batch)
             return arguments
-        self._adapt()
-        counts = apportion(batch, self._speeds, most=self._caps.get(shapes, ())) if batch else [0]
+        if self._balancer.has_measurement:
+            self._balancer.adapt(self.busy_seconds())
+        counts = self._balancer.counts(batch, shapes)
         if batch < 2:
             alone = f"it has {batch} row, so {self.device} computes alone. Use Auto or SequenceParallel for one sample"
             return self._run_whole(arguments, batch, alone)
@@ -115,8 +115,7 @@ class DataParallel(Splitter):
         """Start the replicas, and return the model's own share."""
         self._flight, cuts, spans = flight, flight.verdict.cuts, ranges(flight.counts)
         if self.split.adapt:
-            floors = [backend.peak_memory(device, restart=True) for device in self.devices]
-            self._measured = flight.shapes, flight.counts, floors
+            self._balancer.measure(flight.shapes, flight.counts)
         flight.shares = [_Share(*pair) for pair in zip(self.replicas, spans[1:]) if pair[1].stop > pair[1].start]
         received = [self._hand_over(flight, share) for share in flight.shares]
         own = self.batch_spec.shard(flight.arguments, cuts, spans[0], flight.batch, flight.swaps)
@@ -208,7 +207,7 @@ class DataParallel(Splitter):
         if error:
             self.abandon()
             if isinstance(error, torch.OutOfMemoryError):
-                self._lighten(flight, 0)
+                self._balancer.lighten(flight.shapes, flight.counts, 0)
             return output
         try:
             output = self._collect(flight, output)
@@ -272,15 +271,15 @@ class DataParallel(Splitter):
         """See Note [Trusting a split]."""
         self._checks.remember(flight.key, Verdict(obstacle=reason))
         self._checks.unsplittable.add("batch")
-        self._measured = None
+        self._balancer.discard_measurement()
         self._undo(None if flight.verdict.edits_rows else flight.baseline, reason)
         trees.unswap(flight.swaps)
         return self._call_again(self._run_whole(flight.arguments, flight.batch, reason), flight.positional)
 
     def _redo(self, flight: _InFlightSplit, replica: Replica, rows: slice) -> list[tuple[Any, int]]:
         """On the model itself, no more rows at a time than it has just shown it can take."""
-        self._lighten(flight, self.devices.index(replica.device))
-        self._measured = None
+        self._balancer.lighten(flight.shapes, flight.counts, self.devices.index(replica.device))
+        self._balancer.discard_measurement()
         assert flight.baseline is not None
         if not flight.baseline.can_undo_state():
             self._checks.edits_state = True
@@ -303,35 +302,9 @@ class DataParallel(Splitter):
                 ending.undo_state()
         return parts
 
-    def _lighten(self, flight: _InFlightSplit, rank: int) -> None:
-        caps = self._caps.setdefault(flight.shapes, [flight.batch] * len(self.devices))
-        caps[rank] = flight.counts[rank] * 2 // 3
-        rows = str(apportion(flight.batch, self._speeds, most=caps))
-        self._events.emit("shares_changed", rows=rows, reason=f"{self.devices[rank]} ran out of memory")
-
-    def _adapt(self) -> None:
-        """Follow the speed and the memory per row that the last call showed."""
-        measured, self._measured = self._measured, None
-        if measured is None or len(self.busy) < 2:
-            return
-        shapes, counts, floors = measured
-        ranks = [rank for rank, device in enumerate(self.devices) if device in self.busy and counts[rank]]
-        seconds = [end.seconds_since(start) for start, end in (self.busy[self.devices[rank]] for rank in ranks)]
-        if min(seconds) <= 0:
-            return
-        rates = [counts[rank] / busy for rank, busy in zip(ranks, seconds)]
-        scale = sum(self._speeds[rank] for rank in ranks) / sum(rates)
-        caps = self._caps.setdefault(shapes, [sum(counts)] * len(self.devices))
-        for rank, rate in zip(ranks, rates):
-            self._speeds[rank] = (self._speeds[rank] + 3 * rate * scale) / 4
-            if (taken := backend.peak_memory(self.devices[rank]) - floors[rank]) > 0:
-                fitting = int(0.9 * backend.memory(self.devices[rank])[0] * counts[rank] / taken)
-                caps[rank] = min(caps[rank], max(counts[rank], fitting))
-        if (dealt := apportion(sum(counts), self._speeds, most=caps)) != counts:
-            self._events.emit("shares_changed", rows=str(dealt), reason="of measured speed and free memory")
-
     def abandon(self) -> None:
         super().abandon()
         if self._flight:
             trees.unswap(self._flight.swaps)
-        self._flight = self._measured = None
+        self._flight = None
+        self._balancer.discard_measurement()

@@ -24,15 +24,15 @@ _REMEDY = "If it can be split, name the per-row arguments with per_row="
 
 
 class BatchCheck:
-    """``trial(rank, arguments)`` runs a rank on copies of the arguments. Lane 0 is the model itself."""
+    """``trial(rank, arguments)`` runs a rank on copies of the arguments. Rank 0 is the model itself."""
 
-    def __init__(self, rows: BatchSpec, state: ModelState, trial: Callable[[int, Arguments], Outcome]) -> None:
-        self._rows, self._state, self._trial = rows, state, trial
+    def __init__(self, batch_spec: BatchSpec, state: ModelState, trial: Callable[[int, Arguments], Outcome]) -> None:
+        self._batch_spec, self._state, self._trial = batch_spec, state, trial
 
     def run(self, arguments: Arguments, counts: list[int], allowed: float) -> Verdict:
         """``arguments`` are copies, which this may change."""
-        candidates = list(self._rows.candidates(arguments, sum(counts)))
-        varying = [path for path in candidates[0] if not self._rows.is_uniform(path)]
+        candidates = list(self._batch_spec.candidates(arguments, sum(counts)))
+        varying = [path for path in candidates[0] if not self._batch_spec.is_uniform(path)]
         conclusive = _make_rows_differ([trees.get_at(arguments, path) for path in varying])
         try:
             whole = self._trial(0, arguments)
@@ -60,7 +60,7 @@ class BatchCheck:
         self, arguments: Arguments, counts: list[int], cuts: Cuts, whole: Outcome, allowed: float, conclusive: bool
     ) -> Verdict:
         parts = [
-            self._trial(rank, self._rows.shard(arguments, cuts, rows, sum(counts)))
+            self._trial(rank, self._batch_spec.shard(arguments, cuts, rows, sum(counts)))
             for rank, rows in enumerate(ranges(counts))
             if counts[rank]
         ]
@@ -73,7 +73,7 @@ class BatchCheck:
             if any(is_below(path[:-1], cuts) for path in part.assigned):
                 raise Unsplittable("the model writes into an argument that is cut")
             between = compare.between([whole.device, part.device])
-            if problem := compare.effects(whole, part, self._state, cuts, self._rows.notes, between):
+            if problem := compare.effects(whole, part, self._state, cuts, self._batch_spec.notes, between):
                 raise Unsplittable(f"{problem} from the whole batch")
         edits_rows = any(is_below(path, cuts) for path in whole.edited)
         return Verdict(cuts, layout, edits_rows, conclusive=conclusive)

@@ -58,6 +58,8 @@ def _is_zero(node: Any) -> bool:
 
 @dataclass
 class Joiner:
+    """Concatenates what has rows, and requires everything else to be equal in all shares."""
+
     counts: Sequence[int]  # the rows of each share
     layout: ResultLayout | None  # without one, rows are where the shares' sizes say
     allowed: float  # between the shares' values of what has no rows

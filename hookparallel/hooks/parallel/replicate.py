@@ -29,6 +29,9 @@ def _is_compiled(node: Any) -> bool:
 
 
 class ReplicaTree:
+    """A twin of each module. ``torch.nn.parallel.replicate`` would copy the weights, and keep methods bound to the
+    original."""
+
     def __init__(self, model: nn.Module) -> None:
         self._root = model
         self.of: dict[nn.Module, nn.Module] = {}  # each module's twin

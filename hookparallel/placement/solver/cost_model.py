@@ -77,6 +77,8 @@ def _slices(kinds: Sequence[_Blocks], overflow: float) -> list[float]:
 
 
 class Costs:
+    """Predicts the step time of each way to run a workload within some budgets."""
+
     def __init__(self, spec: ModelSpec, machine: Machine, budgets: Mapping[str, int], workload: Workload) -> None:
         self.spec, self.machine, self.budgets, self.workload = spec, machine, budgets, workload
         sizes = {path: spec.subtree_bytes.get(path, 0) for path in spec.blocks}

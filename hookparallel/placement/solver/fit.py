@@ -25,7 +25,7 @@ class Load:
     rank: int
     device: str
     nbytes: int
-    blocks: list[list[Unit]]  # the units that can stream, by stage
+    blocks: list[list[Unit]]  # the units that can stream, by hook point
     others: list[list[Unit]]
 
 

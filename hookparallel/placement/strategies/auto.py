@@ -29,10 +29,15 @@ _HEADROOMS = (0.95, 0.9, 0.8, 0.65, 0.5, 0.3)  # the parts of a card to try keep
 
 
 class Auto(Strategy):
-    """The fastest placement for the measured machine. Beside a GPU, ``cpu`` only stores.
+    """The fastest placement for the measured machine. The first call is measured too, and the plan corrected.
 
-    ``batch``, ``tokens`` and ``example`` (the call's arguments, as a tuple or a dict) are hints for the first plan.
-    The first call is measured, and the plan corrected. ``per_row`` is as for ``Replicate``.
+    Args:
+        budgets: The devices that may be used, each with the most that it may hold. By default all, with what is free.
+            Beside a GPU, ``"cpu"`` only stores.
+        batch: The batch size to expect, as a hint for the first plan.
+        tokens: The tokens of one sample, as a hint.
+        example: A call's arguments, as a tuple or a dict, from which both hints are read.
+        per_row: As for ``Replicate``.
     """
 
     needs_speeds = may_fall_back = True
@@ -96,7 +101,9 @@ class Auto(Strategy):
 
     def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
         budgets = self._usable(spec, machine)
-        for part in _HEADROOMS if self.workload.after_oom else ():
+        if not self.workload.after_oom:
+            return self._choose(spec, machine, budgets)
+        for part in _HEADROOMS:
             caps = {name: int((1 - part) * machine[name].free) for name in machine.cards}
             with contextlib.suppress(DoesNotFit):
                 return self._choose(spec, machine, {k: min(v, caps.get(k, v)) for k, v in budgets.items()})

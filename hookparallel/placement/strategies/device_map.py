@@ -11,7 +11,12 @@ from .rules import Rules
 
 
 def from_device_map(device_map: Mapping[str, object], main_device: object = None) -> Strategy:
-    """An accelerate device map. As there, ``"cpu"`` and ``"disk"`` only store, and the first GPU computes for them."""
+    """Turn an accelerate device map into a placement for ``install``.
+
+    Args:
+        device_map: A device for each module path. As in accelerate, ``"cpu"`` and ``"disk"`` only store.
+        main_device: The device that computes for those. By default it is the first GPU in the map.
+    """
     if not isinstance(device_map, Mapping) or not device_map:
         raise HookParallelError(
             f"A device map gives a device for each module, like {{'': 0}}; got {quoted(device_map)}. "

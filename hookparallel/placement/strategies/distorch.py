@@ -33,6 +33,8 @@ class _Entry:
 
 
 class Allocation(Strategy):
+    """A DisTorch2 allocation string, parsed."""
+
     shown_if_overfull = True  # DisTorch2 never looks at free memory, so its users' strings often are
 
     def __init__(self, text: str, first_card: str | None = None) -> None:
@@ -154,7 +156,8 @@ class Allocation(Strategy):
         stores = {name: round(nbytes) for name, nbytes in quotas.items() if name != self._compute and nbytes >= 1}
         compute = inherit(spec, {"": self._compute})
         homes: dict[str, str] = {}
-        for load in loads_of(0, compute, hook_points_of(spec, compute, spec.blocks)) if stores else ():
+        loads = loads_of(0, compute, hook_points_of(spec, compute, spec.blocks)) if stores else []
+        for load in loads:
             moved, everything = sum(stores.values()), load.blocks + load.others
             tries = (Slicer(groups, 0).free(0, moved) for groups in (load.blocks, everything))
             slices = next((found for found in tries if found is not None), everything)

@@ -34,7 +34,13 @@ def _why_idle(budget: int) -> str:
 
 
 class Offload(Strategy):
-    """One device computes. Weights fill the budgets in order, and are streamed in ahead of use."""
+    """One device computes. The weights that do not fit it rest elsewhere, and are copied in ahead of their use.
+
+    Args:
+        compute: The device that computes.
+        budgets: The most that each device may hold, filled in order, like ``{"cuda:0": "14GiB", "cpu": "*"}``.
+            ``"*"`` is what is free, less working room. ``"disk"`` needs ``weights=``.
+    """
 
     def __init__(self, compute: Any, budgets: Budgets) -> None:
         self.compute = values.device_name(compute)

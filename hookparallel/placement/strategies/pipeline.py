@@ -15,7 +15,14 @@ from .base import Budgets, Shares, Strategy, overflow_budgets, with_notes
 
 
 class Pipeline(Strategy):
-    """Consecutive blocks run where their weights live. Shares are by bytes. With budgets, the overflow streams."""
+    """Consecutive blocks run on several devices, each where its weights are. This adds memory, not speed.
+
+    Args:
+        shares: Each device's part of the model's bytes, like ``{"cuda:0": 40, "cuda:1": 60}``. The first also holds
+            what is in no block.
+        budgets: The most that each device may hold, like ``{"cuda:0": "14GiB"}``. What exceeds it streams from RAM, or
+            from the other devices named.
+    """
 
     def __init__(self, shares: Shares, *, budgets: Budgets | None = None) -> None:
         self.shares = values.shares(shares)

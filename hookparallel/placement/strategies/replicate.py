@@ -60,11 +60,14 @@ def row_names(per_row: Iterable[str] | None) -> tuple[str, ...] | None:
 
 
 class Replicate(Strategy):
-    """The batch is split by these shares, and the devices compute at once.
+    """Each device has a replica of the model and computes some rows of the batch, all at once.
 
-    With ``budgets``, each replica streams its overflow from the one copy in RAM or on disk. ``per_row`` names the
-    arguments that have one row per sample, which spares the check of each new call signature. With ``adapt``, shares
-    follow measured speed and free memory.
+    Args:
+        shares: Each device's relative speed, like ``{"cuda:0": 2, "cuda:1": 1}``. The model itself is on the first.
+        budgets: The most that each device may hold. Each replica streams the rest from one copy in RAM or on disk.
+        per_row: The arguments that have one row for each sample. Naming them skips the check against the unsplit
+            result, so you vouch that the model never mixes rows.
+        adapt: Let the shares follow measured speed and free memory.
     """
 
     def __init__(

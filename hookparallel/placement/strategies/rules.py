@@ -38,6 +38,8 @@ class _Rule:
 
 
 class Rules(Strategy):
+    """A mapping from patterns of module paths to devices."""
+
     def __init__(self, rules: Mapping[str, object]) -> None:
         if not 0 < len(rules) <= MAX_RULES:
             raise HookParallelError(f"A rule table needs 1 to {MAX_RULES} rules, like {{'': 'cuda:0'}}.")

@@ -18,11 +18,17 @@ from .replicate import rank_shares, replicate
 
 
 class SequenceParallel(Strategy):
-    """One sample's tokens are split: over ``shares`` in this process, or over the ranks of a process ``group``.
+    """Each device computes some of one sample's tokens, and they trade heads for tokens around attention.
 
-    With a group, ``shares`` may list a number for each rank, and ``device`` is this rank's (by default the current
-    one). ``overlap`` runs the exchanges beside the projections and the attention. A rank that waits ``timeout``
-    seconds for another ends the call with an error.
+    Args:
+        shares: Each device's relative speed, like ``{"cuda:0": 1, "cuda:1": 1}``. With ``group``, a list with a number
+            for each rank.
+        group: A ``torch.distributed`` process group, to split over processes rather than in this one.
+        device: With ``group``, this rank's card. By default it is the current one.
+        budgets: As for ``Replicate``.
+        plan: Where the model's tokens and attention are. Some families of models have one built in.
+        overlap: Run the exchanges beside the projections and the attention.
+        timeout: The seconds that a rank waits for another before it ends the call with an error.
     """
 
     def __init__(

@@ -85,6 +85,8 @@ class Mailboxes:
 
 
 class ThreadComm:
+    """One rank's end of the ``Mailboxes``."""
+
     def __init__(self, mailboxes: Mailboxes, rank: int) -> None:
         self._mailboxes, self.rank = mailboxes, rank
         self._peers = [peer for peer in range(len(mailboxes.devices)) if peer != rank]
@@ -105,8 +107,8 @@ class ThreadComm:
 
         def wait() -> list[Tensor]:
             stream = backend.current_stream(device)
-            for moment in landed:
-                moment.make_wait(stream)
+            for event in landed:
+                event.make_wait(stream)
             del mailboxes.in_flight[id(incoming)]
             return incoming
 

@@ -51,6 +51,8 @@ class _Early:
 
 
 class ContextParallelHooks:
+    """One rank's hooks: around each block they cut and fill in tokens, and inside it they redirect attention."""
+
     def __init__(
         self, modules: Mapping[str, nn.Module], executor: Executor, split: Split, comm: Comm, services: Services
     ) -> None:

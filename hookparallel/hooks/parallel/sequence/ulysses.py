@@ -18,6 +18,8 @@ Kernel = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 @dataclass
 class Ulysses:
+    """The exchanges of one call of one block, on one rank."""
+
     comm: Comm
     shares: Sequence[float]
     segments: list[list[int]]  # for each run of tokens that attention joins, each rank's count
