@@ -38,7 +38,7 @@ def recording_install(install, results, model, *args, **kwargs):
 @pytest.mark.cards(2)
 @pytest.mark.parametrize(
     "sample",
-    [pytest.param(sample, id=f"{page.stem}-{n}") for page in PAGES for n, sample in enumerate(samples(page))],
+    [pytest.param(sample, id=f"{page.stem}-{n}") for page in PAGES[1:] for n, sample in enumerate(samples(page))],
 )
 def test_a_sample_runs_and_leaves_a_working_model(sample, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
@@ -68,6 +68,28 @@ def test_a_sample_runs_and_leaves_a_working_model(sample, tmp_path, monkeypatch)
         hp.uninstall(model)
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
+
+
+def test_the_readmes_sample_runs_as_pasted(capsys):
+    (sample,) = samples(ROOT / "README.md")
+    names = {}
+    exec(sample, names)
+    assert "1 calls" in capsys.readouterr().out
+    assert_same(names["y"], names["model"](names["x"]).detach(), exact=False)
+
+
+def test_the_architecture_names_only_what_exists():
+    page, source = text("architecture.md"), ROOT / "hookparallel"
+    code = "".join(path.read_text(encoding="utf-8") for path in source.rglob("*.py"))
+    files = re.findall(r"`([\w/]+\.py)`", page)
+    assert (
+        files
+        and [name for name in files if not any(ROOT.glob(f"[ht]*/**/{name}")) and not (ROOT / name).exists()] == []
+    )
+    assert [name for name in re.findall(r"`([A-Z][a-z]\w+)[`.]", page) if f"class {name}" not in code] == [
+        "KeyboardInterrupt"
+    ]
+    assert [note for note in re.findall(r"`(Note \[.*?\])`", page) if note not in code] == []
 
 
 def test_the_sample_placement_file_opens():

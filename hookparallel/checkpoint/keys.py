@@ -10,7 +10,8 @@ from ..errors import HookParallelError, quoted
 from ..events import Events
 from ..model import formats, traits
 from ..model.index import Region, Slot, TensorIndex
-from .safetensors import Checkpoint, TensorInfo
+from .file import TensorInfo
+from .source import Checkpoint
 
 
 def match_keys(

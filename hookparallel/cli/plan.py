@@ -6,7 +6,7 @@ import json
 import os
 from pathlib import Path
 
-from ..checkpoint.safetensors import Checkpoint
+from ..checkpoint.source import Checkpoint
 from ..engine.planner import Planner, resolve_strategy
 from ..errors import HookParallelError, quoted
 from ..events import Events

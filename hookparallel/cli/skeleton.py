@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.safetensors import TensorInfo
+from ..checkpoint.file import TensorInfo
 from ..errors import HookParallelError, quoted
 
 

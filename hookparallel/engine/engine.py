@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from ..checkpoint.file import TensorInfo
 from ..checkpoint.keys import match_keys
-from ..checkpoint.safetensors import Checkpoint, TensorInfo
+from ..checkpoint.source import Checkpoint
 from ..devices import backend
 from ..devices.backend import OutOfMemory
 from ..devices.trace import Tracer

@@ -7,7 +7,7 @@ import gc
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 
-from ..checkpoint.safetensors import Checkpoint
+from ..checkpoint.source import Checkpoint
 from ..devices import backend
 from ..devices.transfer import TransferEngine
 from ..events import Events

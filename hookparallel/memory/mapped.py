@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from ..checkpoint.safetensors import CheckpointFile, TensorInfo
+from ..checkpoint.file import CheckpointFile, TensorInfo
 from ..devices import backend
 from ..devices.transfer import bytes_of
 from ..model import formats

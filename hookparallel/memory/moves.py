@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..checkpoint.safetensors import READERS, TensorInfo
+from ..checkpoint.file import READERS, TensorInfo
 from ..model.index import Region
 from ..placement.values import DISK
 

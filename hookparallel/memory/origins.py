@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoint.safetensors import TensorInfo
+from ..checkpoint.file import TensorInfo
 from ..devices import backend
 from ..model import foreign_hooks
 from ..model.index import Region, Slot, TensorIndex, Weight, is_on_a_card

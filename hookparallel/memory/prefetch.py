@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..checkpoint.safetensors import CheckpointFile
+from ..checkpoint.file import CheckpointFile
 from ..devices import backend
 from ..devices.backend import CPU, StreamEvent
 from ..devices.trace import Span, Tracer, labelled

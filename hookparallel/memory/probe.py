@@ -10,7 +10,7 @@ from functools import partial
 
 import torch
 
-from ..checkpoint.safetensors import Checkpoint
+from ..checkpoint.source import Checkpoint
 from ..devices import backend
 from ..devices.backend import CPU
 from ..devices.transfer import TransferEngine

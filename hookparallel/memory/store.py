@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.safetensors import TensorInfo
+from ..checkpoint.file import TensorInfo
 from ..devices import backend
 from ..devices.transfer import TransferEngine, bytes_of, same_bytes
 from ..events import Events

@@ -239,7 +239,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("cores", [1, 2, 3, 8])
 def test_reads_that_threads_share_give_the_same_bytes(cores, tmp_path, monkeypatch):
-    monkeypatch.setattr("hookparallel.checkpoint.safetensors._SMALLEST_SHARE", 100)
+    monkeypatch.setattr("hookparallel.checkpoint.file._SMALLEST_SHARE", 100)
     monkeypatch.setattr("os.cpu_count", lambda: cores)
     model, x = Toy(), sample()
     expected, path = reference(model, x), save(model, tmp_path / "model.safetensors")

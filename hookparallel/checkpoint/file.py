@@ -1,0 +1,170 @@
+"""A checkpoint file of any format: plain reads of its tensors, mappings of them, and noticing that it has changed."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import hashlib
+import io
+import math
+import mmap
+import os
+import queue
+import weakref
+from collections.abc import Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from ..devices.backend import CPU
+from ..errors import HookParallelError, quoted
+
+_SMALLEST_SHARE = 4 << 20  # of a read, for a thread of its own
+_LONGEST_READ = 64 << 20
+READERS = min(4, os.cpu_count() or 1)
+_SAMPLES, _SAMPLE_BYTES = 64, 64 << 10
+
+
+def _identity(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_size, status.st_mtime_ns, status.st_ino
+
+
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
+
+
+class CheckpointFile:
+    """One open file. Each format is a subclass, which reads the header."""
+
+    def __init__(self, path: Path, readers: int) -> None:
+        self.path, self._readers = path.absolute(), readers
+        handles = contextlib.ExitStack()
+        self.close = weakref.finalize(self, handles.close)
+        self._file = handles.enter_context(path.open("rb", buffering=0))
+        self._opened = os.fstat(self._file.fileno())
+        self._change_time = self._opened.st_ctime_ns
+        self._digest: bytes | None = None  # from when its tensors are first used
+        self._idle: queue.SimpleQueue[io.FileIO] = queue.SimpleQueue()  # a handle each, since Windows has no pread
+        self._idle.put(self._file)
+        for _ in range(1, readers):
+            self._idle.put(handles.enter_context(path.open("rb", buffering=0)))
+        self.check()  # all the handles are of one file
+
+    def infos(self) -> dict[str, TensorInfo]:
+        """Where each tensor's bytes lie, by key and in the file's order. Raises ``ValueError`` for a bad file."""
+        raise NotImplementedError
+
+    def is_intact(self) -> bool:
+        """Whether the file that was opened, wherever it is now, is as it was."""
+        now = os.fstat(self._file.fileno())
+        if _identity(now) != _identity(self._opened):
+            return False
+        # A rewrite can restore the modification time, but not the change time. chmod and unlinking alter that too.
+        if now.st_ctime_ns != self._change_time and self._digest not in (None, self._sample()):
+            return False
+        self._change_time = now.st_ctime_ns
+        return True
+
+    def _sample(self) -> bytes:
+        """A digest of evenly spaced stretches, from the first byte to the last. They cover a small file whole."""
+        length = min(_SAMPLE_BYTES, self._opened.st_size)
+        starts = {(self._opened.st_size - length) * index // (_SAMPLES - 1) for index in range(_SAMPLES)}
+        digest, buffer = hashlib.sha256(), memoryview(bytearray(length))
+        for start in sorted(starts):
+            self._read([(start, buffer)])
+            digest.update(buffer)
+        return digest.digest()
+
+    def check(self) -> None:
+        try:
+            unchanged = self.is_intact() and _identity(self.path.stat()) == _identity(self._opened)
+        except OSError:
+            unchanged = False
+        if not unchanged:
+            raise self._changed()
+
+    def _changed(self) -> HookParallelError:
+        return HookParallelError(
+            f"The checkpoint {quoted(str(self.path))} was changed, replaced or removed while weights rest in it. "
+            "Install again with weights=."
+        )
+
+    def read_into(self, offset: int, target: torch.Tensor) -> None:
+        self.read_all([(offset, target)])
+
+    def read_all(self, targets: Iterable[tuple[int, torch.Tensor]]) -> None:
+        """Fill contiguous CPU tensors from offsets. Unlike touching a mapping, a read survives a file that has shrunk.
+
+        One thread cannot copy as fast as the file cache or an NVMe drive delivers. Each gets a run in the file's order,
+        which the system then reads ahead of.
+        """
+        self._digest = self._digest or self._sample()
+        pending = sorted(targets, key=lambda pair: pair[0])
+        quota = max(-(-sum(target.nbytes for _, target in pending) // self._readers), _SMALLEST_SHARE)
+        runs: list[list[tuple[int, memoryview]]] = [[] for _ in range(self._readers)]
+        dealt = 0
+        for offset, target in pending:
+            buffer = _bytes_of(target)
+            while part := buffer[: quota - dealt % quota]:
+                runs[dealt // quota].append((offset, part))
+                offset, dealt, buffer = offset + len(part), dealt + len(part), buffer[len(part) :]
+        # A pool for each read costs little beside it, and leaves no thread for a dropped model to hold.
+        with ThreadPoolExecutor(self._readers, "hookparallel reads") as pool:
+            others = [pool.submit(self._read, run) for run in runs[1:] if run]
+            self._read(runs[0])
+        for other in others:
+            other.result()
+        self.require_intact()
+
+    def read_on(self, pool: ThreadPoolExecutor, offset: int, target: torch.Tensor) -> list[Future[None]]:
+        """Begin to fill a contiguous CPU tensor. Keep it alive until all are done, and then call ``require_intact``."""
+        buffer = _bytes_of(target)
+        starts = range(0, len(buffer), _LONGEST_READ)
+        futures = [pool.submit(self._read, [(offset + at, buffer[at : at + _LONGEST_READ])]) for at in starts]
+        self._digest = self._digest or self._sample()
+        return futures
+
+    def require_intact(self) -> None:
+        if not self.is_intact():
+            raise self._changed()
+
+    def _read(self, run: list[tuple[int, memoryview]]) -> None:
+        file = self._idle.get()
+        try:
+            for offset, buffer in run:
+                file.seek(offset)
+                while buffer and (count := file.readinto(buffer)):
+                    buffer = buffer[count:]
+                if buffer:
+                    raise self._changed()
+        except OSError as error:
+            raise HookParallelError(f"Cannot read {quoted(str(self.path))}: {error}. Check the drive.") from error
+        finally:
+            self._idle.put(file)
+
+    def map(self) -> mmap.mmap:
+        """A private mapping: edits never reach the file."""
+        self._digest = self._digest or self._sample()
+        return mmap.mmap(self._file.fileno(), 0, access=mmap.ACCESS_COPY)
+
+
+@dataclass(frozen=True)
+class TensorInfo:
+    file: CheckpointFile
+    key: str
+    offset: int
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+    def mapped(self, mapping: mmap.mmap) -> torch.Tensor:
+        if not self.nbytes:
+            return torch.empty(self.shape, dtype=self.dtype, device=CPU)
+        return torch.frombuffer(mapping, dtype=self.dtype, count=math.prod(self.shape), offset=self.offset).view(
+            self.shape
+        )
