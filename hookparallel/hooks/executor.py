@@ -109,7 +109,8 @@ class Executor:
         if state is None or (hooked is None and state.calls):
             return None
         hooked = hooked or self.root  # for a module above the blocks, such as an encoder, that is called by itself
-        steps, align_mode = hooked.recording_steps if self._tracer.recordings else hooked.steps, state.align_mode
+        steps = hooked.recording_steps if self._tracer.recordings else hooked.steps
+        align_mode = state.align_mode
         if align_mode.entered:
             align_mode.switch(False)
         call = BlockCall(hooked, steps, module, args, kwargs)
@@ -240,7 +241,7 @@ class Executor:
     def _start_over(self, state: ForwardState) -> None:
         self._unwind(state, depth=1)
         self.weights.end(learn=False)
-        self.weights.begin(True, state.watches)
+        self.weights.begin(prefetch=True, watches=state.watches)
 
     def block_calls(self) -> Counter[str]:
         """By device."""

@@ -119,7 +119,7 @@ class BlockHook:
         """After the module, in the reverse order. It may replace ``call.output``, which is None after an error."""
 
     def release(self, call: BlockCall, state: ForwardState) -> None:
-        """Undo ``pre_forward``, after every ``post_forward`` and in the same order.
+        """Undo ``pre_forward``, after every ``post_forward`` and in the reverse order too.
 
         It also runs after an error or an interrupt, which may have come at any line. So it must be harmless when it is
         repeated, and when ``pre_forward`` ran in part or not at all.

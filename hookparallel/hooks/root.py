@@ -35,7 +35,7 @@ class ForwardListener(Protocol):
 
 
 class RootHooks:
-    """Every hooked module of the model has the same pair of hooks. Whichever is called first opens the call.
+    """The hooked modules, and those above them, all have the same pair of hooks. The first called opens the call.
 
     No hook runs on ``KeyboardInterrupt``. So a call stays marked as unfinished until its last hook has returned, and
     the next call, or ``recover``, cleans up after one that is still marked.
@@ -126,7 +126,8 @@ class RootHooks:
         call, executor = self._guard.call, self._executor
         if call is None or call.thread != threading.get_ident():
             return None
-        if executor and (call.module is not module or sum(open.module is module for open in executor.calls) > 1):
+        # Only the module that opened the call ends it, and not when it has called itself.
+        if executor and (call.module is not module or sum(each.module is module for each in executor.calls) > 1):
             return executor.leave(module, output)
         try:
             return self._end(call, executor, output) if executor and self._unfinished else None

@@ -22,7 +22,9 @@ class Onload(BlockHook):
 
     def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
         if not self._group.stays_bound:
-            call.saved[self] = graph_position()
+            call.saved[self] = (
+                graph_position()
+            )  # where the block's autograd nodes begin; it also marks the group as bound
             self._group.bind(state.watches)
 
     def release(self, call: BlockCall, state: ForwardState) -> None:

@@ -35,25 +35,25 @@ class OffloadedGroup(ParamGroup):
         self._copy_plan, self._prefetcher = copy_plan, prefetcher
         self._held: tuple[PrefetchBuffer, RingStandIns] | None = None
 
-    def _stand_ins(self, watches: bool) -> StandIns:
+    def _acquire(self, watches: bool) -> StandIns:
         buffer = self._prefetcher.acquire(self._copy_plan)
-        self._held = buffer, self._over(buffer, watches)
+        self._held = buffer, self._stand_ins_in(buffer, watches)
         self._held[1].enter_buffer()
         return self._held[1]
 
     def prepare(self, watches: bool) -> None:
         """Made between a CPU's activations, these small lasting objects would keep the heap from reusing them."""
         if all(formats.is_plain(weight.value) for weight in self.weights):
-            self._over(self._prefetcher.likely_buffer(self._copy_plan), watches and self.may_watch)
+            self._stand_ins_in(self._prefetcher.likely_buffer(self._copy_plan), watches and self.may_watch)
 
-    def _over(self, buffer: PrefetchBuffer, watches: bool) -> RingStandIns:
+    def _stand_ins_in(self, buffer: PrefetchBuffer, watches: bool) -> RingStandIns:
         stand_ins = buffer.stand_ins.get(self._copy_plan)
         if stand_ins is None or not stand_ins.reusable or stand_ins.watched != watches:
             memory = {region: view_in(buffer.flat, at, region.tensor) for region, at in self._copy_plan.offsets.items()}
             stand_ins = buffer.stand_ins[self._copy_plan] = RingStandIns(self.weights, memory, watches)
         return stand_ins
 
-    def _return(self, edited: bool) -> None:
+    def _give_back(self, edited: bool) -> None:
         if self._held is None:
             return
         buffer, stand_ins = self._held

@@ -48,10 +48,10 @@ class ParamGroup:
         self._bound_version = 0  # of the resting weights
         self._depth = 0  # a block may call itself
 
-    def _stand_ins(self, watches: bool) -> StandIns:
+    def _acquire(self, watches: bool) -> StandIns:
         raise NotImplementedError
 
-    def _return(self, edited: bool) -> None:
+    def _give_back(self, edited: bool) -> None:
         """The stand-ins are no longer in use."""
 
     @property
@@ -63,7 +63,7 @@ class ParamGroup:
         if self._depth > 1:
             return
         self._bound_version = total_version(self._version_sources)
-        self._bound = stand_ins = self._stand_ins(watches and self.may_watch)
+        self._bound = stand_ins = self._acquire(watches and self.may_watch)
         unmoved = addresses(self._inner_tensors) == self._addresses
         for slot in self._slots:
             resting = slot.get()
@@ -93,7 +93,7 @@ class ParamGroup:
                     self._write_back(weight, value)
         finally:
             self._bound, self._depth = None, 0
-            self._return(edited)
+            self._give_back(edited)
 
     def _edited_on_replica(self) -> None:
         """A replica's edits never reach the resting weights."""

@@ -100,14 +100,14 @@ class ReplicatedGroup(ParamGroup):
         self.stays_bound, self._lasting = False, not free
         self.release()
 
-    def _stand_ins(self, watches: bool) -> StandIns:
+    def _acquire(self, watches: bool) -> StandIns:
         memory = self._make_copies()
         self._copies.refresh(self._keys)
         if self._kept is None or not self._kept.reusable or self._kept.watched != watches:
             self._kept = StandIns(self.weights, memory, watches)
         return self._kept
 
-    def _return(self, edited: bool) -> None:
+    def _give_back(self, edited: bool) -> None:
         if not self._lasting:
             self._kept = None
             self._copies.drop(self._keys)

@@ -43,6 +43,7 @@ class Strategy:
         raise NotImplementedError
 
     def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
+        """Raises ``DoesNotFit`` if there is none. Most choose what computes where, and leave the rest to ``fit``."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
