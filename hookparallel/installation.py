@@ -13,7 +13,8 @@ import torch
 from .devices.trace import recording
 from .engine import report
 from .engine.config import Config, StrPath
-from .engine.engine import Engine, Session
+from .engine.engine import Engine
+from .engine.runtime import Session
 from .placement import values
 
 
@@ -68,7 +69,7 @@ class Installation:
         """
         names = dict.fromkeys(name for session in self._current().values() for name in session.placement.devices)
         computing = [torch.device(name) for name in names if name != values.DISK]
-        return recording([engine.tracer for engine in self._current()], computing, path)
+        return recording([engine.runtime.services.tracer for engine in self._current()], computing, path)
 
     def __enter__(self) -> Installation:
         return self

@@ -51,7 +51,7 @@ def install(models: Models, placement: object, config: Config, loaders: Loaders)
     loader = loaders.get(models)
     with contextlib.ExitStack() as undo:
         strategy = jobs.share_if_crowded({models: loader}, resolve_strategy(placement), undo)
-        engine, installation = _install(models, strategy, dataclasses.replace(config, may_share=True, loader=loader))
+        engine, installation = _install(models, strategy, dataclasses.replace(config, loader=loader))
         undo.pop_all()
     engine.keep(loader)
     return installation
@@ -77,7 +77,7 @@ def _install_job(models: Mapping[str, nn.Module], placement: object, config: Con
             engine, loader = engine_of(models[name]), loaders.get(models[name])
             earlier, own = (
                 engine.session if engine else None,
-                dataclasses.replace(config, name=name, may_share=True, loader=loader),
+                dataclasses.replace(config, name=name, loader=loader),
             )
             with jobs.naming(name):
                 engines[name], _ = _install(models[name], strategy, own)
@@ -111,8 +111,8 @@ def _plan(
 ) -> tuple[Plan, Machine]:
     planner, engine = Planner.without_a_model(events, given), engine_of(model)
     if engine and engine.model is model and loader is None:
-        found = engine.describe_for_planning()
+        found = engine.runtime.describe()
     else:
         found = describe(model, strategy, loader, events)
     checkpoint = loader.checkpoint if loader else None
-    return planner.plan(strategy, *found, checkpoint, only_shown=True), planner.machine
+    return planner.plan(strategy, *found, checkpoint), planner.machine

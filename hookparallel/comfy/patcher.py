@@ -149,7 +149,7 @@ class Placed:
         keys = self._patcher.get_combined_hook_patches(hooks=hooks)
         loaded.patches.make_editable(self, keys.keys() & dict(self.model.named_parameters()).keys())
         try:
-            with never_silently_short(loaded.engine.drop_kept):  # see Note [Swallowed errors]
+            with never_silently_short(loaded.engine.grantee.drop_kept):  # see Note [Swallowed errors]
                 self._stock.patch_hooks(hooks)
         except torch.OutOfMemoryError:
             self._patcher.clear_cached_hook_weights()

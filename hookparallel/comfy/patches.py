@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import copy
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
@@ -11,7 +10,8 @@ import torch
 from torch import Tensor, nn
 
 from ..devices import backend
-from ..engine.hosted import HostedEngine
+from ..engine.grants import Grantee
+from ..engine.runtime import Runtime
 from ..hooks.retry import never_silently_short
 from ..model import formats
 from ..utils import trees
@@ -69,8 +69,9 @@ class MergedPatches:
     ComfyUI's adapters log any error and go on, so on a full card a LoRA would reach only some of its layers.
     """
 
-    def __init__(self, model: nn.Module, engine: HostedEngine) -> None:
-        self._model, self._engine = model, engine
+    def __init__(self, model: nn.Module, runtime: Runtime, grantee: Grantee) -> None:
+        self._model, self._runtime, self._grantee = model, runtime, grantee
+        self._store, self._transfers = runtime.store, runtime.transfers
         self._merged: dict[str, list[Any]] = {}
 
     def _slot(self, key: str) -> tuple[nn.Module, str]:
@@ -98,26 +99,58 @@ class MergedPatches:
             live = getattr(layer, name)
             live = live if _defers(live) else self._back_up(patcher, key)
             new = self._merge_anywhere(patcher, key, live.device)
-            setattr(layer, name, live if new is live or self._engine.overwrite(live, new) else new)
+            setattr(layer, name, live if new is live or self._overwrite(live, new) else new)
         self._merged = {key: copy.copy(patches) for key, patches in patcher.patches.items()}
         self.note_edits(key for key in keys if key in patcher.backup)
 
     def note_edits(self, keys: Iterable[str]) -> None:
-        if layers := [self._slot(key)[0] for key in keys]:
-            self._engine.note_edits(layers)
+        """Their second copies are out of date."""
+        layers = {self._slot(key)[0] for key in keys}
+        for executor in self._runtime.executors if layers else ():
+            executor.weights.distrust_copies(layers)
 
     def _back_up(self, patcher: Any, key: str) -> Any:
         """Returns a weight to edit. A merged model holds the first one, and expects it to keep its values."""
         layer, name = self._slot(key)
         if key not in patcher.backup:
             original = getattr(layer, name)
-            _put(layer, name, self._engine.set_aside(original))
+            _put(layer, name, self._set_aside(original))
             patcher.backup[key] = _Backup(original)
         return getattr(layer, name)
 
+    def _set_aside(self, weight: Any) -> Any:
+        """Leave this weight in RAM with its values, for whoever holds it. Returns a like one to edit in its place."""
+
+        def original(tensor: Tensor) -> Tensor:
+            mapped = self._store.backings.unedited(tensor)
+            return self._transfers.move(tensor, backend.CPU) if mapped is None else mapped
+
+        if all(map(self._store.is_the_hosts, formats.inner_tensors(weight))):
+            return formats.moved(weight, original)
+        self._runtime.sync = None  # it refers to the weight's memory
+        heir, kept = formats.moved(weight, lambda tensor: tensor), formats.moved(weight, original)
+        for alias in self._store.handed_out(weight):
+            formats.become(alias, formats.moved(alias, original))
+        formats.become(weight, kept)
+        return heir
+
+    def _overwrite(self, weight: Any, new: Any) -> bool:
+        """Give a weight new values where it is. False if it is mapped, or if the new one is laid out otherwise."""
+        old, fresh = _memory_of(weight), _memory_of(new)
+        is_alike = [(t.shape, t.dtype) for t in old] == [(t.shape, t.dtype) for t in fresh]
+        if not is_alike or any(map(self._store.backings.is_mapped, old)):
+            return False
+        for source, target in zip(fresh, old):
+            self._store.backings.forget(target)
+            self._transfers.overwrite(source, target)
+        return True
+
+    def _moved_to(self, weight: Any, device: torch.device) -> Any:
+        return formats.copied_to(weight, device, self._transfers)
+
     def _merge_anywhere(self, patcher: Any, key: str, store: torch.device) -> Any:
         """On the store if there is room, and otherwise in RAM."""
-        with contextlib.suppress(torch.OutOfMemoryError), never_silently_short(self._engine.drop_kept):
+        with backend.unless_full(), never_silently_short(self._grantee.drop_kept):
             return self._merge(patcher, key, store, patcher.load_device)
         return self._merge(patcher, key, backend.CPU, backend.CPU)
 
@@ -140,10 +173,10 @@ class MergedPatches:
             original = patcher.backup[key].weight if key in patcher.backup else live
             _put(layer, name, original)
             if key not in patcher.patches:
-                return self._engine.moved_to(getattr(layer, name), store)
+                return self._moved_to(getattr(layer, name), store)
             patcher.patch_weight_to_device(key, device_to=_merges_on(original, store, card))
             new = getattr(layer, name)
-            return new if new.device == store else self._engine.moved_to(new, store)
+            return new if new.device == store else self._moved_to(new, store)
         finally:
             patcher.weight_inplace_update = in_place
             setattr(layer, name, live)
@@ -152,10 +185,10 @@ class MergedPatches:
         """A LoRA on the conditioning edits weights in place, so none may be a mapping, or return to one unseen."""
         for key in keys:
             layer, name = self._slot(key)
-            if self._engine.has_backing(getattr(layer, name)):
+            if any(self._store.backings.of(tensor) is not None for tensor in _memory_of(getattr(layer, name))):
                 live = self._back_up(patcher, key)
-                if not self._engine.overwrite(live, live):
-                    setattr(layer, name, self._engine.moved_to(live, backend.CPU))
+                if not self._overwrite(live, live):
+                    setattr(layer, name, self._moved_to(live, backend.CPU))
 
     def undo(self, patcher: Any) -> None:
         """Before the model is unloaded, so that no merged weight is downloaded only to be dropped."""
@@ -167,6 +200,10 @@ class MergedPatches:
         for weight in self._model.parameters():
             if isinstance(vars(weight).get("patches"), _DeferredPatches):
                 vars(weight)["patches"] = []
+
+
+def _memory_of(weight: Any) -> list[Tensor]:
+    return list(map(formats.bare, formats.inner_tensors(weight)))
 
 
 def _put(layer: nn.Module, name: str, weight: Any) -> None:

@@ -13,7 +13,6 @@ from torch import nn
 
 from ..devices import backend
 from ..engine.config import Config
-from ..engine.hosted import HostedEngine
 from ..engine.planner import collector_paused
 from ..engine.report import Report
 from ..errors import DoesNotFit, summary
@@ -28,6 +27,7 @@ from ..placement.strategies.replicate import Replicate
 from ..placement.values import CPU, DISK
 from . import host, loading
 from .arguments import ComfyBatchSpec
+from .engine import HostedEngine
 from .patches import MergedPatches
 from .share import Share
 
@@ -54,6 +54,7 @@ class Run:
 
     key: object = None
     has_begun: bool = False
+    was_split: bool = False  # in a load that has ended
     counts: Counter[str] = dataclasses.field(default_factory=Counter)  # blocks by device, and calls under ""
 
 
@@ -73,8 +74,8 @@ class PlacedModel:
         self.run, self.name = Run(), type(self.network).__name__
         self._reserve, self._events = reserve, Events(listener_of(options))
         self.engine = HostedEngine(self.network, strategy, self._events.listener)
-        self.patches = MergedPatches(model, self.engine)
-        self.engine.note_mapped(loading.mapped_tensors(self.network))
+        self.patches = MergedPatches(model, self.engine.runtime, self.engine.grantee)
+        self.engine.runtime.store.lend(loading.mapped_tensors(self.network))
         self._cards = [name for name in dict.fromkeys(strategy.device_names()) if name not in (CPU, DISK)]
         self._shares = {card: Share(self, card) for card in self._cards}
         self._offers: dict[str, tuple[int, int] | None] = {}  # in this load: each card's cap, and its room
@@ -118,10 +119,10 @@ class PlacedModel:
         Some model patches run a VAE inside the model's forward, and ComfyUI then unloads and loads around that. The
         model stays as it is, and its weights give way as they do to any activation.
         """
-        return self.is_unlisted or not self.engine.is_idle
+        return self.is_unlisted or not self.engine.runtime.root.is_idle()
 
     def held(self, card: str) -> int:
-        return self.engine.held_on(card)
+        return self.engine.grantee.held_on(card) if self.is_loaded else 0
 
     def wanted(self, card: str) -> int:
         return self._asks[card]
@@ -182,7 +183,7 @@ class PlacedModel:
         offers = {card: self._offers.get(card, (self.held(card), 0)) for card in self._cards}
         caps = {card: offer[0] for card, offer in offers.items() if offer}
         self._rooms = Counter({card: offer[1] for card, offer in offers.items() if offer})
-        self.engine.grant(caps, self._rooms)
+        self.engine.grantee.grant(caps, self._rooms)
         # A batch that cannot be split after all runs whole, so the room for its other rows must be easy to free.
         resident, ranks = self.engine.limits.resident, self._batch_ranks()
         lead = str(load_device) if isinstance(self.engine.strategy, Auto) else next(iter(self._cards), CPU)
@@ -223,11 +224,12 @@ class PlacedModel:
         key = host.current_run()
         if key is not None and key == self.run.key:
             return
-        self.run, self.engine.has_split = Run(key, has_begun=True), False
+        self.run = Run(key, has_begun=True)
         self.run.counts.subtract(self._counts())
         self.engine.activity.clear()
         if self.engine.session:
             self.engine.session.config.listener.forget(_OF_ONE_RUN)
+            self.engine.session.usage.has_split = False
 
     def figures(self) -> dict[str, Any]:
         """Of its latest run. What it holds is as of now, or of its unloading."""
@@ -236,11 +238,11 @@ class PlacedModel:
         is_shown = self.is_loaded or host.current_run() in (None, self.run.key)
         kinds = "weight_bytes", "copy_bytes", "buffer_bytes"
         return {
-            "mode": found["mode"] if found["mode"] != "not installed" else self.engine.mode,
+            "mode": self.engine.latest.placement.mode if self.engine.latest else "",
             "is_loaded": self.is_loaded,
             "calls": counts.pop("", 0),
             "blocks": dict(counts),
-            "was_split": self.engine.has_split,
+            "was_split": self.run.was_split or bool(self.engine.session and self.engine.session.usage.has_split),
             "held": {name: sum(row[kind] for kind in kinds) for name, row in found["devices"].items() if is_shown},
             "seconds": seconds,
             "busy": busy,
@@ -258,8 +260,8 @@ class PlacedModel:
             if self.model.current_weight_patches_uuid != patcher.patches_uuid:
                 patcher.unpatch_hooks()
                 self.patches.update(patcher)
-            self.engine.set_pin_cap(host.PINS.cap(self.options.get("pin", True)))
-            self.engine.settle()
+            self.engine.runtime.store.pinned.cap = host.PINS.cap(self.options.get("pin", True))
+            self.engine.grantee.settle()
         else:
             patcher.unload()
             self._install(patcher, device)
@@ -272,7 +274,7 @@ class PlacedModel:
     def _install(self, patcher: Any, device: torch.device) -> None:
         patcher.patch_model(load_weights=False)
         loading.repair_inference_tensors(self.network)
-        self.engine.note_mapped(loading.mapped_tensors(self.network))
+        self.engine.runtime.store.lend(loading.mapped_tensors(self.network))
         stores = self.engine.preview() if patcher.patches else {}
 
         def store_of(key: str) -> torch.device:
@@ -285,7 +287,6 @@ class PlacedModel:
         config = Config(
             **{**self.options, "pin": host.PINS.cap(self.options.get("pin", True))},
             batch_spec=ComfyBatchSpec(self.engine.strategy.per_row, bool(patcher.injections)),
-            limits=self.engine.limits,
             # Packing takes seconds. That is lost on a model that runs once for each prompt, or that is evicted often.
             pins_weights=self.network is not self.model and 0 not in self.engine.limits.resident.values(),
         )
@@ -304,7 +305,7 @@ class PlacedModel:
         self.is_unlisted = self.is_in_a_call
         if not self.is_loaded or self.is_unlisted or nbytes <= 0:
             return 0
-        freed = self.engine.take_back(card, math.ceil(nbytes))
+        freed = self.engine.grantee.take_back(card, math.ceil(nbytes), at_once=False)
         self.publish(self.model.device)
         return freed
 
@@ -316,6 +317,7 @@ class PlacedModel:
             self.engine.make_idle("unloaded")
             self.last_report = self.report()
             self.run.counts.update(self._counts())
+            self.run.was_split |= self.engine.runtime.session.usage.has_split
             patcher.unpatch_hooks()
             self.patches.undo(patcher)
             self.engine.uninstall(patcher.offload_device)

@@ -53,9 +53,9 @@ def around_the_controls(executor: Any, model: Any, conds: Any, *args: Any, **kwa
 
 def _split_here(placed: PlacedModel, executor: Any, *args: Any, **kwargs: Any) -> Any:
     """The innermost wrapper. Those around it, such as a step cache, see the whole call once, and may skip it."""
-    if not placed.engine.is_split_inside:
+    if not placed.engine.runtime.splitter:
         return executor(*args, **kwargs)
     arguments = by_name(placed.network, args, kwargs)
     options = arguments[OPTIONS]
     arguments[OPTIONS] = {**options, "wrappers": {**options["wrappers"], WRAPPERS: {}}}
-    return placed.engine.call_split(*as_call(arguments, len(args)))
+    return placed.engine.runtime.root.call_split(*as_call(arguments, len(args)))

@@ -5,8 +5,10 @@ from __future__ import annotations
 import contextlib
 import functools
 import platform
+import re
 import threading
 import time
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
@@ -19,6 +21,23 @@ from . import ram
 
 class OutOfMemory(HookParallelError, torch.OutOfMemoryError):
     """A device ran out of memory. Handlers for torch's own error catch this too."""
+
+
+# What CUDA, cuBLAS, cuDNN and Triton allocate for themselves fails with other errors than torch's, as does a Mac.
+_FULL_CARD = re.compile(r"error:? ?(\[CUDA\]: )?out of memory|backend out of memory|_STATUS_\w*ALLOC\w*_FAILED", re.I)
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    if isinstance(error, torch.OutOfMemoryError):
+        return True
+    return isinstance(error, RuntimeError) and _FULL_CARD.search(str(error)) is not None
+
+
+class unless_full(contextlib.AbstractContextManager[None]):
+    """Leave a ``with`` block quietly if it runs out of memory."""
+
+    def __exit__(self, kind: object, error: BaseException | None, trace: object) -> bool:
+        return is_out_of_memory(error)
 
 
 CPU = torch.device("cpu")
@@ -55,7 +74,14 @@ def memory(device: torch.device) -> tuple[int, int]:
         total = torch.mps.recommended_max_memory()
         return total - torch.mps.current_allocated_memory(), total
     untaken, total = untaken_memory(device)
-    return max(0, untaken + reserved(device) - allocated(device)), total
+    return max(0, untaken + cached(device)), total
+
+
+def is_ram(card: torch.device) -> bool:
+    """Whether the card's memory is the machine's RAM, as on a Mac, a DGX Spark or an APU."""
+    if not has_streams(card):
+        return card.type == "mps"
+    return bool(getattr(torch.get_device_module(card).get_device_properties(card), "is_integrated", False))
 
 
 def untaken_memory(card: torch.device) -> tuple[int, int]:
@@ -68,12 +94,34 @@ def untaken_memory(card: torch.device) -> tuple[int, int]:
     except RuntimeError:  # Intel's integrated cards cannot say
         total = module.get_device_properties(card).total_memory
         free = total - reserved(card)
+    if is_ram(card):  # the query counts the file cache as taken
+        return min(ram.free_and_total()[0], total - reserved(card)), total
     if PAGES_OUT:
         # There the query leaves out other programs. The driver's own count has them, if it can be asked.
         with contextlib.suppress(Exception):
-            free = min(free, total - module.device_memory_used(card))
+            free = min(free, total - _used_by_all_programs(card))
         free -= min(_PAGING_MARGIN, int(_PAGING_PART * total))
     return free, total
+
+
+def _used_by_all_programs(card: torch.device) -> int:
+    """The driver numbers cards by slot and CUDA by speed, so torch's own query may read another card."""
+    module = torch.get_device_module(card)
+    if card.type == "cuda" and not torch.version.hip:
+        return _nvml_query(str(module.get_device_properties(card).uuid))().used
+    # No other driver takes a UUID. Its numbering is believed if no card shows less than torch holds there.
+    for each in map(torch.device, accelerators()):
+        if module.device_memory_used(each) < min(reserved(each), module.get_device_properties(each).total_memory):
+            return 0
+    return module.device_memory_used(card)
+
+
+@functools.cache
+def _nvml_query(uuid: str) -> Callable[[], Any]:
+    import pynvml
+
+    pynvml.nvmlInit()
+    return functools.partial(pynvml.nvmlDeviceGetMemoryInfo, pynvml.nvmlDeviceGetHandleByUUID(f"GPU-{uuid}"))
 
 
 def _statistics(card: torch.device) -> Any:
@@ -87,7 +135,18 @@ def allocated(device: torch.device) -> int:
 
 def reserved(card: torch.device) -> int:
     """What torch has taken from the driver, its cache included."""
-    return _statistics(card).memory_reserved(card)
+    return _statistics(card).memory_reserved(card) if has_streams(card) else 0
+
+
+def cached(card: torch.device) -> int:
+    """What torch has taken from the driver, and no tensor uses."""
+    return reserved(card) - allocated(card)
+
+
+def retries(card: torch.device) -> int:
+    """How often the driver has refused torch's allocator, which then empties its cache and asks again."""
+    query = getattr(_statistics(card), "memory_stats", None) if has_streams(card) else None
+    return query(card).get("num_alloc_retries", 0) if query else 0
 
 
 def peak_memory(device: torch.device, *, restart: bool = False) -> int:

@@ -19,9 +19,11 @@ class Meter:
     """Measures one card for as long as it lives. torch has one peak for each card, so all meters share its resets."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._most = device, 0
+        self._device = device
+        self._most = self._most_reserved = 0
         _note_peaks(device)
         self._floor = backend.peak_memory(device, restart=True)
+        self._reserved_floor = backend.reserved(device)
         _meters[device].add(self)
 
     def read(self) -> int:
@@ -29,15 +31,21 @@ class Meter:
         self._most = max(self._most, backend.peak_memory(self._device) - self._floor)
         return self._most
 
+    def read_reserved(self, refused: int = 0) -> int:
+        """The same with the allocator's gaps, and with a request that finds no room. Ask before emptying its cache."""
+        taken = backend.reserved(self._device) - self._reserved_floor
+        self._most_reserved = max(self._most_reserved, taken + refused, self.read())
+        return self._most_reserved
+
     def held(self) -> int:
-        """The same, for this moment."""
+        """The bytes of activations at this moment."""
         return backend.allocated(self._device) - self._floor
 
 
 def _note_peaks(device: torch.device) -> list[Meter]:
     meters = list(_meters[device])
     for meter in meters:
-        meter.read()
+        meter.read_reserved()
     return meters
 
 
@@ -56,3 +64,4 @@ def moving_weights(device: torch.device) -> Iterator[None]:
         change = backend.peak_memory(device, restart=True) - before
         for meter in meters:
             meter._floor += change
+            meter._reserved_floor += change

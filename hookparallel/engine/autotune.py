@@ -14,10 +14,8 @@ from ..devices.meter import Meter
 from ..devices.trace import PAUSES, Span, Tracer
 from ..events import Events
 from ..hooks.executor import Executor
-from ..hooks.interface import Options
 from ..hooks.parallel.base import SplitChecks
-from ..model import traits
-from ..model.batch_spec import BatchSpec, size_of_call
+from ..model.call_size import CallSize
 from ..placement.machine import Machine
 from ..placement.model_spec import ModelSpec
 from ..placement.plan import Placement
@@ -26,8 +24,6 @@ from ..placement.solver.validate import LOW_HEADROOM
 from ..placement.strategies.auto import Auto
 from ..placement.strategies.base import Strategy
 from ..placement.strategies.chain import Chain
-from ..utils import trees
-from ..utils.arguments import Arguments
 from ..utils.fqn import ancestors
 from .planner import Plan
 
@@ -42,14 +38,10 @@ class Tuner:
 
     measures = False  # whether a larger call than any before runs unsplit, to be measured
 
-    def __init__(
-        self, strategy: Strategy, options: Options, checks: SplitChecks, tracer: Tracer, events: Events
-    ) -> None:
+    def __init__(self, strategy: Strategy, checks: SplitChecks, tracer: Tracer, events: Events) -> None:
         self.strategy = strategy
         self._checks, self._tracer, self._events = checks, tracer, events
-        self._batch_spec = options.batch_spec or BatchSpec(strategy.per_row)
-        self._largest = 0  # the most elements that a call's inputs have had
-        self._trials = 0
+        self._largest = 0  # the most tokens that a call has had
         self._peaks: dict[torch.device, int] = {}
 
     @property
@@ -57,38 +49,30 @@ class Tuner:
         """Whether a new plan will follow this call anyway."""
         return False
 
-    @property
-    def ran_trials(self) -> bool:
-        return self._trials != self._checks.trials
-
     def measure_again(self) -> None:
         """The plan left the last call too little room."""
 
-    def expect(self, least: int) -> None:
-        """However the coming call is run, its activations take so many bytes on its first card."""
-
-    def before(self, arguments: Arguments, survey: Survey) -> str | None:
+    def before(self, size: CallSize, least: int, survey: Survey) -> str | None:
+        """However the coming call is run, its activations take at ``least`` so many bytes on its first card."""
         return None
 
-    def start(self, arguments: Arguments, executors: Sequence[Executor]) -> None:
+    def start(self, size: CallSize, executors: Sequence[Executor]) -> None:
         """The call begins, under whatever plan ``before`` led to."""
-        self._trials = self._checks.trials
-        size = sum(tensor.numel() for tensor in trees.tensors(arguments))
-        if size > self._largest:
-            self._largest = size
+        if size.batch * size.tokens > self._largest:
+            self._largest = size.batch * size.tokens
             self._peaks = {device: backend.peak_memory(device) for rank in executors for device in rank.computing}
 
     def cancel(self) -> None:
         """The call was interrupted."""
         self._peaks = {}
 
-    def after(self, error: BaseException | None, plan: Plan, machine: Machine, spilled: bool) -> str | None:
-        """``spilled`` says that weights had to leave a card during the call."""
+    def after(self, error: BaseException | None, plan: Plan, machine: Machine, is_telling: bool) -> str | None:
+        """The call's peak ``is_telling`` unless it is a trial's, or the card was filled on purpose."""
         peaks, self._peaks = self._peaks, {}
-        if (self.ran_trials or plan.placement.pool or spilled) and not error:
-            return None  # the peak is that of the unsplit trial, or the card was filled on purpose
+        if not (is_telling or error):
+            return None
         for device, before in peaks.items():
-            out = isinstance(error, torch.OutOfMemoryError) and device != backend.CPU
+            out = backend.is_out_of_memory(error) and device != backend.CPU
             if (peak := backend.peak_memory(device)) > before or out:
                 free, total = backend.memory(device)
                 left = max(0, free + backend.allocated(device) - peak)
@@ -103,12 +87,11 @@ class Tuner:
 class ChainTuner(Tuner):
     strategy: Chain
 
-    def before(self, arguments: Arguments, survey: Survey) -> str | None:
-        batch = self._batch_spec.batch(arguments)
-        if (batch > 1) == (self.strategy.batch > 1):
+    def before(self, size: CallSize, least: int, survey: Survey) -> str | None:
+        if (size.batch > 1) == (self.strategy.batch > 1):
             return None
-        self.strategy = self.strategy.for_calls(max(batch, 1))
-        return f"the batch is now {batch}"
+        self.strategy = self.strategy.for_calls(size.batch)
+        return f"the batch is now {size.batch}"
 
 
 class AutoTuner(Tuner):
@@ -116,8 +99,8 @@ class AutoTuner(Tuner):
 
     measures = True
 
-    def __init__(self, strategy: Auto, options: Options, checks: SplitChecks, tracer: Tracer, events: Events) -> None:
-        super().__init__(strategy, options, checks, tracer, events)
+    def __init__(self, strategy: Auto, checks: SplitChecks, tracer: Tracer, events: Events) -> None:
+        super().__init__(strategy, checks, tracer, events)
         checks.observer, self._auto = self._observe, strategy
         self._break_even: dict[int, float] = {}  # by batch, the calls after which a plan for it repays the move
         self._fitted = 0  # the largest batch times tokens that a plan was made for
@@ -145,11 +128,8 @@ class AutoTuner(Tuner):
         if not (self._due or self._has_measured_again):
             self._fitted, self._has_measured_again = 0, True
 
-    def expect(self, least: int) -> None:
-        self._least = least
-
-    def before(self, arguments: Arguments, survey: Survey) -> str | None:
-        batch, tokens = size_of_call(arguments, self._batch_spec)
+    def before(self, size: CallSize, least: int, survey: Survey) -> str | None:
+        batch, tokens, self._least = size.batch, size.tokens, least
         old = self._auto.workload
         if self._out_of_memory:
             self._out_of_memory = False
@@ -161,11 +141,7 @@ class AutoTuner(Tuner):
         self._due = old.flops is None or old.after_oom or batch * tokens > 1.1 * self._fitted
         self._fitted = max(self._fitted if batch == old.batch else 0, batch * tokens)
         self._batches_planned.add(batch)
-        has_latents = any(tensor.is_floating_point() and tensor.dim() > 2 for tensor in trees.tensors(arguments))
-        has_latents &= not any(
-            traits.is_cache(value) or traits.names_a_cache(name) for name, value in arguments.items()
-        )
-        self._plan_for(dataclasses.replace(old.scaled(batch, tokens), has_latents=has_latents, least=self._least))
+        self._plan_for(dataclasses.replace(old.scaled(batch, tokens), has_latents=size.has_latents, least=least))
         return reason
 
     def _repays_a_move(self, batch: int, tokens: int, survey: Survey) -> bool:
@@ -182,8 +158,8 @@ class AutoTuner(Tuner):
             self._break_even[batch] = self._auto.for_calls(workload.scaled(batch, tokens)).break_even(*survey())
         return self._streak >= self._break_even[batch]
 
-    def start(self, arguments: Arguments, executors: Sequence[Executor]) -> None:
-        self._computing, self._trials = list(executors[0].computing), self._checks.trials
+    def start(self, size: CallSize, executors: Sequence[Executor]) -> None:
+        self._computing = list(executors[0].computing)
         self._checks.sliced_room = 0
         self._observe(self._auto.workload.batch)
 
@@ -198,12 +174,12 @@ class AutoTuner(Tuner):
             self._tracer.recordings.append(self._spans)
             self._meters = [Meter(device) for device in self._computing]
         elif was_recording:
-            self._activations, self._meters = max(meter.read() for meter in self._meters), []
+            self._activations, self._meters = max(meter.read_reserved() for meter in self._meters), []
 
-    def after(self, error: BaseException | None, plan: Plan, machine: Machine, spilled: bool) -> str | None:
+    def after(self, error: BaseException | None, plan: Plan, machine: Machine, is_telling: bool) -> str | None:
         self._observe(None)
         workload = self._auto.workload
-        if isinstance(error, torch.OutOfMemoryError):
+        if backend.is_out_of_memory(error):
             # The call's tensors live as long as its error does, so the weights move when the next call begins.
             left = min(machine[name].free - plan.layout.footprint[name] for name in map(str, self._computing))
             # The next call is measured with the cards nearly empty. What was too little is never tried again.

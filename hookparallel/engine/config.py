@@ -28,7 +28,6 @@ class Config(Options):
     on_event: Callable[[Event], object] | None = None
     log: StrPath | None = None
     name: str | None = None  # of the model, in a job
-    may_share: bool = False  # its card, with models that are installed later
     pins_weights: bool = True  # or only the buffers that they pass through
     reword: Callable[[str], str] = str  # each event's message
     listener: Listener = field(init=False)

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from ..devices.trace import Tracer
 from ..events import Events
-from ..hooks.interface import Options
 from ..hooks.parallel.base import SplitChecks
+from ..model.call_size import CallSize
 from ..placement.machine import Machine
 from ..placement.solver.cost_model import Workload
 from ..placement.strategies.shared import Spreadable
-from ..utils.arguments import Arguments
 from .autotune import AutoTuner, Survey
 from .planner import Plan
 
@@ -20,10 +19,8 @@ class JobTuner(AutoTuner):
     Auto's plan keeps its weights on the cards, so the other models then stream theirs. That is the price.
     """
 
-    def __init__(
-        self, strategy: Spreadable, options: Options, checks: SplitChecks, tracer: Tracer, events: Events
-    ) -> None:
-        super().__init__(strategy.auto, options, checks, tracer, events)
+    def __init__(self, strategy: Spreadable, checks: SplitChecks, tracer: Tracer, events: Events) -> None:
+        super().__init__(strategy.auto, checks, tracer, events)
         self.strategy = self._shared = strategy
         self._gain = 0.0  # in seconds a call
 
@@ -33,8 +30,8 @@ class JobTuner(AutoTuner):
         if is_sharing:
             self.strategy = self._shared
 
-    def before(self, arguments: Arguments, survey: Survey) -> str | None:
-        reason, calls = super().before(arguments, survey), self._shared.turns.calls
+    def before(self, size: CallSize, least: int, survey: Survey) -> str | None:
+        reason, calls = super().before(size, least, survey), self._shared.turns.calls
         self._shared.turns.calls += 1
         if self.strategy is not self._shared:
             return reason
@@ -46,8 +43,8 @@ class JobTuner(AutoTuner):
         self.strategy = self._auto
         return "computing on several cards saves more time than the other models lose"
 
-    def after(self, error: BaseException | None, plan: Plan, machine: Machine, spilled: bool) -> str | None:
-        reason = super().after(error, plan, machine, spilled)
+    def after(self, error: BaseException | None, plan: Plan, machine: Machine, is_telling: bool) -> str | None:
+        reason = super().after(error, plan, machine, is_telling)
         if self.strategy is not self._shared:
             return reason
         if reason:

@@ -89,8 +89,8 @@ def strategies_for(
             with naming(name):
                 group[name] = _describe(models[name], strategy, loaders.get(models[name]))
         specs = {name: each.spec for name, each in group.items()}
-        machine = functools.partial(_machine_for, list(group.values()), strategy, events, described)
-        if cards := cards_to_share(strategy, specs.values()):
+        machine = functools.cache(functools.partial(_machine_for, list(group.values()), strategy, events, described))
+        if (cards := cards_to_share(strategy, specs.values())) and not any(machine()[card].is_ram for card in cards):
             found |= deal_models(specs, strategy, cards, machine())
         else:
             found |= divided(strategy, specs, ram_if_short(strategy, specs.values(), machine))
@@ -111,7 +111,7 @@ def naming(name: str) -> Iterator[None]:
 def _describe(model: nn.Module, strategy: Strategy, loader: Loader | None) -> Description:
     engine = owner_of(model)
     if isinstance(engine, Engine) and loader is None:
-        return engine.describe_for_planning()
+        return engine.runtime.describe()
     return describe(model, strategy, loader, None)
 
 
@@ -155,9 +155,11 @@ def refuse_shared_weights(models: Mapping[str, nn.Module]) -> None:
 
 def require_within_limits(engines: Collection[Engine]) -> None:
     """Each model was planned alone, but a pool's limit is for them all."""
-    pools = {engine: engine.session.placement.pool for engine in engines if engine.session}
-    for pool in filter(None, set(pools.values())):
-        fixed, blocks = zip(*(engine.least_bytes(pool.card) for engine in pools if pools[engine] is pool))
+    plans = [engine.runtime.plan for engine in engines if engine.runtime.plan]
+    for pool in filter(None, {plan.placement.pool for plan in plans}):
+        layouts = [plan.layout for plan in plans if plan.placement.pool is pool]
+        fixed = [layout.footprint[pool.card] - layout.rings[pool.card] for layout in layouts]
+        blocks = [layout.rings[pool.card] // layout.buffers for layout in layouts]
         if pool.limit is not None and sum(fixed) + max(blocks) > pool.limit:
             raise DoesNotFit(
                 f"The models need at least {readable(sum(fixed) + max(blocks))} on {pool.card} for what cannot stream "
@@ -173,12 +175,13 @@ def share_if_crowded(
     Returns the strategy for the first of the new ones.
     """
     cards = _whole_cards(strategy)
-    others = [other for other in MANAGER.others(*loaders) if isinstance(other, Engine) and _yields(other, cards)]
-    if not (cards and others):
+    owners = [owner_of(other.model) for other in MANAGER.others(*loaders)]
+    others = [other for other in owners if isinstance(other, Engine) and _yields(other, cards)]
+    if not (cards and others) or any(backend.is_ram(torch.device(card)) for card in cards):
         return strategy
     request = strategy.auto if isinstance(strategy, Spreadable) else strategy
     group = {model: _describe(model, request, loader) for model, loader in loaders.items()}
-    group |= {other.model: other.describe_for_planning() for other in others}
+    group |= {other.model: other.runtime.describe() for other in others}
     held: Counter[str] = sum((each.held for each in group.values()), Counter())
     total, cached = sum(each.spec.nbytes for each in group.values()), MANAGER.cached_bytes()
     free = sum(backend.memory(torch.device(card))[0] + cached[card] + held[card] for card in cards)
@@ -207,7 +210,6 @@ def _whole_cards(strategy: Strategy) -> list[str]:
 
 
 def _yields(engine: Engine, cards: list[str]) -> bool:
-    session = engine.session
-    return bool(
-        session and engine.is_idle and session.config.may_share and _whole_cards(session.tuner.strategy) == cards
-    )
+    runtime = engine.runtime
+    is_free = runtime.root.is_idle() and not runtime.limits.is_hosted
+    return is_free and _whole_cards(runtime.session.tuner.strategy) == cards

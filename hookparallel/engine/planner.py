@@ -21,9 +21,10 @@ from ..memory import probe
 from ..memory.manager import MANAGER
 from ..memory.mapped_files import mapped_among
 from ..memory.store import Loading, spec_after_loading
-from ..model.batch_spec import size_of_example
+from ..model.call_size import size_of_example
 from ..model.index import TensorIndex
 from ..placement.layout import Layout
+from ..placement.limits import Limits
 from ..placement.machine import Machine
 from ..placement.model_spec import ModelSpec
 from ..placement.plan import Placement
@@ -146,17 +147,16 @@ class Planner:
         spec: ModelSpec,
         held: Mapping[str, int],
         checkpoint: Checkpoint | None = None,
-        only_shown: bool = False,
-        rooms: Mapping[str, int] | None = None,
+        limits: Limits | None = None,
     ) -> Plan:
-        machine = self.machine = Machine(
-            self.look_at_machine(strategy, tensor_index, held, checkpoint).devices, rooms or {}
-        )
-        limits = self._options.limits
-        placement = limits.plan(strategy, spec, machine) if limits else strategy.build_plan(spec, machine)
+        """Without ``limits``, the plan is only shown."""
+        lenient = limits is None and strategy.shown_if_overfull
+        limits = limits or Limits()
+        devices = self.look_at_machine(strategy, tensor_index, held, checkpoint).devices
+        machine = self.machine = Machine(devices, limits.rooms)
+        placement = limits.plan(strategy, spec, machine)
         layout = Layout(spec, placement)
         remedied = {"plain fp8": self._options.widen_fp8, "attention": self._options.safe_attention}
-        lenient = only_shown and strategy.shown_if_overfull
         notes = [
             *placement.notes,
             *layout.notes,
@@ -164,7 +164,7 @@ class Planner:
             *validate.check_features(spec, layout, machine, [need for need, asked in remedied.items() if asked]),
         ]
         for note in notes:
-            if note.event == "low_headroom" and (placement.pool or (limits and limits.caps)):
+            if note.event == "low_headroom" and (placement.pool or limits.caps):
                 continue  # others give way to it, or the host has left the room
             self._events.emit(note.event, once=repr(note.fields), **note.fields)
         if found := placement.prediction:

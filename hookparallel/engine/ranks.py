@@ -10,9 +10,10 @@ from collections.abc import Callable, Mapping
 import torch
 from torch import nn
 
+from ..devices import backend
 from ..hooks.executor import Executor
 from ..hooks.interface import Options, RankPlan
-from ..hooks.onload.rank_weights import RankWeights, Sharing
+from ..hooks.onload.rank_weights import RankWeights
 from ..hooks.parallel.base import Ranks, SplitChecks, Splitter
 from ..hooks.parallel.data import DataParallel
 from ..hooks.parallel.pipeline import InterleavedPipeline, MicroBatch
@@ -66,8 +67,9 @@ def build_ranks(
     caches = traits.declared_caches(tensor_index.modules.values())
     count = len(layout.hook_points)
     spare_ram = dict(placement.budgets).get(CPU, math.inf) - layout.footprint[CPU] - store.unused_pinned_bytes()
-    pool, keeps = placement.pool, options.limits is not None
-    sharing = Sharing(MANAGER.cache(pool), machine[pool.card].link) if pool else None
+    cache = None
+    if (pool := placement.pool) and backend.has_streams(card := torch.device(pool.card)):
+        cache = MANAGER.card(card).cache(pool, machine[pool.card].link)
 
     split = placement.split
     built: list[RankWeights] = []
@@ -75,9 +77,7 @@ def build_ranks(
 
     def build(index: int, modules: Mapping[str, nn.Module]) -> Executor:
         rank, leader = (0, built[0]) if couriers and index else (index, None)
-        weights = RankWeights(
-            rank, modules, tensor_index, layout, store, spare_ram / count, services, sharing, keeps, leader
-        )
+        weights = RankWeights(rank, modules, tensor_index, layout, store, spare_ram / count, services, cache, leader)
         built.append(weights)
         undo.callback(weights.close)
         shared = capabilities, caches, options, services, spill
@@ -91,8 +91,8 @@ def build_ranks(
             try:
                 kind = MicroBatch if couriers else Replica
                 replicas.append(kind(rank, tensor_index, build, primary.root.device, services))
-            except torch.OutOfMemoryError:
-                if couriers:
+            except RuntimeError as error:
+                if couriers or not backend.is_out_of_memory(error):
                     raise
                 raise ReplicaDoesNotFit(placement, rank) from None
             undo.callback(replicas[-1].close)

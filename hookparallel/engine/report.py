@@ -6,6 +6,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import torch
+
+from ..devices import backend
 from ..events import Listener
 from ..hooks.executor import Executor
 from ..hooks.parallel.base import Splitter
@@ -15,25 +18,33 @@ from ..utils.sizes import readable
 from ..utils.text import columns, printable
 from .usage import Usage
 
+_SIZES = "weight_bytes", "copy_bytes", "buffer_bytes", "reserved_bytes"
+_OF_THE_CARD = "reserved_bytes", "refused_allocations"  # every model on a card reports the same
+
 
 class Report(dict[str, Any]):
     """A JSON-safe dict that prints as a few lines."""
 
     def _table(self) -> str:
         shared = self["split_by"]
-        header = ["device", "weights", "copies", "buffers", "blocks run", "waited"]
+        header = ["device", "weights", "copies", "buffers", "reserved", "blocks run", "waited"]
         header += [shared, "busy"] if shared else []
         lines = [
             [
                 name,
-                *(readable(row[key]) if row[key] else "-" for key in ("weight_bytes", "copy_bytes", "buffer_bytes")),
+                *(readable(row[key]) if row[key] else "-" for key in _SIZES),
                 row["block_calls"] or "-",
                 _duration(row["wait_seconds"]),
                 *([row["share"] or "-", _duration(row["busy_seconds"])] if shared else []),
             ]
             for name, row in self["devices"].items()
         ]
-        return f"hookparallel: {self['mode']}, {self['calls']} calls\n{columns(header, lines)}"
+        text = [f"hookparallel: {self['mode']}, {self['calls']} calls", columns(header, lines)]
+        if refused := sum(row["refused_allocations"] for row in self["devices"].values()):
+            text.append(f"Allocations that a full card refused: {refused}")
+        if self["pageable_bytes"]:
+            text.append(f"Streamed from pageable RAM, at about half the speed: {readable(self['pageable_bytes'])}")
+        return "\n".join(text)
 
     def __str__(self) -> str:
         moved = ", ".join(f"{link} {readable(nbytes)}" for link, nbytes in self["moved_last_call"].items()) or "nothing"
@@ -65,6 +76,7 @@ def build(
         copies += executor.weights.copy_bytes()
         waits |= executor.weights.wait_seconds()
     shares, busy = (splitter.shares(), splitter.busy_seconds()) if splitter else ({}, {})
+    refusals = usage.refusals
     return Report(
         mode=placement.mode if executors else "not installed",
         calls=usage.calls,
@@ -74,6 +86,8 @@ def build(
                 "weight_bytes": weights[name],
                 "copy_bytes": copies[name],
                 "buffer_bytes": buffers[name],
+                "reserved_bytes": backend.reserved(torch.device(name)) if name in refusals else 0,
+                "refused_allocations": refusals.get(name, 0),
                 "block_calls": calls[name],
                 "wait_seconds": waits.get(name),
                 "share": shares.get(name, 0),
@@ -83,6 +97,7 @@ def build(
         },
         moved_last_call={f"{source}>{target}": nbytes for (source, target), nbytes in usage.moved.items()},
         pinned_bytes=store.pinned.used,
+        pageable_bytes=sum(executor.weights.pageable_bytes() for executor in executors[:1]),
         warnings=[dict(problem) for problem in listener.problems],
     )
 
@@ -101,7 +116,8 @@ def of_job(models: Mapping[str, Report]) -> JobReport:
     for name, row in (item for report in reports for item in report["devices"].items()):
         total = devices.setdefault(name, dict.fromkeys(row))
         for key, figure in row.items():
-            total[key] = total[key] if figure is None else (total[key] or 0) + figure
+            if figure is not None:
+                total[key] = (max if key in _OF_THE_CARD else sum)([total[key] or 0, figure])
     return JobReport(
         mode=" + ".join(dict.fromkeys(mode for report in reports for mode in report["mode"].split(" + ")))
         or "not installed",
@@ -110,6 +126,7 @@ def of_job(models: Mapping[str, Report]) -> JobReport:
         devices=devices,
         moved_last_call=dict(sum((Counter(report["moved_last_call"]) for report in reports), Counter())),
         pinned_bytes=sum(report["pinned_bytes"] for report in reports),
+        pageable_bytes=sum(report["pageable_bytes"] for report in reports),
         warnings=[warning for report in reports for warning in report["warnings"]],
         models=dict(models),
     )

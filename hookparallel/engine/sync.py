@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
@@ -11,7 +11,7 @@ from ..events import Events
 from ..hooks.blocks.unit_check import split_unit_error
 from ..hooks.onload.rank_weights import RankWeights
 from ..memory.store import WeightStore
-from ..model import foreign_hooks, formats
+from ..model import adapters, foreign_hooks, formats
 from ..model.changes import Changes, ChangeTracker
 from ..model.index import Slot, TensorIndex, attributes
 from ..utils import torch_compat, trees
@@ -22,19 +22,27 @@ from .planner import Plan
 class ModelSync:
     """Takes in the small changes itself, and says when one is so large that the plan must be applied again."""
 
-    def __init__(self, plan: Plan, ranks: Sequence[RankWeights], store: WeightStore) -> None:
+    def __init__(
+        self, plan: Plan, ranks: Sequence[RankWeights], store: WeightStore, on_change: Callable[[], None]
+    ) -> None:
+        self._on_change = on_change  # a setting of the model has changed
         self._placement, self._tensor_index, self._ranks, self._store = plan.placement, plan.tensor_index, ranks, store
         self._paths = {module: path for path, module in reversed(self._tensor_index.modules.items())}
         self._tracker = ChangeTracker(self._tensor_index)
         copied = {id(value): value for weights in ranks for value in weights.values()}
         self._copied = [tensor for value in copied.values() for tensor in formats.inner_tensors(value)]
         self._geometries = formats.geometries(self._copied)
+        self._inactive = self._find_inactive()
         self.watched = self._choose_watched()
 
+    def _find_inactive(self) -> list[adapters.Adapter]:
+        return [adapter for module in self._paths for adapter in adapters.inactive(module)]
+
     def _choose_watched(self) -> list[Tensor] | None:
+        compiled = {path for module, path in self._paths.items() if torch_compat.is_compiled(module)}
+        self.is_compiled = bool(compiled)
         if not self._copied:
             return None
-        compiled = {path for module, path in self._paths.items() if torch_compat.is_compiled(module)}
         return list({id(value): value for weights in self._ranks for value in weights.watch_all_but(compiled)}.values())
 
     def catch_up(self) -> bool:
@@ -42,11 +50,18 @@ class ModelSync:
         if self._copied and (self._ranks[0].is_outdated or formats.geometries(self._copied) != self._geometries):
             return False
         changes = self._tracker.changes()
+        if changes:
+            self._inactive = self._find_inactive()
+        if adapters.parked(self._tensor_index.modules[""], self._inactive) != self._tensor_index.parked:
+            return False
         if changes is None:
             return True
         if changes.weights or any(self._changes_a_weight(module, names) for module, names in changes.fields.items()):
             return False
         self._bring_attributes(changes)
+        changed = [vars(module).get(name) for module, names in changes.fields.items() for name in names]
+        if not all(isinstance(value, (list, Tensor)) for value in changed):  # those are state, such as a VAE's cache
+            self._on_change()
         # A LoRA is fused through .data, which shows only in the bookkeeping of the layer around the weight.
         layers = {inner for module in changes.fields for inner in (module, *module.children())}
         for weights in self._ranks:
@@ -81,9 +96,11 @@ class ModelSync:
     def warn_of_moved_weights(self, current: TensorIndex, events: Events, refuse_split_units: bool) -> None:
         """Say so if something else has moved weights, before they are put back."""
         moved: list[tuple[Slot, torch.device]] = []
+        parked = current.parked | self._tensor_index.parked
         for weight in self._tensor_index.weights:
             places = zip(formats.devices_of(formats.inner_tensors(weight.value)), weight.regions)
-            if elsewhere := [device for device, region in places if device != region.tensor.device]:
+            elsewhere = [device for device, region in places if device != region.tensor.device]
+            if elsewhere and weight.slots[0].module not in parked:
                 moved.append((weight.slots[0], elsewhere[0]))
         if not moved:
             return

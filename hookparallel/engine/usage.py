@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterable
 
+import torch
 from torch import nn
 
 from ..devices.transfer import Link, TransferEngine
 from ..events import Events
 from ..hooks.executor import Executor
+from ..hooks.parallel.base import Splitter
 from ..hooks.reentrancy import ActiveForward
+from ..memory.manager import MANAGER
 from ..model import traits
 from ..utils import torch_compat
 from ..utils.fqn import display_name, parent
@@ -21,18 +24,30 @@ class Usage:
 
     def __init__(self, transfers: TransferEngine, events: Events) -> None:
         self.calls = 0
+        self.has_split = False  # a call, since a host last cleared this
         self.earlier_block_calls: Counter[str] = Counter()  # by device, under earlier plans
         self._transfers, self._events = transfers, events
         self._ran: set[str] = set()  # the blocks that ran under those
         self._moved_before: dict[Link, int] = {}  # the totals when the present call began
         self._last_call: tuple[dict[Link, int], dict[Link, int]] = {}, {}  # and before and after the last one
         self._entries_before = 0
+        self._refusals: dict[torch.device, int] = {}  # on each card, before this installation
         self._has_completed_a_call = self._has_reset_compiler = False  # under this plan
 
     @property
     def moved(self) -> Counter[Link]:
         """In the last call."""
         return Counter(self._last_call[1]) - Counter(self._last_call[0])
+
+    def note_cards(self, devices: Iterable[torch.device]) -> None:
+        for device in devices:
+            self._refusals.setdefault(device, MANAGER.card(device).refusals)
+
+    @property
+    def refusals(self) -> dict[str, int]:
+        return {
+            str(device): max(0, MANAGER.card(device).refusals - before) for device, before in self._refusals.items()
+        }
 
     def retire(self, executors: Iterable[Executor]) -> None:
         for executor in executors:
@@ -51,8 +66,13 @@ class Usage:
         elif hooked and hooked.is_block and not executor.weights.shares_its_card and executor.weights.streams(path):
             self._events.emit("root_bypassed", once=True, block=path, lost="nothing was prefetched")
 
-    def end(self, call: ActiveForward, executor: Executor, completed: bool) -> None:
+    def end(self, call: ActiveForward, executor: Executor, splitter: Splitter | None, completed: bool) -> None:
         self._last_call = self._moved_before, dict(self._transfers.moved)
+        if splitter and completed and len(dealt := +splitter.dealt) > 1:
+            self.has_split = True
+            for device in splitter.devices:
+                if device not in dealt and splitter.splits == "rows":
+                    self._events.emit("replica_idle", once=device, device=str(device), rows=dealt.total())
         hooked = executor.hooked.get(call.module)
         if hooked is not executor.root:
             self.calls += hooked is None  # an encoder or a decoder is an entry point, while a layer is not

@@ -12,9 +12,6 @@ import torch
 from torch import Tensor, nn
 
 from ..devices.backend import CPU
-from ..memory.forecast import Size
-from ..memory.manager import MANAGER
-from ..memory.prefetch import Entry
 from ..model import traits
 from ..placement.values import DISK
 from ..utils import torch_compat, trees
@@ -57,7 +54,7 @@ class Executor:
         first = next(self.root.module.parameters(), None)
         self._starts_in_ram = first is not None and first.is_cpu
         self._paths = {module: path for path, module in reversed(list(plan.modules.items()))}
-        self._entry = Entry("", ())
+        self._entry = ""
         self._state: ForwardState | None = None
 
     @property
@@ -97,8 +94,11 @@ class Executor:
         self._state = ForwardState(
             calls, is_live, activations, align_mode, io_device, containers, given, in_blocks, watches
         )
-        self._entry = Entry(self._paths.get(module, ""), _size_of(arguments, tensors) if MANAGER.has_caches else ())
+        self._entry = self.path_of(module)
         self.weights.begin(self._entry, watches)
+
+    def path_of(self, module: nn.Module) -> str:
+        return self._paths.get(module, "")
 
     def _is_cache(self, argument: str) -> bool:
         return argument in self._cache_arguments or traits.names_a_cache(argument)
@@ -286,11 +286,6 @@ class Executor:
         self.weights.close()
         self.root = HookedModule("", self.root.module, self.root.device, is_block=False, encloses=False)
         self.hooked, self._paths, self._state = {}, {}, None
-
-
-def _size_of(arguments: Arguments, tensors: dict[str, list[Tensor]]) -> Size:
-    shapes = [tuple(tensor.shape) for found in tensors.values() for tensor in found]
-    return *shapes, *((value,) for value in arguments.values() if type(value) is int)
 
 
 def _hooked_modules(plan: RankPlan) -> dict[str, HookedModule]:

@@ -17,7 +17,6 @@ from ..memory.spill import Spill
 from ..model.batch_spec import BatchSpec
 from ..model.index import Slot, TensorIndex
 from ..placement.layout import Layout
-from ..placement.limits import Limits
 from .activations import ActivationCache, Visit
 from .glue import AlignDevicesMode
 from .onload.rank_weights import RankWeights
@@ -33,7 +32,6 @@ class Options:
     safe_attention: bool = False
     send_home: bool = False
     batch_spec: BatchSpec | None = None  # a host's knowledge of its models' arguments
-    limits: Limits | None = None  # the memory that a host grants
 
 
 @dataclass(frozen=True)

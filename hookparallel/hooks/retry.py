@@ -1,4 +1,4 @@
-"""Running an operation again after it has run out of memory."""
+"""Making room for an operation, and running it again if it has run out of memory all the same."""
 
 from __future__ import annotations
 
@@ -10,27 +10,27 @@ import torch
 from torch import Tensor
 
 from ..devices import backend
-from ..devices.ceiling import Ceiling
-from ..devices.meter import moving_weights
-from ..model import formats
+from ..devices.headroom import Headroom
+from ..model import formats, shape_trace
 from ..utils import torch_compat, trees
 
-MakeRoom = Callable[[torch.device, list[Tensor]], bool]  # given the card and the operands; False if nothing was freed
+# Given the card, the bytes that it lacks (0 after an error, which does not say) and the operands.
+# Returns False if nothing was freed.
+MakeRoom = Callable[[torch.device, int, list[Tensor]], bool]
 
 
 class RetryMode(torch_compat.TorchDispatchMode):
     """An operation allocates its result before it writes anything, so one that fails there can simply run again.
 
-    On a system where nothing fails, room is made after the operation that broke one of the ``ceilings``.
+    On the cards that have one of the ``headrooms``, room for each result is made beforehand, so that none fails.
     ``is_live`` turns false when the call ends; a mode that an interrupt left on the stack then does nothing.
     """
 
     supports_higher_order_operators = True
 
-    def __init__(self, is_live: Callable[[], bool], make_room: MakeRoom, ceilings: Iterable[Ceiling] = ()) -> None:
+    def __init__(self, is_live: Callable[[], bool], make_room: MakeRoom, headrooms: Iterable[Headroom] = ()) -> None:
         super().__init__()
-        self._ceilings = list(ceilings)
-        self._hopeless: set[Ceiling] = set()  # nothing is left that could give way
+        self._headrooms = {headroom.card: headroom for headroom in headrooms}
         self.is_live, self._make_room = is_live, make_room
         self.in_inference_mode = torch.is_inference_mode_enabled()
 
@@ -42,45 +42,55 @@ class RetryMode(torch_compat.TorchDispatchMode):
         torch_compat.push_dispatch_mode(self)
 
     def stop(self) -> None:
-        self.is_live, self._make_room = lambda: False, lambda device, operands: False
+        self.is_live, self._make_room, self._headrooms = lambda: False, lambda *_: False, {}
         remove_dead_retries()
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = self._run(func, args, kwargs or {})
-        for ceiling in self._ceilings:
-            if ceiling not in self._hopeless and ceiling.is_broken_by(result) and self.is_live():
-                self._get_below(ceiling, trees.tensors([args, kwargs, result]))
-        return result
-
-    def _get_below(self, ceiling: Ceiling, operands: list[Tensor]) -> None:
-        with torch_compat.outside_the_dispatcher(self), moving_weights(ceiling.card):
-            while ceiling.excess():
-                if not self._make_room(ceiling.card, operands):
-                    self._hopeless.add(ceiling)
-                    return
-
-    def _run(self, func: Any, args: Any, kwargs: Any) -> Any:
+        kwargs = kwargs or {}
+        headroom = self._prepare(func, args, kwargs) if self._headrooms else None
         while True:
             try:
                 with formats.unhooked():  # a subclass has had its say already, above the dispatcher
-                    return func(*args, **kwargs)
-            except torch.OutOfMemoryError:
+                    result = func(*args, **kwargs)
+            except RuntimeError as error:
                 operands = trees.tensors([args, kwargs])
-                device = _card_of(kwargs.get("device"), operands)
-                if device is None or not self.is_live():
+                card = _card_of([kwargs.get("device"), *formats.devices_of(operands)])
+                if not (card and backend.is_out_of_memory(error) and self._free(card, 0, operands)):
                     raise
-                with torch_compat.outside_the_dispatcher(self), moving_weights(device):
-                    if not self._make_room(device, operands):
-                        raise
+            else:
+                if headroom:
+                    headroom.note(result)
+                return result
+
+    def _prepare(self, func: Any, args: Any, kwargs: Any) -> Headroom | None:
+        """Make room for the result. Returns the headroom of its card."""
+        operands = trees.tensors([*args, *kwargs.values()])
+        named = kwargs.get("device")
+        card = _card_of([named] if named else formats.devices_of(operands))
+        headroom = self._headrooms.get(card) if card else None
+        if headroom is None:
+            return None
+        nbytes = shape_trace.result_bytes(func, args, kwargs)
+        while lack := headroom.lack(nbytes):
+            if not self._free(headroom.card, lack, operands):
+                headroom.margin = 0  # nothing more can give way, so the call may have the driver's part too
+                break
+        return headroom
+
+    def _free(self, card: torch.device, nbytes: int, operands: list[Tensor]) -> bool:
+        if not self.is_live():
+            return False
+        with torch_compat.outside_the_dispatcher(self):
+            return self._make_room(card, nbytes, operands)
 
 
 @contextlib.contextmanager
-def never_silently_short(make_room: Callable[[torch.device], bool] = lambda card: False) -> Iterator[None]:
+def never_silently_short(make_room: Callable[[torch.device], object] = lambda card: False) -> Iterator[None]:
     """Around code that catches every error: if one of its operations ran out of memory, that is raised at the end."""
     full: list[torch.device] = []
 
-    def make_room_or_note(card: torch.device, operands: list[Tensor]) -> bool:
-        if not (is_made := make_room(card)):
+    def make_room_or_note(card: torch.device, *_: object) -> bool:
+        if not (is_made := bool(make_room(card))):
             full.append(card)
         return is_made
 
@@ -94,8 +104,8 @@ def never_silently_short(make_room: Callable[[torch.device], bool] = lambda card
         raise torch.OutOfMemoryError(f"{full[0]} ran out of memory while a weight was being patched.")
 
 
-def _card_of(named: torch.device | None, operands: list[Tensor]) -> torch.device | None:
-    card = next((each for each in (named, *formats.devices_of(operands)) if each and each != backend.CPU), None)
+def _card_of(devices: Iterable[torch.device | None]) -> torch.device | None:
+    card = next((each for each in devices if each and each.type not in ("cpu", "meta")), None)
     return torch.device(backend.current_card()) if card and card.index is None else card
 
 

@@ -42,8 +42,10 @@ class RootHooks:
     the next call, or ``recover``, cleans up after one that is still marked.
     """
 
-    def __init__(self, model: nn.Module, listener: ForwardListener, store: WeightStore) -> None:
-        self._model, self._listener, self._store = model, listener, store
+    listener: ForwardListener  # set before the first ``attach``
+
+    def __init__(self, model: nn.Module, owner: object, store: WeightStore) -> None:
+        self._model, self._owner, self._store = model, owner, store
         self._guard = ReentrancyGuard()
         self._hooks: dict[nn.Module, Hooks] = {}
         self._executor: Executor | None = None
@@ -69,7 +71,7 @@ class RootHooks:
             if module in self._hooks:
                 self._hooks.pop(module).remove()
                 continue
-            hooks = self._hooks[module] = Hooks(self._listener)
+            hooks = self._hooks[module] = Hooks(self._owner)
             hooks.around(module, wanted[module], enter, leave)
             if module is self._model:
                 hooks.around(module, "", self._scatter, self._gather, inner=True)
@@ -102,7 +104,7 @@ class RootHooks:
             finally:
                 executor.recover()
                 self._unwatch()
-            self._listener.on_recovered(path)
+            self.listener.on_recovered(path)
         self._unfinished = False
 
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -111,7 +113,7 @@ class RootHooks:
         elif self._awaits_first_block and self._executor:
             self._awaits_first_block = False
             with self._executor.without_aligning():
-                self._listener.on_first_block()
+                self.listener.on_first_block()
         return self._executor and self._executor.enter(module, args, kwargs)
 
     def _begin(self, call: ActiveForward, arguments: Arguments) -> None:
@@ -120,7 +122,7 @@ class RootHooks:
                 "A placed model cannot run under vmap, jvp or grad. Call hp.uninstall(model) first."
             )
         self._recover()
-        second_copies = self._listener.on_forward_start(call, arguments)
+        second_copies = self.listener.on_forward_start(call, arguments)
         executor = self._executor
         assert executor is not None
         self._unfinished = True
@@ -160,7 +162,7 @@ class RootHooks:
         self._unwatch()
         if self._splitter:
             self._splitter.end()
-        self._listener.on_forward_end(call, error)
+        self.listener.on_forward_end(call, error)
         self._unfinished = False
 
     def _is_outermost(self, executor: Executor) -> bool:
@@ -172,7 +174,7 @@ class RootHooks:
         arguments = by_name(module, args, kwargs)
         with self._executor.without_aligning():
             if self._awaits_first_block:  # micro-batches are about to copy the model's attributes
-                self._listener.on_first_block()
+                self.listener.on_first_block()
             self._is_split_inside = self._splitter.batch_spec.splits_inside(arguments)
             if self._is_split_inside:
                 return None

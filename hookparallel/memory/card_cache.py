@@ -1,4 +1,4 @@
-"""A card's memory as a cache of weights, which the models that take turns on it share."""
+"""The policy of a card whose memory is a cache of weights, which the models that take turns on it share."""
 
 from __future__ import annotations
 
@@ -7,78 +7,42 @@ import math
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, Protocol, cast
 
 import torch
 
 from ..devices import backend
-from ..devices.backend import StreamEvent
-from ..devices.meter import Meter, moving_weights
-from ..utils.fqn import ancestors
+from ..devices.headroom import spare_memory
+from ..devices.meter import moving_weights
+from ..placement.machine import MAX_WORKING_ROOM, WORKING_ROOM, driver_room
+from .arena import Arena
 from .copy_plan import CopyPlan
-from .forecast import CallHistory, CallProfile, Sample, Size
-from .prefetch import Entry, PrefetchBuffer
-from .store import WeightStore
+from .flat import Piece
+from .prefetch import Prefetcher
+from .profile import SAFETY, UNKNOWN, CallHistory, CallProfile, Need
 
-_RESERVE = 0.02  # of what is free, for fragmentation and for what a pipeline computes between its models
+_BETWEEN_CALLS = 0.05  # of the card, for what a pipeline computes between its models. After a job there is more.
+_SLAB = 1 / 16  # of the card, at least. Smaller ones waste more, and a running block keeps larger ones from giving way.
+_WORTH_A_SLAB = 0.01  # of the card
 _NEAR = 2  # so many of the next uses are fetched whatever the link is doing
 
-
-class Caller(Protocol):
-    """A model that computes on the card."""
-
-    store: WeightStore
-    by_path: dict[str, CopyPlan]  # what it streams through the cache, which for a ``Guest`` is nothing
-    fixed_bytes: int  # what it has on the card besides
-    call: CachedCall | None
-
-    @property
-    def cached_bytes(self) -> int: ...
-
-
-class Client(Caller, Protocol):
-    """One that has weights in the cache. ``CachingPrefetcher`` is that."""
-
-    cached: dict[CopyPlan, PrefetchBuffer]
-    lands_at: dict[CopyPlan, float]  # on the cache's clock
-
-    def has(self, copy_plan: CopyPlan) -> bool: ...
-    def seconds_to_load(self, copy_plan: CopyPlan) -> float: ...
-    def load(self, copy_plan: CopyPlan) -> None: ...
-    def drop(self, copy_plan: CopyPlan) -> None: ...
-    def drain(self) -> None: ...
-
-
-_Use = tuple[Client, CopyPlan]
+_Use = tuple[Prefetcher, CopyPlan]
 
 
 @dataclass(eq=False)
-class _EntryPoint:
-    """It outlasts its model's changes of plan."""
+class _Call:
+    """A call, with the uses of weights that are expected in it and after it."""
 
-    profile: CallProfile
-    client: weakref.ref[Caller]
-
-
-@dataclass(eq=False)
-class CachedCall:
-    """A call in progress, with the uses of weights that are expected in it and after it."""
-
-    entry_point: _EntryPoint
-    size: Size
-    room: float
-    seconds: dict[str, float]
-    future: list[_Use]
-    own: int  # how many of those are in this call
+    need: Need
+    future: list[_Use] = field(default_factory=list)
+    own: int = 0  # how many of those are in this call
+    next_need: float = 0  # of the call after it
+    may_end_a_job: bool = True
     places: dict[CopyPlan, list[int]] = field(default_factory=lambda: defaultdict(list))  # in the future
     position: int = 0
-    capacity: float = 0
     is_waiting: bool = False  # its latest block had to wait for its weights
-    meter: Meter | None = None  # if the call is being measured
-    spans: list[tuple[str, StreamEvent, StreamEvent]] = field(default_factory=list)  # of its blocks' computing
-    taken: list[str] = field(default_factory=list)
+    is_short: bool = False  # weights have given way to it
+    awkward: set[CopyPlan] = field(default_factory=set)  # blocks for whose tensors evicting made no hole
 
     def next_use(self, copy_plan: CopyPlan) -> float:
         places = self.places.get(copy_plan, ())
@@ -87,181 +51,239 @@ class CachedCall:
 
 
 class CardCache:
-    """Decides which blocks' weights are on one card. They all rest elsewhere too, so evicting one copies nothing.
+    """Decides which blocks' weights are kept on one card. They all rest elsewhere too, so evicting one copies nothing.
 
     Note [Filling the card]
     The order of calls, and of blocks in each, is learned from earlier ones. After each block, the next weights that
     are missing are fetched, for this model or a later one, for as long as the link would otherwise be idle. To make
     room, the weights whose next use is furthest off are evicted, and only for weights that are needed sooner.
     The host runs ahead of the card, so "idle" is judged on two estimated clocks: the card's and the link's.
-    A call that has not been measured runs with the cache empty, and so has all the memory there is.
+    The arena gets its size when a call begins. One that has never been measured leaves it two blocks.
     """
 
-    def __init__(self, device: torch.device, limit: float) -> None:
-        self.device, self.lock = device, threading.RLock()
-        self._limit = limit
-        self._clients: weakref.WeakSet[Caller] = weakref.WeakSet()
-        self._entry_points: weakref.WeakKeyDictionary[Any, dict[Any, _EntryPoint]] = weakref.WeakKeyDictionary()
-        self._history: CallHistory[_EntryPoint] = CallHistory()
+    def __init__(self, device: torch.device, limit: float, link: float) -> None:
+        self.device, self.lock, self.arena = device, threading.RLock(), Arena(device)
+        self._limit, self._link = limit, link
+        self._total = backend.untaken_memory(device)[1]
+        self._clients: weakref.WeakValueDictionary[int, Prefetcher] = weakref.WeakValueDictionary()
+        self._fixed: dict[int, int] = {}  # what each has on the card besides
+        self._calls: dict[int, _Call] = {}  # those in progress, since a model may call another
+        self._history: CallHistory[CallProfile] = CallHistory()
+        self._lands_at: weakref.WeakKeyDictionary[CopyPlan, float] = weakref.WeakKeyDictionary()
         self._card_clock = self._link_clock = 0.0
 
-    def join(self, client: Caller) -> None:
-        self._clients.add(client)
-        for entry_point in self._entry_points.get(client.store, {}).values():
-            entry_point.client = weakref.ref(client)
+    def join(self, client: Prefetcher, fixed_bytes: int) -> None:
+        with self.lock:
+            self._clients[client.owner], self._fixed[client.owner] = client, fixed_bytes
+            self.shrink(self._most)
+        weakref.finalize(client, _trim, weakref.ref(self))
 
-    def leave(self, client: Caller) -> None:
-        self._clients.discard(client)
-        for other in self._clients:
-            if other.call:
-                other.call.future = [use for use in other.call.future if use[0] is not client]
+    def leave(self, client: Prefetcher) -> None:
+        del self._clients[client.owner]
+        for call in self._calls.values():
+            call.awkward.update(plan for other, plan in call.future if other is client)
+        self.trim()
 
-    def _holders(self) -> list[Client]:
-        return [cast(Client, client) for client in self._clients if client.by_path]
+    def trim(self) -> None:
+        """Free the slabs that a model has left empty."""
+        if not self._calls:
+            self.arena.shrink(0, self._pieces(in_use=False))
 
-    def held(self) -> int:
-        return sum(client.cached_bytes for client in self._clients)
+    @property
+    def _most(self) -> float:
+        return self._limit - sum(self._fixed[owner] for owner in self._clients)
 
-    def begin(self, client: Caller, entry: Entry) -> CachedCall:
-        known, key = self._entry_points.setdefault(client.store, {}), (entry.path, torch.is_grad_enabled())
-        if key not in known:
-            known[key] = _EntryPoint(
-                CallProfile([path for path in client.by_path if entry.path in ancestors(path)]), weakref.ref(client)
-            )
-        entry_point, profile = known[key], known[key].profile
-        self._history.add(entry_point)
-        own = self._uses(entry_point)
-        future = own + [use for later in self._history.upcoming() for use in self._uses(later)]
-        room, seconds, measures = profile.expect(entry.size)
-        call = CachedCall(entry_point, entry.size, room, seconds, future, len(own))
+    def _held(self) -> int:
+        return sum(client.kept_bytes for client in self._clients.values())
+
+    def _pieces(self, in_use: bool) -> list[Piece]:
+        kept = [buffer for client in self._clients.values() for buffer in client.kept.values()]
+        return [piece for buffer in kept if buffer.users or not in_use for piece in buffer.pieces]
+
+    def begin(self, profile: CallProfile, need: Need) -> bool:
+        """A model begins a call on the card, with weights in the cache or not. Returns whether any are missing."""
+        self._history.add(profile)
+        upcoming, own = self._history.upcoming(), self._uses(profile)
+        future = own + [use for later in upcoming for use in self._uses(later)]
+        next_need = upcoming[0].latest.nbytes.get(self.device, 0)
+        call = self._calls[profile.owner] = _Call(need, future, len(own), next_need)
+        call.may_end_a_job = self._history.may_end_a_job(upcoming)
         for place, (_, copy_plan) in enumerate(future):
             call.places[copy_plan].append(place)
-        available = backend.memory(self.device)[0] + self.held()
-        others = sum(other.call.room for other in self._clients if other.call)  # a model may call another
-        fixed = sum(each.fixed_bytes for each in self._clients)
-        call.capacity = min(self._limit - fixed, (1 - _RESERVE) * available - call.room - others)
         self._link_clock = self._card_clock
-        with moving_weights(self.device):
-            self._evict_for(call, 0, needed_at=min(_NEAR, call.own) - 1)
-        if measures:
-            call.meter = Meter(self.device)
-        return call
+        return any(copy_plan not in client.kept for client, copy_plan in future)
 
-    def _uses(self, entry_point: _EntryPoint) -> list[_Use]:
-        client = entry_point.client()
-        if client is None or client not in self._clients:
-            return []
-        return [
-            (cast(Client, client), client.by_path[path]) for path in entry_point.profile.order if path in client.by_path
-        ]
+    def _uses(self, profile: CallProfile) -> list[_Use]:
+        client = self._clients.get(profile.owner)
+        return [(client, copy_plan) for copy_plan in client.order_of(profile.path)] if client else []
 
-    def demand(self, client: Client, call: CachedCall, copy_plan: CopyPlan) -> PrefetchBuffer:
-        """The block is about to run."""
-        call.taken.append(copy_plan.path)
-        places = [place for place in call.places.get(copy_plan, ()) if place < call.own]
-        if places:  # follow the order past skipped blocks, or back to a repeated one
-            call.position = next((place for place in places if place >= call.position), places[0])
-        if not client.has(copy_plan):
+    def resize(self, owner: int, reusable: int) -> None:
+        """Take what the call that has begun leaves over. It can use ``reusable`` bytes of torch's own cache."""
+        call = self._calls[owner]
+        for_caller = min(WORKING_ROOM * self._total, MAX_WORKING_ROOM) if call.may_end_a_job else 0
+        for_caller = max(for_caller, _BETWEEN_CALLS * self._total) - driver_room(self._total)
+        need = max(for_caller, sum(each.need.on(self.device) for each in self._calls.values()))
+        available = self.arena.nbytes + spare_memory(self.device)
+        least = sorted(plan.nbytes for plan in {plan for _, plan in call.future[: call.own]})[-_NEAR:]
+        least = least if sum(least) <= self._most else least[-1:]
+        if available + reusable - need < sum(least):
+            self._keep_only(least)
+        elif available + reusable - need < self.arena.nbytes:
+            self.shrink(max(sum(least), available + reusable - SAFETY * need), refill=True)
+        else:  # but not by what the next call would take back
+            self._grow(call, min(self._most, max(sum(least), available - SAFETY * max(need, call.next_need))))
+
+    def _keep_only(self, sizes: list[int]) -> None:
+        if sorted(self.arena.sizes) != sizes:
+            self.shrink(0)
+            with backend.unless_full():  # the block's own demand then makes room
+                for nbytes in reversed(sizes):
+                    self._add_slab(nbytes)
+
+    def _grow(self, call: _Call, capacity: float) -> None:
+        """Each new slab has the size of some of the missing blocks together, so that those waste none of it."""
+        if capacity - self.arena.nbytes < _WORTH_A_SLAB * self._total and capacity < self._most:
+            return
+        missing = {plan: self.arena.take(plan.sizes) for client, plan in call.future if plan not in client.kept}
+        slabs = [0]
+        for plan in [plan for plan, pieces in missing.items() if pieces is None]:
+            slabs += [0] if slabs[-1] >= _SLAB * self._total else []
+            slabs[-1] += plan.nbytes
+        with backend.unless_full():
+            for nbytes in slabs:
+                self._add_slab(min(nbytes, capacity - self.arena.nbytes))
+
+    def _add_slab(self, nbytes: float) -> None:
+        if nbytes >= 1:
             with moving_weights(self.device):
-                client.drop(copy_plan)
-                self._evict_for(call, copy_plan.nbytes, needed_at=call.position + _NEAR - 1)
-                try:
-                    self._fetch(client, copy_plan)
-                except torch.OutOfMemoryError:
-                    self.empty()
-                    self._fetch(client, copy_plan)
-        call.position += bool(places)
-        call.is_waiting = client.lands_at.get(copy_plan, 0.0) > self._card_clock
-        self._card_clock = max(self._card_clock, client.lands_at.get(copy_plan, 0.0))
-        return client.cached[copy_plan]
+                if backend.cached(self.device) >= nbytes:  # see Note [Slabs]
+                    backend.release_card_caches()
+                self.arena.add(int(nbytes))
 
-    def advance(self, call: CachedCall, finished: CopyPlan | None) -> None:
+    def shrink(self, nbytes: float, refill: bool = False) -> int:
+        """Free whole slabs, until at most so much is left; with ``refill``, just so much. Returns the bytes freed.
+
+        The weights that are needed soonest move out of those slabs, which is far quicker than to fetch them again.
+        """
+        before = self.arena.nbytes
+        if before <= nbytes:
+            return 0
+        call = next(reversed(self._calls.values()), _Call(UNKNOWN))
+        with self.lock, moving_weights(self.device):
+            idle = self._evictable(call, needed_at=-1)
+            while idle and self._held() > nbytes:
+                Prefetcher.drop(*idle.pop())
+            for client in self._clients.values():
+                client.follow_copies()
+            self.arena.shrink(nbytes, self._pieces(in_use=True))
+            if refill and nbytes - self.arena.nbytes <= spare_memory(self.device):
+                self._add_slab(nbytes - self.arena.nbytes)
+            for client, plan in idle:
+                if plan in client.kept and not self.arena.holds(client.kept[plan].pieces):
+                    client.move(plan, self._place(call, plan, call.next_use(plan)))
+            backend.release_card_caches()
+            if refill:
+                self._add_slab(nbytes - self.arena.nbytes)
+        return before - self.arena.nbytes
+
+    def give_way(self, nbytes: float) -> int:
+        """In the middle of a call. Returns the bytes freed."""
+        with self.lock:
+            for call in self._calls.values():
+                call.is_short = True
+            return self.shrink(self.arena.nbytes - nbytes)
+
+    def demand(self, client: Prefetcher, copy_plan: CopyPlan) -> None:
+        """The block is about to run."""
+        call = self._calls[client.owner]
+        call.position = max(0, client.position - 1)
+        if not client.is_fresh(copy_plan):
+            client.drop(copy_plan)
+            pieces = self._place(call, copy_plan, call.position + _NEAR - 1)
+            self._fetch(client, copy_plan, pieces or self._own_slab(copy_plan, self.arena.nbytes))
+        call.position = client.position
+        lands = self._lands_at.get(copy_plan, 0.0)
+        call.is_waiting = lands > self._card_clock
+        self._card_clock = max(self._card_clock, lands)
+
+    def advance(self, client: Prefetcher, finished: CopyPlan | None) -> None:
         """A block has been queued, or the call has begun. See Note [Filling the card]."""
-        self._card_clock += call.seconds.get(finished.path, 0.0) if finished else 0.0
-        ahead = [call.seconds.get(copy_plan.path, 0.0) for _, copy_plan in call.future[call.position : call.own]]
+        call = self._calls[client.owner]
+        call.position, seconds = client.position, call.need.seconds
+        self._card_clock += seconds.get(finished.path, 0.0) if finished else 0.0
+        ahead = [copy_plan for _, copy_plan in call.future[call.position : call.own]]
         # The next block cannot begin before its weights have landed.
-        landing = [client.lands_at.get(plan, 0.0) for client, plan in call.future[call.position : call.own][:1]]
-        begins = max([self._card_clock, *landing])
-        next_turn, ends = begins + sum(ahead[:1]), begins + sum(ahead)
-        with moving_weights(self.device):
-            self._fill(call, next_turn, ends)
+        begins = max([self._card_clock, *(self._lands_at.get(plan, 0.0) for plan in ahead[:1])])
+        times = [seconds.get(plan.path, 0.0) for plan in ahead]
+        with backend.unless_full():  # a prefetch can wait, and the block's own demand makes room
+            self._fill(call, next_turn=begins + sum(times[:1]), ends=begins + sum(times))
 
-    def _fill(self, call: CachedCall, next_turn: float, ends: float) -> None:
+    def _fill(self, call: _Call, next_turn: float, ends: float) -> None:
         near = min(call.position + _NEAR, call.own) - 1
-        self._evict_for(call, 0, needed_at=near)
-        spare = math.inf  # once the card is full, what is left over may still hold something small
+        too_large = math.inf  # once the card is full, what is left over may still hold something small
         for place in range(call.position, len(call.future)):
             client, copy_plan = call.future[place]
-            if copy_plan in client.cached or copy_plan.nbytes > spare:
+            is_hopeless = copy_plan.nbytes >= too_large or (copy_plan in call.awkward and place > near)
+            if copy_plan in client.kept or is_hopeless:
                 continue
             if place > near and self._link_clock > next_turn:
                 break
             # A call waits for all copies before it returns. That is worth it only if the link is the bottleneck.
-            lands = max(self._link_clock, self._card_clock) + client.seconds_to_load(copy_plan)
+            lands = max(self._link_clock, self._card_clock) + client.seconds_to_load(copy_plan, self._link)
             if place >= call.own and lands > ends and not call.is_waiting:
                 break
-            has_room = self._evict_for(call, copy_plan.nbytes, needed_at=max(place, near))
-            if not has_room and not self._is_due(call, place):
-                if place < call.own:
-                    break
-                spare = call.capacity - self.held()
-                continue
-            spare -= copy_plan.nbytes
-            try:
-                self._fetch(client, copy_plan)
-            except torch.OutOfMemoryError:
-                break  # a prefetch can wait, and the block's own demand makes room
+            if pieces := self._place(call, copy_plan, max(place, near)):
+                self._fetch(client, copy_plan, pieces)
+            elif place < call.own:
+                break
+            else:
+                too_large = copy_plan.nbytes
 
-    def _is_due(self, call: CachedCall, place: int) -> bool:
-        """Even a full card takes the next block's weights, or nothing would overlap."""
-        near = place < min(call.position + _NEAR, call.own)
-        fixed = sum(client.fixed_bytes for client in self._clients)
-        return near and fixed + self.held() + call.future[place][1].nbytes <= self._limit
+    def _place(self, call: _Call, copy_plan: CopyPlan, needed_at: float) -> list[Piece] | None:
+        """Find holes for a block, by evicting weights that are used later than ``needed_at``."""
+        if pieces := self.arena.take(copy_plan.sizes):
+            return pieces
+        later = self._evictable(call, needed_at)
+        is_enough = self.arena.nbytes - self._held() + sum(plan.nbytes for _, plan in later) >= copy_plan.nbytes
+        if not is_enough or max(copy_plan.sizes) > max(self.arena.sizes):
+            return None
+        evicted = 0
+        while later and evicted < 2 * copy_plan.nbytes:
+            client, plan = later.pop()
+            client.drop(plan)
+            evicted += plan.nbytes
+            if pieces := self.arena.take(copy_plan.sizes):
+                return pieces
+        if later:
+            call.awkward.add(copy_plan)
+        return None
 
-    def _evict_for(self, call: CachedCall, nbytes: int, needed_at: int) -> bool:
-        """Make room by evicting weights that are used later than ``needed_at``. False if they are too few."""
-        excess = self.held() + nbytes - call.capacity
-        if excess <= 0:
-            return True
-        later = [
-            (call.next_use(plan), client, plan) for client, plan in self._idle() if call.next_use(plan) > needed_at
-        ]
-        later.sort(key=lambda found: found[0])
-        if nbytes and needed_at >= call.position + _NEAR and sum(plan.nbytes for *_, plan in later) < excess:
-            return False
-        while later and excess > 0:
-            _, client, copy_plan = later.pop()
-            client.drop(copy_plan)
-            excess -= copy_plan.nbytes
-        return excess <= 0
+    def _own_slab(self, copy_plan: CopyPlan, capacity: float) -> list[Piece]:
+        """For a block that fits no holes, such as one with a very large tensor."""
+        self.shrink(capacity - copy_plan.nbytes, refill=True)
+        self._add_slab(copy_plan.nbytes)
+        pieces = self.arena.take(copy_plan.sizes)
+        assert pieces is not None
+        return pieces
 
-    def _idle(self) -> Iterator[_Use]:
-        for client in self._holders():
-            yield from ((client, plan) for plan, buffer in list(client.cached.items()) if not buffer.users)
+    def _evictable(self, call: _Call, needed_at: float) -> list[_Use]:
+        """Those that are needed last come last."""
+        idle = [(each, plan) for each in self._clients.values() for plan, kept in each.kept.items() if not kept.users]
+        later = [use for use in idle if call.next_use(use[1]) > needed_at]
+        return sorted(later, key=lambda use: call.next_use(use[1]))
 
-    def _fetch(self, client: Client, copy_plan: CopyPlan) -> None:
-        client.load(copy_plan)
-        self._link_clock = max(self._link_clock, self._card_clock) + client.seconds_to_load(copy_plan)
-        client.lands_at[copy_plan] = self._link_clock
+    def _fetch(self, client: Prefetcher, copy_plan: CopyPlan, pieces: list[Piece]) -> None:
+        client.load(copy_plan, pieces)
+        self._link_clock = max(self._link_clock, self._card_clock) + client.seconds_to_load(copy_plan, self._link)
+        self._lands_at[copy_plan] = self._link_clock
 
-    def end(self, call: CachedCall, completed: bool) -> None:
-        profile = call.entry_point.profile
-        for client in self._holders():
-            client.drain()
-        self._card_clock = max(self._card_clock, self._link_clock)
-        if not completed:
-            profile.samples.clear()  # it may have run out of memory, so the next call gets it all
-            return
-        profile.order = call.taken or profile.order
-        if call.meter:
-            earlier = profile.samples.get(call.size) or Sample()
-            seconds = {path: end.seconds_since(start) for path, start, end in call.spans}
-            profile.remember(call.size, Sample(max(earlier.room, call.meter.read()), seconds, earlier.count + 1))
+    def end(self, owner: int) -> None:
+        if self._calls.pop(owner, None):
+            for client in self._clients.values():
+                client.drain()
+            self._card_clock = max(self._card_clock, self._link_clock)
 
-    def empty(self) -> int:
-        """Returns the bytes freed."""
-        with self.lock, moving_weights(self.device):
-            held = self.held()
-            for client, copy_plan in self._idle():
-                client.drop(copy_plan)
-            return held - self.held()
+
+def _trim(cache: weakref.ref[CardCache]) -> None:
+    if alive := cache():
+        alive.trim()

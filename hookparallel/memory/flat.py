@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,6 +45,19 @@ def allocate(nbytes: int, device: torch.device, pinned: bool = False) -> Tensor:
     if pinned and not memory.is_cpu:
         raise RuntimeError(f"pinned memory is on {memory.device}, not in RAM")
     return memory
+
+
+def share(memory: Tensor) -> Tensor:
+    """The same bytes under a storage object of their own, whose users and lifetime can then be told apart."""
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory.untyped_storage()[:])
+
+
+class Piece(NamedTuple):
+    """A part of a buffer that is not all in one place."""
+
+    start: int  # in the buffer
+    flat: Tensor
 
 
 @dataclass(eq=False)

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import bisect
+import itertools
+import mmap
 import os
+import sys
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
@@ -37,7 +40,7 @@ def mapped_among(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, MappedFile
     foreign = [t for t in tensors if t.is_cpu and t.nbytes and not t.untyped_storage().resizable()]
     if not foreign or not hasattr(psutil.Process, "memory_maps"):
         return
-    ranges = sorted(_ranges())
+    ranges = list(_ranges())
     starts = [start for start, *_ in ranges]
     files: dict[tuple[str, bool], MappedFile | None] = {}
     for tensor in foreign:
@@ -52,12 +55,14 @@ def mapped_among(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, MappedFile
 
 
 def _ranges() -> Iterator[tuple[int, int, str, bool]]:
-    for found in psutil.Process().memory_maps(grouped=False):
-        first, _, last = found.addr.partition("-")
-        start = int(first, 16)
-        yield (
-            start,
-            int(last, 16) if last else start + found.rss,
-            found.path,
-            "w" in found.perms,
-        )  # Windows gives a size
+    """In the order of their addresses."""
+    listed = {int(found.addr.partition("-")[0], 16): found for found in psutil.Process().memory_maps(grouped=False)}
+    for start, following in itertools.pairwise([*sorted(listed), sys.maxsize]):
+        found = listed[start]
+        if "-" in found.addr:
+            end = int(found.addr.partition("-")[2], 16)
+        else:  # Windows gives a size, of which psutil keeps 32 bits
+            state = _state(found.path)
+            most = min(following - start, (state[1] if state else 0) + mmap.ALLOCATIONGRANULARITY)
+            end = start + found.rss + max(0, most - found.rss) // 2**32 * 2**32
+        yield start, end, found.path, "w" in found.perms

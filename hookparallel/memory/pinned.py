@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import weakref
+from collections import Counter
 from collections.abc import Sequence
 
 import torch
@@ -12,10 +14,12 @@ from torch import Tensor
 from ..devices import backend
 from ..errors import summary
 from ..events import Events
-from .flat import allocate
+from ..utils import torch_compat
+from .flat import allocate, share
 
 _LARGEST_SLAB = 2 << 30
 _WELL_FILLED = 0.95
+_FOR_ALL_CARDS = 1  # cudaHostRegisterPortable
 
 
 class PinnedPool:
@@ -23,14 +27,15 @@ class PinnedPool:
 
     def __init__(self) -> None:
         self._slabs: weakref.WeakKeyDictionary[torch.UntypedStorage, object] = weakref.WeakKeyDictionary()
+        self._used: Counter[object] = Counter()  # by owner, and under None in all
         self._taken = 0  # from the system, since torch's cache was last emptied
 
     @wrapt.synchronized
-    def slabs(self, owner: object = None) -> list[torch.UntypedStorage]:
-        return [slab for slab, holder in self._slabs.items() if owner is None or holder is owner]
+    def slabs(self, owner: object) -> list[torch.UntypedStorage]:
+        return [slab for slab, holder in self._slabs.items() if holder is owner]
 
     def used(self, owner: object = None) -> int:
-        return sum(slab.nbytes() for slab in self.slabs(owner))
+        return self._used[owner]
 
     @wrapt.synchronized
     def pin(self, nbytes: int, cap: int, owner: object) -> Tensor | None:
@@ -38,10 +43,17 @@ class PinnedPool:
         if self.used() + nbytes > cap:
             return None
         self.release_freed()
-        slab = allocate(nbytes, backend.CPU, pinned=True)
+        slab = _registered(nbytes) if _can_register() else allocate(nbytes, backend.CPU, pinned=True)
         self._taken += nbytes
         self._slabs[slab.untyped_storage()] = owner
+        self._count(owner, nbytes)
+        weakref.finalize(slab.untyped_storage(), self._count, owner, -nbytes).atexit = False
         return slab
+
+    def _count(self, owner: object, nbytes: int) -> None:
+        self._used.update({owner: nbytes, None: nbytes})
+        if not self._used[owner]:
+            del self._used[owner]
 
     @wrapt.synchronized
     def release_freed(self) -> None:
@@ -51,8 +63,31 @@ class PinnedPool:
             self._taken = used
 
 
+def _can_register() -> bool:
+    """CUDA can pin any stretch of RAM, whereas torch's own allocator rounds each request up to a power of two."""
+    return torch.accelerator.current_accelerator() == torch.device("cuda")
+
+
+def _registered(nbytes: int) -> Tensor:
+    runtime, card = torch.cuda.cudart(), torch_compat.card_with_a_context()
+    memory = allocate(nbytes, backend.CPU)
+    with torch.cuda.device(card):
+        if code := int(runtime.cudaHostRegister(memory.data_ptr(), nbytes, _FOR_ALL_CARDS)):
+            with contextlib.suppress(RuntimeError):  # CUDA reports the failure again at the next launch
+                torch.ones(1, device="cuda")
+            torch.cuda.check_error(code)
+
+    def unregister() -> None:
+        with torch.cuda.device(card):
+            runtime.cudaHostUnregister(memory.data_ptr())
+
+    slab = share(memory)  # the memory itself must outlive this, until it is unregistered
+    weakref.finalize(slab.untyped_storage(), unregister).atexit = False
+    return slab
+
+
 class PinnedAllocator:
-    """One model's way into the pool. torch rounds up to powers of two, so flat buffers share slabs of such sizes."""
+    """One model's way into the pool. Where only powers of two can be pinned, flat buffers share slabs of such sizes."""
 
     def __init__(self, pool: PinnedPool, events: Events) -> None:
         self.cap, self.failed = 0, False
@@ -92,9 +127,10 @@ class PinnedAllocator:
 
     def _new_slab(self, sizes: Sequence[int], waste: float) -> tuple[Tensor | None, int]:
         room = self.cap - self._pool.used()
-        options = [(size, _filled(size, sizes)) for size in _powers(sizes[0], min(sum(sizes), _LARGEST_SLAB))]
-        options = [(size, full) for size, full in options if size <= room and size - full <= waste]
-        if not options or self.failed:
+        lengths = [sizes[0]] if _can_register() else _powers(sizes[0], _filled(_LARGEST_SLAB, sizes))
+        options = [(size, _filled(size, sizes)) for size in lengths if size <= room and not self.failed]
+        options = [(size, full) for size, full in options if size - full <= waste]
+        if not options:
             return None, 0
         size, full = max(options, key=lambda option: (min(option[1] / option[0], _WELL_FILLED), -option[0]))
         try:

@@ -1,12 +1,12 @@
-"""Prefetching weights into a ring of buffers, on side streams, in the order that the last call took."""
+"""Prefetching weights into buffers on a card, on side streams, in the order that the last call took."""
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections import Counter, defaultdict
-from concurrent.futures import Future
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+import threading
+from collections import Counter, defaultdict, deque
+from typing import Protocol
 
 import torch
 from torch import Tensor
@@ -14,48 +14,32 @@ from torch import Tensor
 from ..checkpoint.file import CheckpointFile
 from ..devices import backend
 from ..devices.backend import CPU, StreamEvent
+from ..devices.meter import moving_weights
 from ..devices.trace import Span, Tracer, labelled
 from ..placement.values import DISK
 from ..utils.fqn import ancestors, display_name
+from .buffer import PrefetchBuffer
 from .copy_plan import CopyPlan, Source
-from .flat import allocate, view_in
-from .forecast import Size
+from .flat import Piece, allocate, view_in
 from .store import WeightStore
 
 _MAX_ORDER = 100_000  # block calls that are remembered
 
 
-class Entry(NamedTuple):
-    """How a call enters the model."""
+class KeepPolicy(Protocol):
+    """Decides which blocks a prefetcher with no ring keeps, and when it fetches them. ``CardCache`` is that."""
 
-    path: str  # of the module that was called, which is "" for the model itself
-    size: Size
+    lock: threading.RLock
 
-
-@dataclass(eq=False)
-class PrefetchBuffer:
-    flat: Tensor
-    free: StreamEvent  # the last block that read it has finished
-    staging: Tensor | None = None
-    ready: StreamEvent | None = None  # the last copy into it has landed
-    pending: Future[None] | None = None
-    copy_plan: CopyPlan | None = None
-    version: int = 0
-    users: int = 0
-    stand_ins: dict[CopyPlan, Any] = field(default_factory=dict)  # the weights over it, kept for their next turn
-
-    def join(self) -> None:
-        pending, self.pending = self.pending, None
-        if pending:
-            try:
-                pending.result()
-            except BaseException:
-                self.copy_plan, self.pending = None, None if pending.done() else pending
-                raise
+    def demand(self, client: Prefetcher, copy_plan: CopyPlan) -> None: ...
+    def advance(self, client: Prefetcher, finished: CopyPlan | None) -> None: ...
+    def leave(self, client: Prefetcher) -> None: ...
 
 
 class Prefetcher:
-    """The ring of buffers of one computing device, and the copies that fill it ahead of the blocks.
+    """The buffers of one computing device, and the copies that fill them ahead of the blocks.
+
+    A block's weights are either kept on the card across calls, or pass through a ring of a few buffers.
 
     Note [The ring's events]
     Copies run on a side stream, and blocks on the device's current stream. Two events for each buffer order them:
@@ -82,8 +66,13 @@ class Prefetcher:
         spare_ram: float,
         store: WeightStore,
         tracer: Tracer,
+        policy: KeepPolicy | None,
     ) -> None:
-        self.device = device
+        self.device, self.owner = device, id(store)
+        self.kept: dict[CopyPlan, PrefetchBuffer] = {}
+        self.position = 0  # in the order of the present call
+        self._policy = policy
+        self._lock = policy.lock if policy else contextlib.nullcontext()
         self.is_deferred = False
         self.has_exchanges = False
         self._store, self._transfers, self._events, self._tracer = store, store.transfers, store.events, tracer
@@ -99,25 +88,31 @@ class Prefetcher:
         self._needs_staging = device != CPU and (bool(self._staged) or None in flat_buffers)
         self._reads_pinned = any(flat_buffer and flat_buffer.pinned for flat_buffer in flat_buffers)
         self._reads_own_card = device != CPU and device in origins
-        self._ring = [self._new_buffer() for _ in range(min(buffers, len(copy_plans)))]
+        self._ring = [self._new_buffer() for _ in range(0 if policy else min(buffers, len(copy_plans)))]
+        # With no ring, reads from disk land in these, each with the event of its last upload.
+        read = [plan.nbytes for plan in copy_plans if policy and not all(each.flat_buffer for each in plan.sources)]
+        self._stagings = deque((self._new_staging(max(read)), StreamEvent(None)) for _ in read[:2])
         self._blocking = {copy_plan for copy_plan in copy_plans if any(map(self._blocks_the_host, copy_plan.sources))}
         self._copier = backend.worker(device, f"copies to {device}") if self._blocking else None
         self._copy_plans = self._order = list(copy_plans)
         self._orders: dict[str, list[CopyPlan]] = {}  # by entry point
         self._entry = ""
-        self._position: int | None = None  # in that order; None while nothing is prefetched
+        self._is_prefetching = False
+        self._finished: CopyPlan | None = None  # since the last prefetch
         self._taken: list[CopyPlan] = []
         if self._stream is None and device != CPU:
             self._events.emit("no_overlap", once=device, device=str(device), reason="it has no streams")
             self._blocking.clear()
 
     def _new_buffer(self) -> PrefetchBuffer:
-        # Fresh memory may still be in use by work queued on the stream that allocated it.
-        buffer = PrefetchBuffer(allocate(self._size, self.device), backend.now(self.device))
-        if self._needs_staging:
-            buffer.staging, unused = self._store.pinned.buffer(self._size, self._spare_ram)
-            self._spare_ram -= unused
+        buffer = PrefetchBuffer([Piece(0, allocate(self._size, self.device))])
+        buffer.staging = self._new_staging(self._size) if self._needs_staging else None
         return buffer
+
+    def _new_staging(self, nbytes: int) -> Tensor:
+        staging, unused = self._store.pinned.buffer(nbytes, self._spare_ram)
+        self._spare_ram -= unused
+        return staging
 
     def _blocks_the_host(self, source: Source) -> bool:
         if source.flat_buffer is None or self.device == CPU:
@@ -126,47 +121,87 @@ class Prefetcher:
             return not all(buffer.staging is not None and buffer.staging.is_pinned() for buffer in self._ring)
         return source.flat_buffer.flat.is_cpu and not source.flat_buffer.pinned
 
-    @property
-    def _buffers(self) -> list[PrefetchBuffer]:
-        return self._ring
+    def seconds_to_load(self, copy_plan: CopyPlan, link: float) -> float:
+        return copy_plan.nbytes / link * (2 if copy_plan in self._blocking else 1)
 
-    def below(self, path: str) -> list[CopyPlan]:
-        return [copy_plan for copy_plan in self._copy_plans if path in ancestors(copy_plan.path)]
+    def order_of(self, entry: str) -> list[CopyPlan]:
+        """The blocks that a call of this module is expected to run."""
+        if entry not in self._orders:
+            self._orders[entry] = [plan for plan in self._copy_plans if entry in ancestors(plan.path)]
+        return self._orders[entry]
 
     def holds(self, tensor: Tensor) -> bool:
-        return self._is_in(tensor, self._ring)
-
-    def _is_in(self, tensor: Tensor, buffers: list[PrefetchBuffer]) -> bool:
-        if tensor.device != self.device:
-            return False
-        address = tensor.data_ptr()
-        return any(0 <= address - buffer.flat.data_ptr() < len(buffer.flat) for buffer in buffers)
-
-    def distrust(self, copy_plan: CopyPlan) -> None:
-        """Its weights may have been edited unseen. The ring keeps nothing across calls."""
+        buffers = [*self._ring, *(buffer for buffer in self.kept.values() if buffer.users)]
+        return tensor.device == self.device and any(buffer.offset_of(tensor) is not None for buffer in buffers)
 
     def likely_buffer(self, copy_plan: CopyPlan) -> PrefetchBuffer:
         return self._ring[self._copy_plans.index(copy_plan) % len(self._ring)]
 
+    @property
+    def kept_bytes(self) -> int:
+        return sum([copy_plan.nbytes for copy_plan in self.kept])
+
     def held_bytes(self) -> Counter[str]:
-        held: Counter[str] = Counter()
-        for buffer in self._ring:
-            held[str(self.device)] += len(buffer.flat)
-            held[str(CPU)] += 0 if buffer.staging is None else len(buffer.staging)
+        held = Counter({str(self.device): self.kept_bytes + sum(len(buffer.flat) for buffer in self._ring)})
+        stagings = [buffer.staging for buffer in self._ring] + [staging for staging, _ in self._stagings]
+        held[str(CPU)] += sum(len(staging) for staging in stagings if staging is not None)
         return +held
+
+    def is_fresh(self, copy_plan: CopyPlan) -> bool:
+        """Whether a kept copy still equals its weights. They are watched at rest, so that ``.data`` shows too."""
+        buffer = self.kept.get(copy_plan)
+        if buffer is None or buffer.users:
+            return buffer is not None
+        is_unedited = buffer.copy_plan is copy_plan and buffer.version == copy_plan.version()
+        return is_unedited and buffer.fingerprint == copy_plan.fingerprint()
+
+    def load(self, copy_plan: CopyPlan, pieces: list[Piece]) -> None:
+        """Fetch a block, to keep it."""
+        buffer = self.kept[copy_plan] = PrefetchBuffer(pieces, copy_plan.fingerprint())
+        self._fetch(buffer, copy_plan)
+
+    def move(self, copy_plan: CopyPlan, pieces: list[Piece] | None) -> None:
+        """Give a kept block other memory, or with None drop it. Call ``follow_copies`` first."""
+        old = self.kept.pop(copy_plan)
+        if pieces and old.copy_plan and not old.pending:
+            self.kept[copy_plan] = old.copied_to(pieces, self._transfers)
+
+    def drop(self, copy_plan: CopyPlan) -> None:
+        with self._lock:
+            if (buffer := self.kept.get(copy_plan)) and buffer.pending:
+                buffer.pending.exception()  # the next copy into its memory must come after this one
+            self.kept.pop(copy_plan, None)
+
+    def keep_at_most(self, nbytes: float, may_grow: bool) -> None:
+        """Without a policy: set buffers aside for some blocks, which are filled as those pass through the ring.
+
+        Whatever first part of them is kept, about the same bytes for each block are left to stream, spread evenly.
+        So they hide behind the computing. See Note [Resident and kept weights].
+        """
+        spread = {plan: int(f"{index + 1:032b}"[::-1], 2) for index, plan in enumerate(self._copy_plans)}
+        for plan in sorted(spread, key=lambda plan: (plan not in self.kept, -plan.nbytes * spread[plan])):
+            if plan.nbytes > nbytes and not (plan in self.kept and self.kept[plan].users):
+                self.drop(plan)
+                continue
+            nbytes -= plan.nbytes
+            if may_grow and plan not in self.kept:
+                with backend.unless_full(), moving_weights(self.device):
+                    self.kept[plan] = PrefetchBuffer([Piece(0, allocate(plan.nbytes, self.device))])
 
     def wait_seconds(self) -> float:
         """How long the blocks of the last call waited for their weights."""
         return sum(max(0.0, landed.seconds_since(due)) for due, landed in self._waits)
 
-    def begin(self, entry: Entry) -> None:
-        """Nothing is prefetched across calls: tools edit weights between them in ways that no counter shows."""
-        if entry.path not in self._orders:
-            self._orders[entry.path] = self.below(entry.path)
-        self._entry, self._order, self._position = entry.path, self._orders[entry.path], 0
+    def begin(self, entry: str) -> None:
+        """The ring holds nothing across calls: tools edit weights between them in ways that no counter shows."""
+        self._entry, self._order = entry, self.order_of(entry)
+        self.position, self._is_prefetching = 0, True
         self._taken, self._waits = [], []
         self._follow_edits()
-        self.prefetch(1 if self.has_exchanges else math.ceil(len(self._ring) / 2) if self.is_deferred else math.inf)
+        if self.has_exchanges:
+            self.prefetch(1)
+        else:  # a split's first activations must not queue behind a whole ring
+            self.prefetch(math.ceil(len(self._ring) / 2) if self.is_deferred else math.inf)
 
     def _follow_edits(self) -> None:
         """An edit of weights that rest on a card may still be queued there, so copies wait for that card's stream."""
@@ -175,54 +210,78 @@ class Prefetcher:
         if self._reads_own_card:
             backend.now(self.device).make_wait(self._stream)
 
+    def follow_copies(self) -> None:
+        """Make the computing stream wait for every copy so far, since it reuses freed memory at once."""
+        for buffer in [*self._ring, *self.kept.values()]:
+            if buffer.pending and not buffer.pending.exception():  # a block that needs a failed copy raises its error
+                buffer.pending = None
+        if self._stream is not None:
+            StreamEvent(self._stream).make_wait(backend.current_stream(self.device))
+
     def drain(self) -> None:
         """The resting weights may be edited or freed after this, so no copy may still be reading them."""
-        for buffer in self._buffers:
-            if buffer.pending:
-                buffer.pending.exception()  # a block that needs this copy raises its error
-        if self._stream is not None:
-            StreamEvent(self._stream).make_wait(None if self._reads_pinned else backend.current_stream(self.device))
+        self.follow_copies()
+        if self._reads_pinned:
+            StreamEvent(self._stream).make_wait(None)
         for donor, stream in self._donor_streams.items():
             StreamEvent(stream).make_wait(backend.current_stream(donor))
 
     def acquire(self, copy_plan: CopyPlan) -> PrefetchBuffer:
         self._note_turn(copy_plan)
+        with self._lock:
+            if self._policy:
+                self._policy.demand(self, copy_plan)
+            elif not self.is_fresh(copy_plan):
+                return self._from_the_ring(copy_plan)
+            return self._wait_for(self.kept[copy_plan])
+
+    def _from_the_ring(self, copy_plan: CopyPlan) -> PrefetchBuffer:
         buffer = next((buffer for buffer in self._ring if buffer.copy_plan is copy_plan), None)
         if buffer is None or (buffer.version != copy_plan.version() and not buffer.users):
             buffer = buffer or self._vacant(self._upcoming()) or self._vacant([]) or self._grow()
             self._fetch(buffer, copy_plan)
         self._wait_for(buffer)
+        if kept := self.kept.pop(copy_plan, None):
+            buffer.fingerprint = copy_plan.fingerprint()
+            self.kept[copy_plan] = buffer.copied_to(kept.pieces, self._transfers)
         return buffer
 
-    def _wait_for(self, buffer: PrefetchBuffer) -> None:
+    def _wait_for(self, buffer: PrefetchBuffer) -> PrefetchBuffer:
         stream = backend.current_stream(self.device)
         due = StreamEvent(stream, timed=True)
         buffer.join()
-        assert buffer.ready is not None
         buffer.ready.make_wait(stream)
         self._waits.append((due, buffer.ready))
         buffer.users += 1
+        return buffer
 
-    def release(self, buffer: PrefetchBuffer) -> None:
+    def release(self, buffer: PrefetchBuffer, copy_plan: CopyPlan) -> None:
         buffer.free = backend.now(self.device)
         buffer.users -= 1
+        self._finished = copy_plan
+        if buffer.copy_plan is None and self.kept.get(copy_plan) is buffer:  # it was edited, or given up
+            self.drop(copy_plan)
 
     def give_up(self, buffer: PrefetchBuffer) -> None:
         """Leave the buffer's memory to a view of it. See Note [References that outlive a block]."""
         if stream := backend.current_stream(self.device):
             buffer.flat.record_stream(stream)  # it may be freed while this stream still reads it
-        buffer.copy_plan, buffer.stand_ins, buffer.flat = None, {}, allocate(0, self.device)
+        buffer.copy_plan, buffer.stand_ins, buffer.pieces = None, {}, [Piece(0, allocate(0, self.device))]
         self._events.emit("buffer_given_up", once=self.device, device=str(self.device), nbytes=self._size)
 
     def stop_prefetching(self) -> None:
-        self._position = None
+        self._is_prefetching = False
 
     def end(self, learn: bool, interrupted: bool = False) -> None:
-        if interrupted:  # any record of a copy or a reader may be missing
-            self._settle()
-        self.drain()
-        for buffer in self._ring:
-            buffer.copy_plan, buffer.users, buffer.pending = None, 0, None
+        with self._lock:
+            if interrupted:  # any record of a copy or a reader may be missing
+                self._settle()
+                self.kept.clear()
+            self.drain()
+            for buffer in self._ring:
+                buffer.copy_plan, buffer.pending = None, None
+            for buffer in [*self._ring, *self.kept.values()]:
+                buffer.users = 0
         if learn and self._taken and self._taken != self._order:
             self._orders[self._entry] = self._taken
             self._events.emit("order_learned", once=self.device, device=str(self.device))
@@ -236,7 +295,11 @@ class Prefetcher:
     def close(self) -> None:
         if self._copier:
             self._copier.shutdown()
-        self._ring = []
+        with self._lock:
+            self._ring, self.kept, self._stagings = [], {}, deque()
+            if self._policy:
+                self._policy.leave(self)
+            self._policy = None
 
     def _grow(self) -> PrefetchBuffer:
         """Only a block that calls other blocks can have every buffer in use."""
@@ -247,32 +310,34 @@ class Prefetcher:
         """Follow the order past skipped blocks, or back to a repeated one."""
         if len(self._taken) < _MAX_ORDER:
             self._taken.append(copy_plan)
-        if self._position is None:
-            return
-        for start in (self._position, 0):
+        for start in (self.position, 0):
             try:
-                self._position = self._order.index(copy_plan, start) + 1
+                self.position = self._order.index(copy_plan, start) + 1
                 return
             except ValueError:
                 continue
 
     def _upcoming(self) -> list[CopyPlan]:
         found: list[CopyPlan] = []
-        for index in range(len(self._order) if self._position is None else self._position, len(self._order)):
-            if self._order[index] not in found and self._needs_a_buffer(self._order[index]):
-                found.append(self._order[index])
+        for index in range(self.position, len(self._order)):
+            copy_plan = self._order[index]
+            if copy_plan not in found and not (copy_plan in self.kept and self.kept[copy_plan].copy_plan):
+                found.append(copy_plan)
                 if len(found) == len(self._ring):
                     break
         return found
-
-    def _needs_a_buffer(self, copy_plan: CopyPlan) -> bool:
-        return True
 
     def _vacant(self, wanted: list[CopyPlan]) -> PrefetchBuffer | None:
         return next((buffer for buffer in self._ring if not buffer.users and buffer.copy_plan not in wanted), None)
 
     def prefetch(self, most: float = math.inf) -> None:
         """Fill at most so many buffers."""
+        finished, self._finished = self._finished, None
+        if not self._is_prefetching:
+            return
+        if self._policy:
+            with self._lock:
+                return self._policy.advance(self, finished)
         upcoming = self._upcoming()
         for copy_plan in upcoming[:2] if self.has_exchanges else upcoming:
             is_missing = most and all(buffer.copy_plan is not copy_plan for buffer in self._ring)
@@ -284,8 +349,8 @@ class Prefetcher:
         if buffer.pending:
             buffer.pending.exception()
         buffer.copy_plan, buffer.pending, buffer.version = None, None, copy_plan.version()
-        if len(buffer.flat) < copy_plan.nbytes:
-            buffer.flat = allocate(self._size, self.device)
+        if not len(buffer.flat):  # it was given up
+            buffer.pieces = [Piece(0, allocate(self._size, self.device))]
             buffer.free = backend.now(self.device)
         if copy_plan.fetched_version != buffer.version:
             self._follow_edits()
@@ -300,41 +365,44 @@ class Prefetcher:
         with labelled(f"copy {display_name(copy_plan.path)} to {self.device}"), backend.using(self._stream):
             buffer.free.make_wait(self._stream)
             start = StreamEvent(self._stream, timed=True) if self._tracer.recordings else None
+            borrows = self._stagings and not all(source.flat_buffer for source in copy_plan.sources)
+            if borrows:
+                buffer.staging, buffer.ready = self._stagings[0]
             try:
                 for source in copy_plan.sources:
                     self._copy_source(buffer, source)
             finally:
                 buffer.ready = StreamEvent(self._stream, timed=True)
+                if borrows and buffer.staging is not None:
+                    self._stagings[0], buffer.staging = (buffer.staging, buffer.ready), None
+                    self._stagings.rotate()
         if start:
             origins = {str(each.flat_buffer.flat.device) if each.flat_buffer else DISK for each in copy_plan.sources}
             track = f"copies from {' and '.join(sorted(origins))}"
             self._tracer.add(Span(track, display_name(copy_plan.path), self.device, start, buffer.ready))
 
     def _copy_source(self, buffer: PrefetchBuffer, source: Source) -> None:
-        transfers, stretch = self._transfers, slice(source.start, source.start + source.nbytes)
-        target, overlap = buffer.flat[stretch], self._stream is not None
+        staged = None if buffer.staging is None else buffer.staging[source.start : source.start + source.nbytes]
         if source.flat_buffer is None:
-            if buffer.ready:
-                buffer.ready.make_wait(None)  # the staging buffer's last upload must have left it
+            buffer.ready.make_wait(None)  # the staging buffer's last upload must have left it
             self._read(source, buffer.flat if buffer.staging is None else buffer.staging)
-            if buffer.staging is not None:
-                transfers.copy(buffer.staging[stretch], target, non_blocking=overlap)
+            if staged is not None:
+                self._upload(staged, buffer, source.start)
             return
         flat = source.flat_buffer.flat
-        if flat.device in (CPU, self.device):  # the latter for a tied weight that another card streams from here
-            transfers.copy(flat, target, non_blocking=overlap)
-            return
-        # A copy between cards is a barrier between their current streams, so the donor needs a side stream too.
-        donor_stream = self._donor_streams[flat.device]
+        # A copy between cards is a barrier between their current streams, so a donor needs a side stream too.
+        donor_stream = self._donor_streams.get(flat.device)
         with backend.using(donor_stream):
-            if flat.device not in self._staged or buffer.staging is None:
-                transfers.copy(flat, target, non_blocking=overlap)
-                return
-            if buffer.ready:
+            if flat.device in self._staged and staged is not None:
                 buffer.ready.make_wait(donor_stream)
-            transfers.copy(flat, buffer.staging[stretch], non_blocking=buffer.staging.is_pinned())
-            StreamEvent(donor_stream).make_wait(self._stream)
-            transfers.copy(buffer.staging[stretch], target, non_blocking=overlap)
+                self._transfers.copy(flat, staged, non_blocking=staged.is_pinned())
+                StreamEvent(donor_stream).make_wait(self._stream)
+                flat = staged
+            self._upload(flat, buffer, source.start)
+
+    def _upload(self, flat: Tensor, buffer: PrefetchBuffer, start: int) -> None:
+        for source, target in buffer.pairs(flat, start):
+            self._transfers.copy(source, target, non_blocking=self._stream is not None)
 
     def _read(self, source: Source, host: Tensor) -> None:
         reads: dict[CheckpointFile, list[tuple[int, Tensor]]] = defaultdict(list)

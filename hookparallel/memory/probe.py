@@ -35,8 +35,11 @@ def read_memory(names: Iterable[str], held: Mapping[str, int], known: Machine | 
         if name != DISK:
             device = backend.require(name)
             free, total = backend.memory(device)
-            before = found.get(name) or DeviceSpec(0, 0, capability=backend.capability(device))
-            found[name] = dataclasses.replace(before, memory=total, free=free + held.get(name, 0))
+            before = found.get(name) or DeviceSpec(
+                0, 0, capability=backend.capability(device), is_ram=backend.is_ram(device)
+            )
+            free += held.get(name, 0) + held.get("cpu", 0) * before.is_ram
+            found[name] = dataclasses.replace(before, memory=total, free=min(free, total) if before.is_ram else free)
     return Machine(found)
 
 

@@ -74,5 +74,6 @@ class Spill:
     def bring_back(self, path: str) -> None:
         device = self.away[path]
         with moving_weights(device):
+            backend.release_card_caches()  # see Note [Slabs]
             self._store.relocate(self._missing(path, device), device)
         del self.away[path]

@@ -119,6 +119,10 @@ class WeightStore:
             held[self._store_of(region.tensor)] += region.tensor.nbytes
         return held
 
+    def pageable_bytes(self, regions: Iterable[Region]) -> int:
+        in_ram = [region.tensor for region in regions if self._store_of(region.tensor) == CPU]
+        return sum(tensor.nbytes for tensor in in_ram if not (self.pinned.used and tensor.is_pinned()))
+
     def unused_pinned_bytes(self) -> int:
         return max(0, self.pinned.used - sum(len(each.flat) for each in self._flat_buffers.values() if each.pinned))
 
@@ -181,12 +185,13 @@ class WeightStore:
             Move(layout.homes[regions[0].key], regions, packed=True) for regions in groups_of(tensor_index, layout)
         ]
         grouped = {region for move in moves for region in move.regions}
-        alone = [region for region in tensor_index.regions if region not in grouped and region.key in layout.homes]
+        homes = {region: layout.homes.get(region.key) for region in tensor_index.regions if region not in grouped}
+        homes |= dict.fromkeys(tensor_index.parked_regions(), CPU)
         self._waste = ram - layout.footprint[CPU]
         # Pinning a mapped weight turns file cache, which the system can drop, into RAM.
         self._pins = self.pins_weights and 2 * self.backed_bytes(tensor_index) < backend.memory(backend.CPU)[0]
         self._run(
-            tensor_index, moves + _by_weight({region: layout.homes[region.key] for region in alone}), loading, reads
+            tensor_index, moves + _by_weight({region: home for region, home in homes.items() if home}), loading, reads
         )
         if layout.copied:  # the copies are about to be made
             reads.wait()
@@ -249,9 +254,9 @@ class WeightStore:
 
     def _restore(self, tensor_index: TensorIndex, to: torch.device | None) -> None:
         self._abandon_changed_files(tensor_index)
-        stores = {}
+        stores, parked = {}, tensor_index.parked_regions()
         for region in tensor_index.regions:
-            device = to or self._origins.device(region, tensor_index)
+            device = to or (backend.CPU if region in parked else self._origins.device(region, tensor_index))
             if not region.tensor.is_meta:
                 stores[region] = DISK if device == backend.CPU and self._is_in_a_file(region) else str(device)
         self._run(tensor_index, _by_weight(stores), {}, None)

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import itertools
-import math
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -14,26 +13,6 @@ from ..errors import HookParallelError
 from ..utils import trees
 from ..utils.arguments import Arguments
 from ..utils.trees import is_below
-from . import traits
-
-
-def size_of_call(arguments: Any, rows: BatchSpec) -> tuple[int, int]:
-    """The batch, and a guess at the tokens of one sample. Those in a KV cache are not computed again."""
-    arguments = {k: v for k, v in arguments.items() if not (traits.is_cache(v) or traits.names_a_cache(str(k)))}
-    batch, tokens = max(rows.batch(arguments), 1), 0
-    for tensor in trees.tensors([value for name, value in arguments.items() if not traits.describes_tokens(str(name))]):
-        if tensor.dim() > 1 and tensor.shape[0] == batch:
-            is_sequence = tensor.dim() == 3 or (tensor.dim() == 2 and not tensor.is_floating_point())
-            tokens += tensor.shape[1] if is_sequence else math.prod(tensor.shape[2:]) // 4  # patches of two by two
-    return batch, max(tokens, 1)
-
-
-def size_of_example(example: Any) -> tuple[int, int]:
-    """The same for a call's arguments as a user gives them: a dict, a tuple or one value."""
-    if not isinstance(example, Mapping):
-        example = dict(enumerate(example if isinstance(example, tuple) else [example]))
-    return size_of_call(dict(example), BatchSpec())
-
 
 Cuts = tuple[trees.Path, ...]
 

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import weakref
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from torch import nn
+from torch import Tensor, nn
 
 from ..utils import trees
 from ..utils.snapshot import Snapshot, Table, tables_in
 from . import formats
 from .formats import addresses
-from .index import ATTRIBUTE_DEPTH, MODULE_FIELDS, TensorIndex
+from .index import ATTRIBUTE_DEPTH, MODULE_FIELDS, TensorIndex, weights_below
 
 STRUCTURE = ("_modules", "_parameters", "_buffers")
 
@@ -47,6 +48,11 @@ class ChangeTracker:
             inner_tensor for weight in weights for inner_tensor in formats.inner_tensors(weight.value)
         ]
         self._addresses = addresses(self._inner_tensors)
+        self._take()
+
+    def _take(self) -> None:
+        # An attribute that holds tensors, such as a VAE's cache, must be freed when the model lets go of it.
+        self._state: dict[tuple[nn.Module, str], list[weakref.ref[Tensor]]] = {}
         self._snapshot = Snapshot(self._tables())
 
     def _tables(self) -> Iterator[Table]:
@@ -56,17 +62,27 @@ class ChangeTracker:
         for module in self._modules:
             fields = vars(module)
             filled = [name for name in STRUCTURE if fields[name]]
-            yield Table((module, None), fields, _IGNORED.union(STRUCTURE).difference(filled))
+            state = set()
+            for name in fields.keys() - MODULE_FIELDS:
+                if tensors := _tensors_in(fields[name]):
+                    state.add(name)
+                    self._state[module, name] = list(map(weakref.ref, tensors))
+                else:
+                    yield from (Table((module, name), live) for live in _containers(fields[name]))
+            yield Table((module, None), fields, _IGNORED.union(STRUCTURE, state).difference(filled), frozenset(state))
             for name in STRUCTURE:
                 yield Table((module, name), fields[name])
-            for name in fields.keys() - MODULE_FIELDS:
-                for live in _containers(fields[name]):
-                    yield Table((module, name), live)
+
+    def _changed_state(self) -> Iterator[tuple[nn.Module, str]]:
+        for (module, name), known in self._state.items():
+            now = _tensors_in(vars(module).get(name))
+            if len(now) != len(known) or any(tensor is not earlier() for tensor, earlier in zip(now, known)):
+                yield module, name
 
     def accept(self) -> None:
         """Take what the modules now hold as the known state. Memory that has moved is still reported."""
-        if not self._snapshot.is_current():
-            self._snapshot = Snapshot(self._tables())
+        if not self._snapshot.is_current() or any(self._changed_state()):
+            self._take()
 
     def changes(self) -> Changes | None:
         """What differs from the known state."""
@@ -74,9 +90,17 @@ class ChangeTracker:
         for (module, name), key in self._snapshot.changes():
             if module is None or (name or key) in STRUCTURE:
                 changes.weights = True
-            elif (name or key) not in _IGNORED:
+            elif (name or key) not in _IGNORED and (module, key) not in self._state:
                 changes.fields[module].add(name or key)
+        for module, name in self._changed_state():
+            changes.fields[module].add(name)
         return changes if changes.weights or changes.fields else None
+
+
+def _tensors_in(value: Any) -> list[Tensor]:
+    if type(value) in trees.SCALARS:
+        return []
+    return [tensor for _, weight in weights_below(value, ("",)) for tensor in formats.inner_tensors(weight)[:1]]
 
 
 def _containers(node: Any, depth: int = 1) -> Iterator[Any]:

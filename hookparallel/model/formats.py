@@ -84,6 +84,17 @@ class _Watched:
         if after != before and after[0][0] == before[0][0]:  # any other change shows in the address
             torch.autograd.graph.increment_version(self)  # type: ignore[arg-type]
 
+    def to(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        """``Module.to`` leaves a weight that streams in RAM. Loaders call it, and the model may not fit the card."""
+        if torch_compat.is_converting_a_module() and self.is_cpu and args[0] is not None and args[0].type != "meta":
+            if isinstance(self, nn.Parameter):
+                self.__class__ = SentToRam if args[0].type == "cpu" else WatchedParameter
+            args = (None, *args[1:])
+        return Tensor.to(self, *args, **kwargs)
+
+    def cuda(self: Any, *args: Any, **kwargs: Any) -> Tensor:
+        return self if torch_compat.is_converting_a_module() and self.is_cpu else Tensor.cuda(self, *args, **kwargs)
+
     def __deepcopy__(self: Any, memo: dict[int, Any]) -> Tensor:
         plain: Tensor = torch_compat.make_subclass(_UNWATCHED[type(self)], Tensor.detach(self), self.requires_grad)
         vars(plain).update(vars(self))
@@ -101,12 +112,16 @@ class WatchedParameter(_Watched, nn.Parameter):
     pass
 
 
+class SentToRam(WatchedParameter):
+    """One that rested in RAM already when its module was moved there, which nothing else would show."""
+
+
 class WatchedTensor(_Watched, Tensor):
     __torch_function__ = torch_compat.no_torch_function  # type: ignore[assignment]
 
 
 _WATCHED: dict[type, type] = {nn.Parameter: WatchedParameter, Tensor: WatchedTensor}
-_UNWATCHED = {watched: plain for plain, watched in _WATCHED.items()}
+_UNWATCHED: dict[type, type] = {WatchedParameter: nn.Parameter, SentToRam: nn.Parameter, WatchedTensor: Tensor}
 
 _set_data = Tensor.data.__set__  # type: ignore[attr-defined]
 

@@ -15,7 +15,7 @@ from ..errors import HookParallelError
 from ..placement.model_spec import ModelSpec, TensorSpec, Unit
 from ..utils import trees
 from ..utils.fqn import ancestors, display_name
-from . import aliases, foreign_hooks, formats, traits
+from . import adapters, aliases, foreign_hooks, formats, traits
 from .blocks import find_blocks, is_container
 
 MAX_MODULES = 1_000_000
@@ -103,15 +103,15 @@ def attributes(module: nn.Module) -> Iterator[tuple[trees.Path, Any]]:
     fields = vars(module)
     for name in sorted(fields.keys() - MODULE_FIELDS):
         if type(fields[name]) not in trees.SCALARS and name not in foreign_hooks.derived_weights(module):
-            yield from _weights_below(fields[name], (name,))
+            yield from weights_below(fields[name], (name,))
 
 
-def _weights_below(node: Any, route: trees.Path) -> Iterator[tuple[trees.Path, Any]]:
+def weights_below(node: Any, route: trees.Path) -> Iterator[tuple[trees.Path, Any]]:
     if formats.is_weight(node):
         yield route, node
     elif len(route) < ATTRIBUTE_DEPTH and not trees.holds_a_module(node):
         for key, child in trees.children(node):
-            yield from _weights_below(child, (*route, key))
+            yield from weights_below(child, (*route, key))
 
 
 def is_on_a_card(model: nn.Module) -> bool:
@@ -137,6 +137,7 @@ class TensorIndex:
         self.slots: dict[str, list[Slot]] = {}  # by module path
         self.regions: list[Region] = []
         self.quantized: set[str] = set()
+        self.parked: set[nn.Module] = set()  # adapters that wait in RAM. Their weights are in no unit.
         self._children: dict[str, list[str]] = {}
         self._weights: dict[int, Weight] = {}
         self._by_memory: dict[object, dict[str | None, Region]] = {}
@@ -153,6 +154,17 @@ class TensorIndex:
     @property
     def weights(self) -> list[Weight]:
         return list(self._weights.values())
+
+    def parked_regions(self) -> set[Region]:
+        return {region for region in self.regions if region.weights[0].slots[0].module in self.parked}
+
+    def let_go_of_state(self, copied: Collection[int]) -> None:
+        """Stop holding the attributes that are in place for good, so that the model can free them."""
+        for weight in self._weights.values():
+            slot, region = weight.slots[0], weight.regions[0]
+            is_alone = len(region.weights) == 1 and _is_one_tensor(weight) and region.key not in copied
+            if is_alone and weight.is_attribute and slot.path not in self.quantized:
+                weight.value = region.tensor = torch.empty_like(region.tensor, device="meta")
 
     def bytes_by_device(self) -> Counter[str]:
         held: Counter[str] = Counter()
@@ -185,6 +197,7 @@ class TensorIndex:
             )
         self.modules[path] = module
         self._children[path] = []
+        self.parked.update(adapters.parked(self.modules[""], adapters.inactive(module)))
         if unit is None and traits.wraps_a_layer(module):
             unit = path
         home = path if unit is None else unit
@@ -197,8 +210,9 @@ class TensorIndex:
             ]
             for slot in slots:
                 slot.weight.slots.append(slot)
-            self.slots.setdefault(home, []).extend(slots)
-            self._classify(home, slots)
+            if module not in self.parked:
+                self.slots.setdefault(home, []).extend(slots)
+                self._classify(home, slots)
         above = (*above, id(module))
         for name, child in module._modules.items():
             if child is not None and id(child) not in above:
@@ -309,7 +323,11 @@ class TensorIndex:
                 spec.units[slot.path].converted |= slot.streams
         if traits.tells_its_device(self.modules[""]):
             leading = next(self.modules[""].parameters(), None)
-            spec.anchor = None if leading is None else self._weights[id(leading)].slots[0].path
+            slots = [] if leading is None else self._weights[id(leading)].slots
+            spec.anchor = slots[0].path if slots else None
+            spec.table = (
+                tuple(slot.path for slot in slots) if slots and isinstance(slots[0].module, nn.Embedding) else ()
+            )
         spec.blocks = find_blocks(spec, self.modules)
         return spec
 

@@ -1,7 +1,9 @@
-"""Finding out how much memory a call takes without computing it, on a twin of the model that has only shapes."""
+"""Finding out how much memory a call or an operation takes without computing it, from shapes alone."""
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import types
 from collections import OrderedDict
 from collections.abc import Collection
@@ -13,7 +15,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from ..devices.ledger import Ledger
-from ..utils import trees
+from ..utils import torch_compat, trees
 from . import formats
 from .index import MODULE_FIELDS
 
@@ -73,6 +75,51 @@ def trace(module: nn.Module, blocks: Collection[nn.Module], args: Any, kwargs: A
     with torch.no_grad(), counting:
         twin(*args, **kwargs)
     return Peaks(counting.ledger.peak, counting.between_blocks)
+
+
+def result_bytes(operator: Any, args: Any, kwargs: Any) -> int:
+    """The new memory that one operation's results will take; 0 if that cannot be told from shapes."""
+    if not torch_compat.may_allocate(operator):
+        return 0
+    try:
+        # A float among the arguments is a factor that differs from step to step, and changes no shape.
+        given = tuple([0.0 if type(value) is float else _Form.of(value) for value in args])
+        return _result_bytes(operator, given, tuple([(name, _Form.of(value)) for name, value in kwargs.items()]))
+    except (TypeError, RuntimeError):  # an argument has no hash, or no strides
+        return 0
+
+
+class _Form(NamedTuple):
+    """All of a tensor that its results' sizes depend on."""
+
+    shape: torch.Size
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(value: Any) -> Any:
+        if isinstance(value, Tensor):
+            with formats.unhooked():
+                return _Form(value.shape, value.stride(), value.dtype)
+        if isinstance(value, (list, tuple)):
+            return tuple(map(_Form.of, value))
+        return None if isinstance(value, torch.Generator) else _META if isinstance(value, torch.device) else value
+
+    @staticmethod
+    def on_meta(value: Any) -> Any:
+        if isinstance(value, _Form):
+            return torch.empty_strided(value.shape, value.strides, dtype=value.dtype, device=_META)
+        return list(map(_Form.on_meta, value)) if isinstance(value, tuple) else value
+
+
+@functools.lru_cache(maxsize=8192)
+def _result_bytes(operator: Any, args: Any, kwargs: Any) -> int:
+    # Other modes, such as a user's that counts operations, must not see this run.
+    with contextlib.suppress(Exception), torch_compat.without_subclass_dispatch(), torch_compat.without_functions():
+        args, kwargs = _Form.on_meta(args), {name: _Form.on_meta(value) for name, value in kwargs}
+        made = set(formats.storages_of(trees.tensors(operator(*args, **kwargs))))
+        return sum(storage.nbytes() for storage in made.difference(formats.storages_of(trees.tensors([args, kwargs]))))
+    return 0
 
 
 def _twin(module: nn.Module, twins: dict[int, Any]) -> nn.Module:

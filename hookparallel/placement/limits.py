@@ -1,4 +1,4 @@
-"""Keeping any plan within the memory that a host program grants."""
+"""Keeping any plan within the memory that its model is granted."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ from .solver.fit import fit
 from .strategies.base import Strategy
 from .values import CPU, DISK, MAX_BUFFERS
 
+NOTICEABLE = 0.02  # of a model; a smaller change of a cap is no reason to plan again
+
 
 @dataclass
 class Limits:
-    """Bytes by card. The host sets the first two, and each plan sets the third.
+    """What one model's plans may take of each card, and must leave free, in bytes.
 
     Note [Resident and kept weights]
     To shrink a resident weight's place, it must be downloaded, and the plan applied again. So the part of a card that
@@ -30,11 +32,58 @@ class Limits:
     and their copies are kept on the card while there is room. Dropping a copy costs nothing, and it returns in passing.
     """
 
+    is_hosted: bool = False  # a host program hands out the memory, and sets the next three
     caps: dict[str, int] = field(default_factory=dict)  # for everything but activations
     resident: dict[str, int] = field(default_factory=dict)  # for what is not merely kept
-    granted: Counter[str] = field(default_factory=Counter)  # what the strategy wants, within the caps
+    announced: Counter[str] = field(default_factory=Counter)  # what the host expects activations to take
+    for_itself: Counter[str] = field(default_factory=Counter)  # the room that the model's own calls have needed
+    for_others: Counter[str] = field(default_factory=Counter)  # and those of other models
+    granted: Counter[str] = field(default_factory=Counter)  # what the last plan wanted, within the caps
+    planned_caps: dict[str, int] | None = None  # that it was made for
+
+    @property
+    def rooms(self) -> Counter[str]:
+        return self.for_itself | self.for_others
 
     def plan(self, strategy: Strategy, spec: ModelSpec, machine: Machine) -> Placement:
+        if self.is_hosted:
+            return self._plan_within_caps(strategy, spec, machine)
+        try:
+            return strategy.build_plan(spec, machine)
+        except DoesNotFit:
+            if not machine.rooms:
+                raise
+        # Rooms have margins. A plan that streams all it can leaves the most that there is.
+        least = int(1.05 * min(spec.nbytes, spec.least_bytes))
+        rooms = {card: min(room, machine[card].free - least) for card, room in machine.rooms.items()}
+        return strategy.build_plan(spec, dataclasses.replace(machine, rooms=rooms))
+
+    def is_kept_by(self, spec: ModelSpec, layout: Layout) -> bool:
+        """Whether the plan that is applied suits the caps."""
+        before = self.planned_caps
+        if before is None or before.keys() != self.caps.keys():
+            return False
+        return all(
+            layout.footprint[card] <= cap and abs(cap - before[card]) < NOTICEABLE * spec.nbytes
+            for card, cap in self.caps.items()
+        )
+
+    def can_stand_for(self, spec: ModelSpec, old: Placement, new: Placement) -> bool:
+        """Whether a new plan need not be applied. Under a host, kept weights make up for what is not resident."""
+        if not self.is_hosted:
+            return (new.rows, new.split, new.pool) == (old.rows, old.split, old.pool)
+        if _work(old) != _work(new):
+            return False
+        held, wanted = Layout(spec, old).footprint, Layout(spec, new).footprint
+        for card in {*held, *wanted} - {CPU, DISK}:
+            most = max(wanted[card], min(self.granted[card], self.resident.get(card, held[card])))
+            is_donor = card not in computing_cards(new)
+            if held[card] > most or (is_donor and wanted[card] - held[card] > NOTICEABLE * spec.nbytes):
+                return False
+        return True
+
+    def _plan_within_caps(self, strategy: Strategy, spec: ModelSpec, machine: Machine) -> Placement:
+        self.planned_caps = dict(self.caps)
         caps = {
             card: max(0, min(cap, machine[card].free - machine.rooms.get(card, 0))) for card, cap in self.caps.items()
         }
@@ -58,6 +107,12 @@ class Limits:
         # The host's RAM holds every weight while the model is not loaded.
         machine = dataclasses.replace(machine, caps={**caps, CPU: max(machine[CPU].free, 0)})
         return shrunk(spec, strategy.build_plan(spec, machine), caps)
+
+
+def _work(placement: Placement) -> object:
+    """Which device computes what."""
+    tables = [[(row.module, row.compute) for row in rows if row.block or not row.module] for rows in placement._tables]
+    return tables, placement.split and dataclasses.replace(placement.split, replicas=())
 
 
 def computing_cards(placement: Placement) -> set[str]:

@@ -18,6 +18,12 @@ MAX_WORKING_ROOM = 4 << 30
 CHUNK_SECONDS = 2e-3  # a copy between cards through RAM is cut into pieces that take the link so long
 COPY_LATENCY = 5e-5  # seconds, between cards; assumed, not measured
 _FLOPS_A_BYTE = 75  # of a card whose memory bandwidth is not stated
+_FOR_THE_DRIVER = 256 << 20
+
+
+def driver_room(memory: int) -> int:
+    """What to leave of a card for the kernels and handles that CUDA loads late. A tiny card cannot spare much."""
+    return max(memory // 50, _FOR_THE_DRIVER if memory >= 8 * _FOR_THE_DRIVER else 0)
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ class DeviceSpec:
     capability: tuple[int, int] | None = None
     bandwidth: float = math.inf  # bytes a second from its own memory
     staged: frozenset[str] = frozenset()  # the peers whose copies go through RAM, and so take a chunk longer
+    is_ram: bool = False  # a card whose memory is the machine's RAM
 
     @property
     def working_room(self) -> int:
@@ -72,7 +79,12 @@ class Machine:
         return COPY_LATENCY + seconds / math.ceil(seconds / CHUNK_SECONDS)
 
     def bytes_of(self, budgets: Mapping[str, int | str]) -> dict[str, int]:
-        return {name: self._spare(name) if budget == ALL else int(budget) for name, budget in budgets.items()}
+        found = {name: self._spare(name) if budget == ALL else int(budget) for name, budget in budgets.items()}
+        if budgets.get(CPU) == ALL:  # RAM is free only once
+            found[CPU] = max(
+                0, found[CPU] - sum(found[name] for name in self.cards if self[name].is_ram and name in found)
+            )
+        return found
 
     def _spare(self, name: str) -> int:
         if name in self.caps:
@@ -95,7 +107,7 @@ def described(description: Mapping[str, Any] | str | os.PathLike[str]) -> Machin
 
 
 def _device(name: str, figures: Any) -> DeviceSpec:
-    known = [name for name in DeviceSpec.__dataclass_fields__ if name != "staged"]
+    known = [name for name in DeviceSpec.__dataclass_fields__ if name not in ("staged", "is_ram")]
     if not isinstance(figures, Mapping) or not set(figures) <= set(known) or (name != DISK and "memory" not in figures):
         raise HookParallelError(f"{name} is described by {quoted(figures)}. Give 'memory', and any of {known[1:]}.")
 

@@ -59,6 +59,7 @@ class ModelSpec:
     itemsize: int = 2  # of an activation
     heads: int | None = None  # of its attention, if the modules say
     anchor: str | None = None  # the unit whose device callers take for the model's, so that it should not stream
+    table: tuple[str, ...] = ()  # if that is a table of tokens: it, and the units that are tied to it
 
     @cached_property
     def own_bytes(self) -> dict[str, int]:

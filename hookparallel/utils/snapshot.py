@@ -17,6 +17,7 @@ class Table(NamedTuple):
     label: Any
     live: Any
     ignored: frozenset[str] = frozenset()  # keys of a dict that are put back, but whose values are not compared
+    left_out: frozenset[str] = frozenset()  # some of those, whose values are not even kept
 
 
 def tables_in(node: Any) -> list[Any]:
@@ -34,15 +35,18 @@ class Snapshot:
 
     def __init__(self, tables: Iterable[Table]) -> None:
         self._saved = [(table, _read(table.live)) for table in tables]
+        for table, before in self._saved:
+            if table.left_out:
+                before.update(dict.fromkeys(table.left_out))
         self._others = [(table.live, before) for table, before in self._saved if not isinstance(table.live, dict)]
         self._dicts = [table.live for table, _ in self._saved if isinstance(table.live, dict)]
         self._lengths = list(map(len, self._dicts))
         self._ordered = [
-            live for (_, live, ignored), _ in self._saved if isinstance(live, dict) and len(live) > 1 and not ignored
+            live for (_, live, ignored, _), _ in self._saved if isinstance(live, dict) and len(live) > 1 and not ignored
         ]
         self._order = list(itertools.chain.from_iterable(self._ordered))
         self._holders, self._keys, self._values = [], [], []
-        for (_, live, ignored), before in self._saved:
+        for (_, live, ignored, _), before in self._saved:
             if isinstance(live, dict):
                 keys = [key for key in before if key not in ignored]
                 self._holders += [live] * len(keys)

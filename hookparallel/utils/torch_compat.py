@@ -22,6 +22,7 @@ __all__ = ["TorchDispatchMode", "tree_leaves", "tree_map"]
 
 # Tensor subclasses
 without_subclass_functions = torch._C.DisableTorchFunctionSubclass
+without_functions = torch._C.DisableTorchFunction
 without_subclass_dispatch = torch._C._DisableTorchDispatch
 no_torch_function = torch._C._disabled_torch_function_impl
 make_subclass = Tensor._make_subclass
@@ -103,6 +104,11 @@ def empty_host_cache() -> None:
         torch._C._host_emptyCache()
 
 
+def card_with_a_context() -> int:
+    """The index of a CUDA card that is in use already, so that asking it opens no context."""
+    return next(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())), 0)  # type: ignore[attr-defined]
+
+
 class ThreadDispatchMode(TorchDispatchMode):
     """torch's own ``with`` saves and restores flags of the whole process. Two threads that overlap would leave them
     set, and torch.compile would then skip every function for good."""
@@ -122,6 +128,14 @@ def outside_the_dispatcher(mode: TorchDispatchMode) -> Iterator[None]:
         push_dispatch_mode(mode)  # that also restores the flag that a mode is on, which only a pop clears
         pop_dispatch_mode()
         yield
+
+
+@functools.cache
+def may_allocate(operator: Any) -> bool:
+    """Whether it is one of torch's own operators, and writes to none of its arguments."""
+    return (
+        isinstance(operator, torch._ops.OpOverload) and operator.namespace == "aten" and not operator._schema.is_mutable
+    )
 
 
 def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
@@ -153,6 +167,12 @@ def _saved_names(node_class: Any) -> list[str]:
 def is_wrapping_a_parameter() -> bool:
     """Whether the caller was itself called by ``nn.Parameter(...)``."""
     return sys._getframe(2).f_code is nn.Parameter.__new__.__code__
+
+
+def is_converting_a_module() -> bool:
+    """Whether the caller was itself called for ``Module.to`` or one of its kin."""
+    above = sys._getframe(2).f_back
+    return above is not None and above.f_code is nn.Module._apply.__code__
 
 
 def module_call_frame() -> FrameType:

@@ -9,9 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from ...devices.transfer import TransferEngine
+from ...memory.buffer import PrefetchBuffer
 from ...memory.copy_plan import CopyPlan
-from ...memory.flat import view_in
-from ...memory.prefetch import PrefetchBuffer, Prefetcher
+from ...memory.prefetch import Prefetcher
 from ...model import aliases, formats
 from ...model.index import attributes
 from ...utils import trees
@@ -33,11 +33,11 @@ class OffloadedGroup(ParamGroup):
         prefetcher: Prefetcher,
     ) -> None:
         super().__init__(slots, device, transfers, is_replica, before_write)
-        self._copy_plan, self._prefetcher = copy_plan, prefetcher
+        self.copy_plan, self._prefetcher = copy_plan, prefetcher
         self._held: tuple[PrefetchBuffer, RingStandIns] | None = None
 
     def _acquire(self, watches: bool) -> StandIns:
-        buffer = self._prefetcher.acquire(self._copy_plan)
+        buffer = self._prefetcher.acquire(self.copy_plan)
         self._held = buffer, self._stand_ins_in(buffer, watches)
         self._held[1].enter_buffer()
         return self._held[1]
@@ -45,13 +45,13 @@ class OffloadedGroup(ParamGroup):
     def prepare(self, watches: bool) -> None:
         """Made between a CPU's activations, these small lasting objects would keep the heap from reusing them."""
         if all(formats.is_plain(weight.value) for weight in self.weights):
-            self._stand_ins_in(self._prefetcher.likely_buffer(self._copy_plan), watches and self.may_watch)
+            self._stand_ins_in(self._prefetcher.likely_buffer(self.copy_plan), watches and self.may_watch)
 
     def _stand_ins_in(self, buffer: PrefetchBuffer, watches: bool) -> RingStandIns:
-        stand_ins = buffer.stand_ins.get(self._copy_plan)
+        stand_ins = buffer.stand_ins.get(self.copy_plan)
         if stand_ins is None or not stand_ins.reusable or stand_ins.watched != watches:
-            memory = {region: view_in(buffer.flat, at, region.tensor) for region, at in self._copy_plan.offsets.items()}
-            stand_ins = buffer.stand_ins[self._copy_plan] = RingStandIns(self.weights, memory, watches)
+            memory = {region: buffer.view(at, region.tensor) for region, at in self.copy_plan.offsets.items()}
+            stand_ins = buffer.stand_ins[self.copy_plan] = RingStandIns(self.weights, memory, watches)
         return stand_ins
 
     def _give_back(self, edited: bool) -> None:
@@ -61,12 +61,12 @@ class OffloadedGroup(ParamGroup):
         if torch.is_autocast_enabled(self.device.type):
             torch.clear_autocast_cache()  # or it would keep a cast of every streamed weight
         if edited:
-            buffer.stand_ins.pop(self._copy_plan, None)
+            buffer.stand_ins.pop(self.copy_plan, None)
             buffer.copy_plan = None
         if stand_ins.leave_buffer():
             self._prefetcher.give_up(buffer)
         self._held = None
-        self._prefetcher.release(buffer)
+        self._prefetcher.release(buffer, self.copy_plan)
         del buffer, stand_ins  # so that evicting the buffer frees it
         if not self._prefetcher.is_deferred:
             self._prefetcher.prefetch()
@@ -75,11 +75,11 @@ class OffloadedGroup(ParamGroup):
         """Only a plain weight shows an edit through ``.data`` by itself."""
         unwatched = [weight for weight in self.weights if not formats.is_plain(weight.value)]
         if layers is None or any(slot.module in layers for weight in unwatched for slot in weight.slots):
-            self._prefetcher.distrust(self._copy_plan)
+            self._prefetcher.drop(self.copy_plan)
 
     def _edited_on_replica(self) -> None:
         """The edit would be lost when the buffer is next filled, so the rank must not go on."""
-        self._before_write([region.tensor for region in self._copy_plan.offsets])
+        self._before_write([region.tensor for region in self.copy_plan.offsets])
 
     def _borrows(self, tensor: Tensor) -> bool:
         if type(tensor) is Tensor:
@@ -119,8 +119,8 @@ class OffloadedGroup(ParamGroup):
         for route, kept in list(attributes(module)):
             if route in slots or type(kept) is not Tensor or not self._borrows(kept) or self._is_stand_in(kept):
                 continue
-            at = kept.data_ptr() - buffer.flat.data_ptr()
-            places = [(region, at - start) for region, start in self._copy_plan.offsets.items()]
+            at = buffer.offset_of(kept)
+            places = [(region, at - start) for region, start in self.copy_plan.offsets.items() if at is not None]
             found = next(((region, offset) for region, offset in places if 0 <= offset < region.tensor.nbytes), None)
             if found is None or self._is_replica:
                 self._detached(kept)

@@ -4,21 +4,17 @@ from __future__ import annotations
 
 import contextlib
 import math
-import weakref
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from ...devices.backend import CPU
-from ...memory.cached_prefetch import CachingPrefetcher, Guest
 from ...memory.card_cache import CardCache
 from ...memory.copy_plan import CopyPlan
-from ...memory.keeping_prefetch import KeepingPrefetcher
-from ...memory.manager import MANAGER
-from ...memory.prefetch import Entry, Prefetcher
+from ...memory.prefetch import Prefetcher
 from ...memory.store import WeightStore, groups_of
 from ...model import formats
 from ...model.index import Slot, TensorIndex
@@ -28,13 +24,6 @@ from ..registration import Services
 from .offloaded import OffloadedGroup
 from .param_groups import ParamGroup, bound_slots
 from .replicated import ReplicatedGroup, WeightCopies
-
-
-class Sharing(NamedTuple):
-    """For a model that shares its card with others."""
-
-    cache: CardCache
-    link: float  # bytes a second from RAM
 
 
 class RankWeights:
@@ -49,14 +38,13 @@ class RankWeights:
         store: WeightStore,
         spare_ram: float,
         services: Services,
-        sharing: Sharing | None,
-        keeps: bool,
+        cache: CardCache | None,
         leader: RankWeights | None = None,
     ) -> None:
         """A micro-batch has a ``leader``, the model itself, whose prefetchers and copies it uses in its turn."""
         self.is_replica = rank > 0 or leader is not None
         self.on_shared_write: Callable[[], None] = lambda: None  # a weight that some rank streams is about to be edited
-        self.shares_its_card = sharing is not None
+        self.shares_its_card = cache is not None
         self._copies: WeightCopies = leader._copies if leader else WeightCopies(services.transfers)
         self._shared = {
             region.tensor.untyped_storage() for region in tensor_index.regions if layout.readers.get(region.key)
@@ -64,18 +52,13 @@ class RankWeights:
         copy_plans = leader._copy_plans if leader else _copy_plans(rank, tensor_index, layout, store)
         self._copy_plans: dict[str, CopyPlan] = copy_plans
         streamed, copied = _sort_slots(rank, tensor_index, layout, copy_plans)
-        self._prefetchers: dict[torch.device, Prefetcher] = {}
+        self.prefetchers: dict[torch.device, Prefetcher] = {}
         for device in dict.fromkeys(device for _, device in streamed if not leader):
             own = [copy_plans[path] for path, other in streamed if other == device]
-            if sharing:
-                fixed = layout.footprint[str(device)] - layout.rings[str(device)]
-                self._prefetchers[device] = CachingPrefetcher(
-                    sharing.cache, own, fixed, sharing.link, spare_ram, store, services.tracer
-                )
-            else:
-                kind = KeepingPrefetcher if keeps and device != CPU else Prefetcher
-                self._prefetchers[device] = kind(device, own, layout.buffers, spare_ram, store, services.tracer)
-        self._used: dict[torch.device, Prefetcher] = (leader or self)._prefetchers
+            self.prefetchers[device] = Prefetcher(device, own, layout.buffers, spare_ram, store, services.tracer, cache)
+            if cache:
+                cache.join(self.prefetchers[device], layout.footprint[str(device)] - layout.rings[str(device)])
+        self._used: dict[torch.device, Prefetcher] = (leader or self).prefetchers
         common = services.transfers, self.is_replica, self.before_write
         self._by_path: dict[str, list[ParamGroup]] = defaultdict(list)
         self._replicated: list[ReplicatedGroup] = []
@@ -88,10 +71,6 @@ class RankWeights:
             self._offloaded.append(OffloadedGroup(bound_slots(slots, modules), device, *common, *source))
             self._by_path[path].append(self._offloaded[-1])
         self._store = store
-        self._computing = {torch.device(use.compute) for use in layout.uses[rank]}
-        self._own_cache = sharing.cache if sharing and self._prefetchers else None
-        self._guests: weakref.WeakKeyDictionary[CardCache, Guest] = weakref.WeakKeyDictionary()
-        self._visiting: list[Guest] = []
         self._unprepared = [group for group in self._offloaded if group.device == CPU and not leader]
         self._is_led = leader is not None
 
@@ -99,28 +78,17 @@ class RankWeights:
         return self._by_path.get(path, [])
 
     def expect_exchanges(self) -> None:
-        for prefetcher in self._prefetchers.values():
+        for prefetcher in self.prefetchers.values():
             prefetcher.has_exchanges = True
 
     def defer_prefetching(self, defer: bool) -> None:
         """See Note [Activations first]."""
-        for prefetcher in self._prefetchers.values():
+        for prefetcher in self.prefetchers.values():
             prefetcher.is_deferred = defer
 
     def prefetch(self, device: torch.device, most: float = math.inf) -> None:
         if prefetcher := self._used.get(device):
             prefetcher.prefetch(most)
-
-    def keepers(self) -> list[KeepingPrefetcher]:
-        return [each for each in self._prefetchers.values() if isinstance(each, KeepingPrefetcher)]
-
-    def drop_kept(self, device: torch.device, nbytes: float) -> bool:
-        """Whether there was anything to drop."""
-        keeper = self._prefetchers.get(device)
-        if not isinstance(keeper, KeepingPrefetcher) or not keeper.kept_bytes:
-            return False
-        keeper.allow(keeper.kept_bytes - nbytes)
-        return True
 
     def streams(self, path: str) -> bool:
         return any(isinstance(group, OffloadedGroup) for group in self.groups_of(path))
@@ -154,40 +122,28 @@ class RankWeights:
         self._store.backings.require_writable(tensors)
         if self._shared and not self._shared.isdisjoint(formats.storages_of(tensors)):
             self.on_shared_write()
-            for prefetcher in self._prefetchers.values():
+            for prefetcher in self.prefetchers.values():
                 prefetcher.drain()
 
-    def begin(self, entry: Entry, watches: bool) -> None:
+    def begin(self, entry: str, watches: bool) -> None:
         while self._unprepared:
             self._unprepared.pop().prepare(watches)
-        if MANAGER.has_caches and not self._is_led:
-            self._make_room(entry)
-        for prefetcher in self._prefetchers.values():
+        for prefetcher in self.prefetchers.values():
             prefetcher.begin(entry)
 
-    def _make_room(self, entry: Entry) -> None:
-        for cache in MANAGER.caches():
-            if cache.device in self._computing and cache is not self._own_cache:
-                if cache not in self._guests:
-                    self._guests[cache] = Guest(cache, self._store)
-                self._visiting.append(self._guests[cache])
-                self._guests[cache].begin(entry)
-
     def end(self, learn: bool) -> None:
-        for prefetcher in self._prefetchers.values():
+        for prefetcher in self.prefetchers.values():
             prefetcher.end(learn)
-        while self._visiting:
-            self._visiting.pop().end(learn)
 
     @contextlib.contextmanager
     def recovering(self) -> Iterator[None]:
         """An interrupt may have come inside a hook, so afterwards every group is released, on record or not."""
-        for prefetcher in self._prefetchers.values():
+        for prefetcher in self.prefetchers.values():
             prefetcher.stop_prefetching()
         yield
         for group in self._groups:
             group.release(interrupted=True)
-        for prefetcher in self._prefetchers.values():
+        for prefetcher in self.prefetchers.values():
             prefetcher.end(learn=False, interrupted=True)
 
     def bind_copies(self, watches: bool) -> None:
@@ -216,21 +172,25 @@ class RankWeights:
             group.distrust(layers)
 
     def buffer_bytes(self) -> Counter[str]:
-        return sum((prefetcher.held_bytes() for prefetcher in self._prefetchers.values()), Counter())
+        return sum((prefetcher.held_bytes() for prefetcher in self.prefetchers.values()), Counter())
+
+    def pageable_bytes(self) -> int:
+        """Of the weights that stream to a card from RAM that is not pinned."""
+        regions = {region for group in self._offloaded if group.device != CPU for region in group.copy_plan.offsets}
+        return self._store.pageable_bytes(regions)
 
     def copy_bytes(self) -> Counter[str]:
         return Counter() if self._is_led else self._copies.held_bytes()
 
     def wait_seconds(self) -> dict[str, float]:
-        return {str(device): prefetcher.wait_seconds() for device, prefetcher in self._prefetchers.items()}
+        return {str(device): prefetcher.wait_seconds() for device, prefetcher in self.prefetchers.items()}
 
     def close(self) -> None:
         self.unbind_copies(free=True)
-        for prefetcher in self._prefetchers.values():
+        for prefetcher in self.prefetchers.values():
             prefetcher.close()
-        self._prefetchers, self._by_path, self._shared, self._own_cache = {}, {}, set(), None
+        self.prefetchers, self._by_path, self._shared = {}, {}, set()
         self._used, self._copy_plans = {}, {}
-        self._guests.clear()
         self._replicated, self._offloaded, self._unprepared = [], [], []
 
 

@@ -220,7 +220,7 @@ class DataParallel(Splitter):
         self._checks.observer(None)
         if error:
             self.abandon()
-            if isinstance(error, torch.OutOfMemoryError):
+            if backend.is_out_of_memory(error):
                 self._lighten(flight, 0)
             return output
         try:
@@ -236,7 +236,7 @@ class DataParallel(Splitter):
         results = [share.replica.finish() for share in flight.shares]
         self._flight = None
         errors = [(share.replica, error) for share, (_, error) in zip(flight.shares, results)]
-        raise_first([failure for failure in errors if not isinstance(failure[1], torch.OutOfMemoryError)])
+        raise_first([failure for failure in errors if not backend.is_out_of_memory(failure[1])])
         self._verify_weights(flight)
         if flight.wrote_shared_weights or any(isinstance(error, SharedWrite) for _, error in errors):
             return self._run_again_whole(flight, SHARED_WRITE)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import contextvars
 import itertools
-import math
 import traceback
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
@@ -105,7 +104,8 @@ class Replica:
         backend.synchronize(self.device)  # the worker's stream may still be reading the copies that are freed here
         self.forget_source()
         self._weights.unbind_copies(free=True)
-        self._weights.drop_kept(self.device, math.inf)
+        for prefetcher in self._weights.prefetchers.values():
+            prefetcher.keep_at_most(0, may_grow=False)
         self._cramped = True
         try:
             yield

@@ -13,7 +13,7 @@ from ...errors import DoesNotFit, HookParallelError, quoted
 from ...utils.sizes import readable
 from .. import values
 from ..layout import Layout
-from ..machine import Machine
+from ..machine import Machine, driver_room
 from ..model_spec import ModelSpec
 from ..plan import Placement
 from ..rows import Prediction, Split
@@ -29,7 +29,6 @@ from .replicate import row_names
 _ACTIVATIONS_PER_TOKEN = 24  # hidden states alive at once in a transformer block, until they have been measured
 _SAFETY = 1.2
 _PADDING = 1.05
-_FRAGMENTATION = 0.02  # of a card's memory
 _DOUBT = {"single": 0.0, "batch": 0.0, "micro-batches": 0.01, "tokens": 0.03}  # how much a split must gain
 _HEADROOMS = (0.95, 0.9, 0.8, 0.65, 0.5, 0.3)  # the parts of a card to try keeping free
 
@@ -88,9 +87,7 @@ class Auto(Strategy):
     def _room(self, spec: ModelSpec, machine: Machine, name: str) -> int:
         device, workload = machine[name], self.workload
         if workload.activations is not None:
-            room = max(
-                _SAFETY * workload.activations + _FRAGMENTATION * device.memory, LOW_HEADROOM * device.memory + 1
-            )
+            room = max(_SAFETY * workload.activations + driver_room(device.memory), LOW_HEADROOM * device.memory + 1)
         elif name in machine.caps:
             room = 0
         else:

@@ -11,7 +11,7 @@ from ...errors import DoesNotFit
 from ..machine import Machine
 from ..model_spec import ModelSpec
 from ..plan import Placement
-from ..rows import CardPool
+from ..rows import CardPool, resolve, tabulate
 from ..solver.fit import fit
 from ..values import ALL, CPU, DISK
 from .auto import Auto
@@ -21,6 +21,7 @@ from .offload import Offload
 _ALIKE = 0.7  # a card with this part of the best one's speed is worth computing on
 _MARGIN = 0.1  # of a model's computing time, which even streaming that is hidden may cost it
 _CLEARLY = 0.85  # of a call's time on one card
+_LARGE_TABLE = 1 / 16  # of a card
 
 Key = TypeVar("Key")
 
@@ -45,10 +46,18 @@ class Shared(Strategy):
         most = min(card.memory, self.pool.limit or card.memory)
         ram = {} if not self.ram else {CPU: self.ram}
         budgets = {self.pool.card: most // 3, **ram, CPU if self.ram is None else DISK: 2 * spec.nbytes + most}
+        # A large table of tokens would take its room all through a job. It needs no second buffer, so it is added last.
+        table = spec.own_bytes[spec.table[0]] if spec.table and self.ram is None else 0
+        table = table if _LARGE_TABLE * most < table < most else 0
+        budgets[self.pool.card] += table
         try:
             placement = fit(spec, [{"": self.pool.card}], budgets, ahead=spec.nbytes)
         except DoesNotFit:
             placement = fit(spec, [{"": self.pool.card}], {**budgets, self.pool.card: most}, ahead=spec.nbytes)
+        if table:
+            where = resolve(spec, placement.rows) | dict.fromkeys(spec.table, (self.pool.card, CPU))
+            blocks = [row.module for row in placement.rows if row.block]
+            placement = dataclasses.replace(placement, rows=tabulate(spec, where, blocks), buffers=1)
         return dataclasses.replace(placement, budgets=tuple(ram.items()), pool=self.pool)
 
 

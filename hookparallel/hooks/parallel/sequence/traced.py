@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ....devices import backend
 from ....placement import token_plans
 from ....utils import trees
 from ....utils.arguments import Arguments
@@ -100,7 +101,7 @@ class TracedSplit(ContextParallel[TracedHooks]):
         if flight and problem:
             arguments = self._run_alone(self._run_whole(flight.arguments, problem))
             return self.gather(self._call_again(arguments, flight.positional), None)
-        if not error or isinstance(error, torch.OutOfMemoryError):
+        if not error or backend.is_out_of_memory(error):
             self._report(None if error else flight, completed=not error)
         if flight and not error and torch.is_grad_enabled():
             refuse_backward(output, flight.graph_position)

@@ -13,7 +13,6 @@ tokens with its attention left out, and everything that it returns, edits or han
 
 from __future__ import annotations
 
-import contextlib
 import dataclasses
 import itertools
 from collections.abc import Callable, Iterable, Mapping
@@ -21,6 +20,7 @@ from collections.abc import Callable, Iterable, Mapping
 import torch
 from torch import Tensor
 
+from ....devices import backend
 from ....devices.backend import CPU
 from ....errors import HookParallelError, summary
 from ....utils.trees import Path
@@ -48,7 +48,7 @@ def trace(probe: Probe, guesses: Iterable[BlockCuts], allowed: float, room: Call
         try:
             cuts, axes = _on_a_few(probe, guess, allowed)
             if nbytes := room(cuts):
-                with contextlib.suppress(torch.OutOfMemoryError):
+                with backend.unless_full():
                     _on_many(probe, cuts, axes, allowed, nbytes)
             return cuts
         except (Inconclusive, torch.OutOfMemoryError):

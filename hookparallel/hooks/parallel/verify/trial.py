@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ....devices import backend
 from ....devices.backend import CPU
-from ....devices.ceiling import Ceiling, ceilings
+from ....devices.headroom import Headroom
 from ....devices.transfer import TransferEngine
 from ....model import formats
 from ....model.formats import storages_of
@@ -44,9 +45,9 @@ class _WeightGuard(torch_compat.ThreadDispatchMode):
 
     supports_higher_order_operators = True
 
-    def __init__(self, weights: dict[torch.UntypedStorage, Path], ceilings: list[Ceiling]) -> None:
+    def __init__(self, weights: dict[torch.UntypedStorage, Path], paging: list[Headroom]) -> None:
         super().__init__()
-        self._weights, self._ceilings = weights, ceilings
+        self._weights, self._paging = weights, paging
         self.refused: Unsplittable | None = None  # kept, since the model may catch it
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -55,11 +56,16 @@ class _WeightGuard(torch_compat.ThreadDispatchMode):
             if storage in self._weights:
                 self.refused = _edits_a_weight(self._weights[storage])
                 raise _edits_a_weight(self._weights[storage])
-        with formats.unhooked():  # a subclass has had its say already, above the dispatcher
-            result = func(*args, **kwargs)
-        for ceiling in self._ceilings:
-            if ceiling.is_broken_by(result):  # a trial that crawls would take longer than the split saves
-                raise torch.OutOfMemoryError(f"{ceiling.card} is out of memory, and would spill into RAM.")
+        try:
+            with formats.unhooked():  # a subclass has had its say already, above the dispatcher
+                result = func(*args, **kwargs)
+        except RuntimeError as error:
+            if backend.is_out_of_memory(error) and not isinstance(error, torch.OutOfMemoryError):
+                raise torch.OutOfMemoryError(str(error)) from error
+            raise
+        for headroom in self._paging:
+            if headroom.is_overfull_with(result):  # a trial that crawls would take longer than the split saves
+                raise torch.OutOfMemoryError(f"{headroom.card} is out of memory, and would spill into RAM.")
         return result
 
 
@@ -72,13 +78,13 @@ class Trial:
 
     def __init__(self, model: ModelState, computing: list[torch.device], transfers: TransferEngine) -> None:
         self._model, self._computing, self._transfers = model, computing, transfers
-        self._ceilings = ceilings(dict.fromkeys(computing))
+        self._paging = [Headroom(card, 0) for card in set(computing) if backend.PAGES_OUT and backend.has_streams(card)]
         self._guards: list[_WeightGuard] = []
         self._weights = dict(model.weight_storages)
 
     def guard(self, must_fit: bool = True) -> _WeightGuard:
         """For each thread that takes part."""
-        self._guards.append(_WeightGuard(self._weights, self._ceilings if must_fit else []))
+        self._guards.append(_WeightGuard(self._weights, self._paging if must_fit else []))
         return self._guards[-1]
 
     def run(
@@ -116,7 +122,7 @@ class Trial:
                 baseline.undo()
             hooks.restore()
             self._weights.clear()  # an interrupt may have left a guard on
-            self._ceilings.clear()
+            self._paging.clear()
             for guard in self._guards:
                 if guard.refused:
                     raise guard.refused

@@ -1,7 +1,6 @@
 import math
 
 import pytest
-
 from hookparallel.memory.forecast import CallHistory, CallProfile, Sample
 
 

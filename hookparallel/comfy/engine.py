@@ -1,0 +1,91 @@
+"""The engine of a model that ComfyUI loads and unloads again and again."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections import Counter
+from collections.abc import Collection, Mapping
+
+import torch
+from torch import nn
+
+from ..checkpoint.source import Checkpoint
+from ..engine.activity import Activity
+from ..engine.config import Config
+from ..engine.engine import Engine
+from ..engine.planner import Plan, Planner
+from ..engine.runtime import Session
+from ..engine.usage import Usage
+from ..events import Listener
+from ..memory.store import Loading
+from ..model.index import TensorIndex
+from ..placement.layout import Layout
+from ..placement.limits import Limits
+from ..placement.machine import Machine
+from ..placement.model_spec import ModelSpec
+from ..placement.rows import Where, resolve
+from ..placement.strategies.auto import Auto
+from ..placement.strategies.base import Strategy
+
+
+class HostedEngine(Engine):
+    """Serves one request through any number of installs, and keeps what it has learned from one to the next."""
+
+    def __init__(self, model: nn.Module, strategy: Strategy, listener: Listener) -> None:
+        super().__init__(model, listener)
+        self.limits = self.runtime.limits = Limits(is_hosted=True)
+        self.activity = self.calls.activity = Activity(self.runtime.services.tracer)
+        self._request = strategy
+
+    @property
+    def latest(self) -> Session | None:
+        """Whether it is installed now or not."""
+        return getattr(self.runtime, "session", None)
+
+    @property
+    def strategy(self) -> Strategy:
+        """With what it has learned about the calls."""
+        return self.latest.tuner.strategy if self.latest else self._request
+
+    @property
+    def refused_splits(self) -> Collection[str]:
+        return self.latest.split_checks.unsplittable if self.latest else ()
+
+    def look(self) -> tuple[ModelSpec, Machine]:
+        """The model and the machine as they are now."""
+        runtime = self.runtime
+        tensor_index, spec, held = runtime.describe()
+        planner = Planner(runtime.events, runtime.transfers, runtime.measurements.speeds, Config())
+        return spec, planner.look_at_machine(self.strategy, tensor_index, held, None)
+
+    def preview(self) -> dict[str, Where]:
+        """Where an install would put each module now."""
+        spec, machine = self.look()
+        self.runtime.transfers.verify(map(torch.device, machine.cards), spec.nbytes)
+        return resolve(spec, self.limits.plan(self.strategy, spec, machine).rows)
+
+    def _new_session(
+        self,
+        config: Config,
+        strategy: Strategy,
+        tensor_index: TensorIndex,
+        held: Mapping[str, int],
+        loading: Loading,
+        checkpoint: Checkpoint | None,
+    ) -> tuple[Session, Plan]:
+        runtime = self.runtime
+        if earlier := self.latest:
+            spec, usage = runtime.store.spec(tensor_index), Usage(runtime.transfers, runtime.events)
+            plan = earlier.planner.plan(self.strategy, tensor_index, spec, held, None, self.limits)
+            return dataclasses.replace(earlier, config=config, usage=usage, placement=plan.placement), plan
+        session, plan = super()._new_session(config, strategy, tensor_index, held, loading, checkpoint)
+        if isinstance(strategy, Auto) and self.limits.caps:  # its first call is measured unsplit
+            placement = dataclasses.replace(plan.placement, split=None)
+            plan = Plan(placement, tensor_index, plan.spec, Layout(plan.spec, placement))
+        return session, plan
+
+    def counts(self) -> Counter[str]:
+        """The blocks run on each device, and under "" the calls."""
+        usage = self.runtime.session.usage
+        earlier = usage.earlier_block_calls + Counter({"": usage.calls})
+        return sum((each.block_calls() for each in self.runtime.executors), earlier)

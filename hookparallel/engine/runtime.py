@@ -1,0 +1,248 @@
+"""Applying plans to one model, and holding what serves the one that is applied."""
+
+from __future__ import annotations
+
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+import torch
+from torch import nn
+
+from ..checkpoint.source import Checkpoint
+from ..devices import backend
+from ..devices.trace import Tracer
+from ..devices.transfer import TransferEngine
+from ..errors import DoesNotFit
+from ..events import Events, Listener
+from ..hooks.executor import Executor
+from ..hooks.parallel.base import SplitChecks, Splitter
+from ..hooks.registration import Services
+from ..hooks.root import RootHooks
+from ..memory.manager import MANAGER
+from ..memory.moves import BackgroundReads
+from ..memory.prefetch import Prefetcher
+from ..memory.profile import CallProfile
+from ..memory.spill import Spill
+from ..memory.store import Loading, WeightStore
+from ..model.index import TensorIndex
+from ..placement.layout import Layout
+from ..placement.limits import Limits
+from ..placement.plan import Placement
+from ..placement.printing import by_device
+from ..placement.solver.validate import within_budgets
+from ..placement.values import CPU, DISK
+from ..utils.fqn import ancestors
+from . import checks
+from .autotune import Tuner
+from .config import Config
+from .planner import Description, Plan, Planner
+from .ranks import ReplicaDoesNotFit, build_ranks
+from .sync import ModelSync
+from .usage import Usage
+
+
+@dataclass(eq=False)
+class Session:
+    """What belongs to one ``install``, and is replaced by the next."""
+
+    config: Config
+    planner: Planner
+    tuner: Tuner
+    split_checks: SplitChecks
+    usage: Usage
+    placement: Placement
+    profiles: dict[object, CallProfile] = field(default_factory=dict)  # by entry point
+    installation: object = None  # the user's handle
+    job: object = None  # and that of the job, if the model is part of one
+
+    def distrust_needs(self, model_changed: bool = True) -> None:
+        for profile in self.profiles.values():
+            profile.distrust()
+            if model_changed:
+                profile.traces.clear()
+
+
+class Runtime:
+    """Installing again, replanning, and catching up with edited weights are all ``apply`` with another plan.
+
+    It moves only what differs. If it fails halfway, nothing serves the model, and the next call applies the plan again.
+    """
+
+    session: Session  # set by the first install
+
+    def __init__(self, model: nn.Module, owner: object, listener: Listener) -> None:
+        self.model = model
+        self.measurements = MANAGER.measurements()
+        self.events = Events(listener)
+        self.transfers = TransferEngine(self.events, self.measurements.links)
+        self.services = Services(owner, self.events, self.transfers, Tracer())
+        self.store = WeightStore(model, self.transfers, MANAGER.pinned, self.events)
+        self.root = RootHooks(model, owner, self.store)
+        self.limits = Limits()
+        self.checkpoint: Checkpoint | None = None
+        self.spill: Spill | None = None  # of the last plan that was applied, if its weights may give way
+        self.movable: Counter[str] = Counter()  # by card, about how many bytes those are
+        self.wants_room = False  # its next plan should leave more
+        # What serves the plan that is applied. All are empty while none is.
+        self.plan: Plan | None = None
+        self.sync: ModelSync | None = None
+        self.executors: list[Executor] = []
+        self.splitter: Splitter | None = None
+
+    def apply(self, plan: Plan, checkpoint: Checkpoint | None = None, loading: Loading | None = None) -> None:
+        """Bring every weight to its place, reading those in ``loading`` from ``checkpoint``, and start to serve."""
+        session, tensor_index, spec = self.session, plan.tensor_index, plan.spec
+        self.stop()
+        self.spill, self.movable, self.wants_room = None, Counter(), False
+        session.distrust_needs(model_changed=False)
+        self._clear_cards(plan)
+        staged = self.transfers.verify(_memories_of(plan.placement), spec.nbytes)
+        computing = dict.fromkeys(torch.device(row.compute) for rows in plan.placement._tables for row in rows)
+        self.transfers.choose_routes(computing, spec.nbytes, self.store.pinned.slab)
+        placement, layout = within_budgets(spec, plan.placement, plan.layout, staged)
+        plan, self.checkpoint = Plan(placement, tensor_index, spec, layout), checkpoint or self.checkpoint
+        ram = dict(placement.budgets).get(CPU, math.inf)
+        yields = [name for name in layout.footprint if self.limits.is_hosted or session.tuner.strategy.yields(name)]
+        spill = Spill(tensor_index, layout, self.store) if set(yields) - {CPU, DISK} else None
+        try:
+            with BackgroundReads() as reads:
+                self.store.materialize(tensor_index, layout, ram, loading or {}, reads)
+                if placement.pool or spill:
+                    self.store.watch_streamed(tensor_index, layout)
+                self.executors, self.splitter = build_ranks(
+                    plan,
+                    session.planner.machine,
+                    session.config,
+                    session.split_checks,
+                    self.store,
+                    self.services,
+                    None if placement._has_ranks else spill,
+                    self.spare,
+                )
+                self._serve(plan)
+            self.spill = spill
+            self.movable = Counter({name: layout.footprint[name] for name in yields if spill})
+            if not placement.pool:
+                backend.release_card_caches()
+            return
+        except ReplicaDoesNotFit as failure:
+            device, placement = failure.device, failure.remaining
+        # Outside the handler, whose traceback holds the replica's memory.
+        self.events.emit("replica_dropped", device=device, reason="it ran out of memory")
+        self.apply(Plan(placement, tensor_index, spec, Layout(spec, placement)))
+
+    def _clear_cards(self, plan: Plan) -> None:
+        """Weights must not be cut from what activations have left cached. See Note [Slabs]."""
+        pool, layout = plan.placement.pool, plan.layout
+        fixed = layout.footprint - layout.rings
+        if not pool or fixed[pool.card] > backend.memory(torch.device(pool.card))[0]:
+            MANAGER.empty_caches()
+            backend.release_card_caches()
+
+    def _serve(self, plan: Plan) -> None:
+        primary, ranks = self.executors[0], [executor.weights for executor in self.executors]
+        self.plan, self.session.placement = plan, plan.placement
+        self.root.serve(primary, self.splitter)
+        # The modules above the hooked ones are hooked too, since a user may call any of them by itself.
+        paths = {above for hooked in primary.hooked.values() for above in ancestors(hooked.path)} - plan.spec.containers
+        modules = plan.tensor_index.modules
+        self.root.attach({modules[path]: path for path in reversed(modules) if path in paths})
+        self.store.say_what_rests_where(plan.tensor_index, plan.layout)
+        if not plan.placement.split:
+            plan.tensor_index.let_go_of_state(plan.layout.copied)
+        self.session.usage.note_cards(_memories_of(plan.placement))
+        self.sync = ModelSync(plan, ranks, self.store, self.session.distrust_needs)
+
+    def apply_placement(
+        self, placement: Placement, reason: str | None, tensor_index: TensorIndex | None = None
+    ) -> None:
+        """Apply a placement to the model as it is now. Without a ``reason``, it is the one that was in force."""
+        tensor_index = tensor_index or self.store.index()
+        checks.refuse_other_owners(tensor_index, self.services.owner)
+        checks.require_sources(tensor_index, placement, (), has_file=True)
+        spec = self.store.spec(tensor_index)
+        self._change_to(Plan(placement, tensor_index, spec, Layout(spec, placement)), reason)
+
+    def _change_to(self, plan: Plan, reason: str | None) -> None:
+        self.apply(plan)
+        if reason:
+            summary = by_device(plan.layout.footprint)
+            self.events.emit("replanned", reason=reason, mode=plan.placement.mode, summary=summary)
+
+    def stop(self) -> None:
+        """Stop serving, and free the buffers and second copies. The weights stay where they are."""
+        plan, executors, splitter = self.plan, self.executors, self.splitter
+        self.plan, self.sync, self.executors, self.splitter = None, None, [], None
+        self.root.serve(None, None)
+        if plan:
+            self.session.usage.retire(executors)
+            if splitter:
+                splitter.abandon()
+            for device in _memories_of(plan.placement):
+                backend.synchronize(device)  # side streams may still be using what is about to be freed
+            if splitter:
+                splitter.close()
+            executors[0].close()
+        self.transfers.forget_routes()
+
+    def catch_up(self, refuse_split_units: bool = True) -> None:
+        """Make sure that the plan serves the model as it is now."""
+        self.store.check_files()
+        if self.wants_room:
+            self.wants_room = False
+            self.replan("a call needed more room")
+        if self.sync is None or not self.sync.catch_up():
+            tensor_index = self.store.index()
+            if self.sync:
+                self.sync.warn_of_moved_weights(tensor_index, self.events, refuse_split_units)
+            self.session.split_checks.forget()
+            self.session.distrust_needs()
+            self.apply_placement(self.session.placement, None, tensor_index)
+            self.events.emit("weights_changed", once=True)
+
+    def replan(self, reason: str | None) -> None:
+        if reason is None:
+            return
+        session = self.session
+        try:
+            plan = session.planner.plan(session.tuner.strategy, *self.describe(), self.checkpoint, self.limits)
+        except DoesNotFit as error:
+            self.events.emit("auto_rejected", choice=f"a new plan when {reason}", reason=str(error))
+            return
+        if not (self.sync and self.limits.can_stand_for(plan.spec, session.placement, plan.placement)):
+            self._change_to(plan, reason)
+        elif plan.placement.rows == session.placement.rows:
+            session.placement = plan.placement
+
+    def describe(self) -> Description:
+        tensor_index = self.store.index()
+        return Description(tensor_index, self.store.spec(tensor_index), self.held(tensor_index))
+
+    def held(self, tensor_index: TensorIndex) -> Counter[str]:
+        held = self.store.weight_bytes(tensor_index)
+        held[CPU] += self.store.backed_bytes(tensor_index)
+        for executor in self.executors:
+            held += executor.weights.copy_bytes()
+            buffers = executor.weights.buffer_bytes()
+            # The planner counts all caches as free.
+            held += Counter({CPU: buffers[CPU]}) if executor.weights.shares_its_card else buffers
+        return held
+
+    def keepers(self, card: torch.device) -> Iterable[Prefetcher]:
+        """The prefetchers that keep weights on the card, outside its cache."""
+        ranks = [executor.weights for executor in self.executors if not executor.weights.shares_its_card]
+        return [weights.prefetchers[card] for weights in ranks if card in weights.prefetchers]
+
+    def spare(self, card: torch.device, unsplit: bool = False) -> int:
+        """The bytes of weights, its own and others', that would give way to the coming call, or to an unsplit one."""
+        session, name = self.session, str(card)
+        is_unsplit = unsplit or session.tuner.is_measuring or not session.placement._has_ranks
+        own = self.movable[name] * is_unsplit + sum(keeper.kept_bytes for keeper in self.keepers(card))
+        others = sum(other.movable_bytes()[name] for other in MANAGER.others(self.model))
+        return own + others + MANAGER.card(card).cached_bytes if backend.has_streams(card) else 0
+
+
+def _memories_of(placement: Placement) -> list[torch.device]:
+    return [torch.device(name) for name in placement.devices if name != DISK]

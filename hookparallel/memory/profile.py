@@ -1,0 +1,129 @@
+"""What calls need and in which order they come, learned from earlier ones."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Generic, NamedTuple, TypeVar
+
+import torch
+
+from ..model.call_size import CallSize, Shapes, growth
+from ..model.shape_trace import Peaks
+
+SAFETY = 1.1  # a call is left so many times what it needed
+_LIKE = 1.05  # a call that is at most this much larger than one that was measured is not measured again
+_MOST_SIZES = 32
+_REMEMBERED_CALLS = 1024
+_RUNS_AHEAD = 24  # of like calls
+
+Kind = TypeVar("Kind", bound=Hashable)
+
+
+class Need(NamedTuple):
+    """What a call is expected to take."""
+
+    nbytes: Mapping[torch.device, float]  # what torch reserves for its activations, gaps included
+    seconds: Mapping[str, float]  # of computing, by hooked module
+    is_sure: bool  # or else it is a guess, and the call is measured
+
+    def on(self, card: torch.device) -> float:
+        return self.nbytes.get(card, math.inf)
+
+
+UNKNOWN = Need({}, {}, False)
+
+
+@dataclass
+class _Sample:
+    need: Need
+    is_stale: bool = False  # the model or its plan has changed since
+
+
+class CallProfile:
+    """What is known about one entry point of one model. It stores needs, and never whether they fit."""
+
+    def __init__(self, owner: int, path: str) -> None:
+        self.owner, self.path = owner, path  # the id of the model's store, and the module that is called
+        self.latest = UNKNOWN  # of its last call
+        self.traces: dict[CallSize, Peaks | None] = {}  # None for a call whose shapes cannot be traced
+        self._samples: dict[Shapes, _Sample] = {}
+
+    def need(self, size: CallSize, can_retry: bool) -> Need:
+        """From the likest call that was measured. A stale figure is a fair guess only if weights can still give way."""
+        best: tuple[float, float, Shapes] | None = None
+        for known, sample in self._samples.items():
+            factor = growth(size.shapes, known)
+            if factor < math.inf and (can_retry or not sample.is_stale):
+                # Attention may grow with the square.
+                found = sum(sample.need.nbytes.values()) * factor**2, factor, known
+                best = min(best or found, found)
+        exact = self._samples.get(size.shapes)
+        if exact and not exact.is_stale:
+            best = 0, 1, size.shapes
+        if best is None:
+            return UNKNOWN
+        _, factor, known = best
+        sample = self._samples[known]
+        is_like = factor <= _LIKE and growth(known, size.shapes) <= 2
+        # A cache is made anew, a little longer, in every call. That leaves gaps.
+        nbytes = {card: each * factor**2 + size.cache_bytes / 4 for card, each in sample.need.nbytes.items()}
+        return Need(nbytes, sample.need.seconds, sample.need.is_sure and is_like and not sample.is_stale)
+
+    def remember(self, size: CallSize, measured: Need) -> None:
+        """A first call also loads kernels, so it takes a second to be sure."""
+        earlier = self._samples.pop(size.shapes, None)
+        if earlier and not earlier.is_stale:
+            nbytes = {card: max(each, earlier.need.nbytes.get(card, 0)) for card, each in measured.nbytes.items()}
+            measured = measured._replace(nbytes=nbytes)
+        self.latest = measured._replace(is_sure=measured.is_sure and earlier is not None)
+        self._samples[size.shapes] = _Sample(self.latest)
+        if len(self._samples) > _MOST_SIZES:
+            del self._samples[next(iter(self._samples))]
+
+    def note_trace(self, size: CallSize, peaks: Peaks | None) -> None:
+        self.traces[size] = peaks
+        if len(self.traces) > _MOST_SIZES:
+            del self.traces[next(iter(self.traces))]
+
+    def distrust(self) -> None:
+        """Calls may now need more or less than they did."""
+        for sample in self._samples.values():
+            sample.is_stale = True
+
+    def forget(self) -> None:
+        """After a call that ran out of memory."""
+        self._samples, self.traces, self.latest = {}, {}, UNKNOWN
+
+
+class CallHistory(Generic[Kind]):
+    """Expects what followed the last time that the recent calls were most like the present ones."""
+
+    def __init__(self) -> None:
+        self._calls: list[Kind] = []
+        self._matches: list[int] = []  # for each earlier call, how many calls up to it equal those up to the latest
+        self._first: Kind | None = None  # with which a job begins
+        self._has_repeated = False  # a second job has begun
+
+    def add(self, call: Kind) -> None:
+        self._first = self._first or call
+        self._has_repeated |= call == self._first and self._calls[-1:] not in ([], [call])
+        before = [0, *self._matches]
+        self._matches = [length + 1 if earlier == call else 0 for earlier, length in zip(self._calls, before)]
+        self._calls.append(call)
+        if len(self._calls) > _REMEMBERED_CALLS:
+            del self._calls[0], self._matches[0]
+
+    def upcoming(self) -> list[Kind]:
+        """The calls after the latest. Of a run of like ones, such as denoising steps, two tell all that matters."""
+        best = max(reversed(range(len(self._matches))), key=self._matches.__getitem__, default=None)
+        if best is None or not self._matches[best]:
+            return self._calls[-1:]
+        runs = itertools.islice(itertools.groupby(self._calls[best + 1 :]), _RUNS_AHEAD)
+        return [call for _, run in runs for call in itertools.islice(run, 2)]
+
+    def may_end_a_job(self, upcoming: list[Kind]) -> bool:
+        """Whether the latest call may be the last of its job. In a first job, any may."""
+        return not self._has_repeated or upcoming[0] == self._first != self._calls[-1]
