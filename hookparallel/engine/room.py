@@ -14,7 +14,7 @@ from ..devices.meter import Meter, moving_weights
 from ..devices.trace import GIVING_WAY, Span
 from ..hooks.retry import RetryMode
 from ..memory.manager import MANAGER, Tenant
-from ..memory.profile import SAFETY, CallProfile, Need
+from ..memory.profile import CallProfile, Need
 from ..memory.spill import Spill
 from ..model import formats
 from ..model.call_size import CallSize
@@ -24,6 +24,7 @@ from .grants import Grantee
 from .runtime import Runtime
 
 _WORTH_WATCHING = 0.05  # of what is free; if no more than this could give way, it would hardly help
+_SAFETY = 1.1  # for a plan, since to change it moves weights
 _AMPLE = 16  # times a call's need
 _FIRST_STEP = 0.02  # of a card
 
@@ -114,7 +115,7 @@ class CallRoom:
         return cache_bytes > 0 or self._runtime.spare(card) <= room
 
     def _room_for(self, card: torch.device, need: float) -> int:
-        return int(SAFETY * need + self._size.cache_bytes / 4 + driver_room(backend.untaken_memory(card)[1]))
+        return int(_SAFETY * need + self._size.cache_bytes / 4 + driver_room(backend.untaken_memory(card)[1]))
 
     def _make_room(self, card: torch.device, lack: int, operands: list[Tensor]) -> bool:
         part = self._cards.get(card)
@@ -183,7 +184,7 @@ class CallRoom:
         if part.meter:
             need = part.meter.read_reserved()
         else:
-            need = int(SAFETY * part.room) + part.freed + spilled if part.is_short else int(self._need.on(card))
+            need = int(_SAFETY * part.room) + part.freed + spilled if part.is_short else int(self._need.on(card))
         room = self._room_for(card, need) + part.gaps
         for other in part.helpers:  # a model that shares the card also needs its buffers there
             other.keep_free(name, room + runtime.plan.layout.rings[name] * bool(runtime.plan.placement.pool))

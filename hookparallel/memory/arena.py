@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -12,10 +13,16 @@ from torch import Tensor
 from .flat import Piece, allocate, share
 
 
-class _Hole(NamedTuple):
+class Place(NamedTuple):
+    """A stretch of a slab."""
+
     nbytes: int
     slab: _Slab
     start: int
+
+    def overlaps(self, piece: Piece) -> bool:
+        first, end = self.slab.taken.get(piece.flat.untyped_storage(), (0, 0))
+        return first < self.start + self.nbytes and self.start < end
 
 
 class _Slab:
@@ -24,11 +31,11 @@ class _Slab:
         # A stretch is taken for as long as any tensor uses it, so a view that a model keeps is never overwritten.
         self.taken: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, int]] = weakref.WeakKeyDictionary()
 
-    def holes(self) -> Iterator[_Hole]:
-        start = 0
-        for first, end in [*sorted(self.taken.values()), (len(self.memory), 0)]:
+    def holes(self, leaving: Collection[torch.UntypedStorage] = ()) -> Iterator[Place]:
+        start, taken = 0, sorted(stretch for storage, stretch in self.taken.items() if storage not in leaving)
+        for first, end in [*taken, (len(self.memory), 0)]:
             if first > start:
-                yield _Hole(first - start, self, start)
+                yield Place(first - start, self, start)
             start = end
 
     def cut(self, start: int, nbytes: int) -> Tensor:
@@ -65,36 +72,37 @@ class Arena:
     def add(self, nbytes: int) -> None:
         self._slabs.append(_Slab(nbytes, self._device))
 
-    def take(self, sizes: Sequence[int]) -> list[Piece] | None:
-        """Places for tensors that would otherwise lie side by side. None if the holes are too few."""
-        holes = sorted((hole for slab in self._slabs for hole in slab.holes()), key=lambda hole: hole.nbytes)
-        total = sum(sizes)
-        if sum(hole.nbytes for hole in holes) < total:
+    def find(self, sizes: Sequence[int], leaving: Collection[Piece] = ()) -> list[Place] | None:
+        """Places for tensors that would otherwise lie side by side, were some pieces gone. None if there are none."""
+        storages = {piece.flat.untyped_storage() for piece in leaving}
+        holes = sorted((hole for slab in self._slabs for hole in slab.holes(storages)), key=lambda hole: -hole.nbytes)
+        total, left = sum(sizes), [hole.nbytes for hole in holes]
+        if sum(left) < total:
             return None
-        if whole := next((hole for hole in holes if hole.nbytes >= total), None):
-            return [Piece(0, whole.slab.cut(whole.start, total))]
-        holes.reverse()  # the largest first, so that a running block keeps few slabs from being freed
-        left = [hole.nbytes for hole in holes]
-        chosen: dict[int, int] = {}  # a hole for each tensor
+        if whole := [hole for hole in holes if hole.nbytes >= total]:
+            return [whole[-1]._replace(nbytes=total)]
+        # The largest holes come first, so that a running block keeps few slabs from being freed.
+        chosen = [0] * len(sizes)
         for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
             number = next((number for number, nbytes in enumerate(left) if nbytes >= sizes[index]), None)
             if number is None:
                 return None
             chosen[index] = number
             left[number] -= sizes[index]
-        return self._cut(sizes, [chosen[index] for index in range(len(sizes))], holes)
-
-    def _cut(self, sizes: Sequence[int], chosen: list[int], holes: list[_Hole]) -> list[Piece]:
-        """Neighbours in one hole become one piece, and so take one copy."""
-        pieces, starts = [], [hole.start for hole in holes]
-        offset = nbytes = 0
-        for size, number, following in zip(sizes, chosen, [*chosen[1:], None]):
-            nbytes += size
-            if following != number and nbytes:
-                pieces.append(Piece(offset, holes[number].slab.cut(starts[number], nbytes)))
+        # Neighbours in one hole share a place, and so take one copy.
+        places, starts = [], [hole.start for hole in holes]
+        for number, run in itertools.groupby(zip(chosen, sizes), key=lambda pair: pair[0]):
+            if nbytes := sum(size for _, size in run):
+                places.append(Place(nbytes, holes[number].slab, starts[number]))
                 starts[number] += nbytes
-                offset, nbytes = offset + nbytes, 0
-        return pieces
+        return places
+
+    def take(self, sizes: Sequence[int]) -> list[Piece] | None:
+        places = self.find(sizes)
+        if places is None:
+            return None
+        offsets = itertools.accumulate([place.nbytes for place in places], initial=0)
+        return [Piece(offset, place.slab.cut(place.start, place.nbytes)) for offset, place in zip(offsets, places)]
 
     def shrink(self, nbytes: float, in_use: Collection[Piece]) -> None:
         """Give up the emptiest slabs, until at most so much is left. Each is freed when its last piece is."""

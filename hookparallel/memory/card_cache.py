@@ -19,10 +19,12 @@ from .arena import Arena
 from .copy_plan import CopyPlan
 from .flat import Piece
 from .prefetch import Prefetcher
-from .profile import SAFETY, UNKNOWN, CallHistory, CallProfile, Need
+from .profile import UNKNOWN, CallHistory, CallProfile, Need
 
+_SAFETY = 1.03  # a need includes the allocator's gaps, and to shrink the cache again costs little
 _BETWEEN_CALLS = 0.05  # of the card, for what a pipeline computes between its models. After a job there is more.
 _SLAB = 1 / 16  # of the card, at least. Smaller ones waste more, and a running block keeps larger ones from giving way.
+_WASTE = 0.03  # of the arena
 _WORTH_A_SLAB = 0.01  # of the card
 _NEAR = 2  # so many of the next uses are fetched whatever the link is doing
 
@@ -42,7 +44,6 @@ class _Call:
     position: int = 0
     is_waiting: bool = False  # its latest block had to wait for its weights
     is_short: bool = False  # weights have given way to it
-    awkward: set[CopyPlan] = field(default_factory=set)  # blocks for whose tensors evicting made no hole
 
     def next_use(self, copy_plan: CopyPlan) -> float:
         places = self.places.get(copy_plan, ())
@@ -80,8 +81,9 @@ class CardCache:
 
     def leave(self, client: Prefetcher) -> None:
         del self._clients[client.owner]
+        self._calls.pop(client.owner, None)
         for call in self._calls.values():
-            call.awkward.update(plan for other, plan in call.future if other is client)
+            call.future[call.own :] = [use for use in call.future[call.own :] if use[0] is not client]
         self.trim()
 
     def trim(self) -> None:
@@ -95,6 +97,9 @@ class CardCache:
 
     def _held(self) -> int:
         return sum(client.kept_bytes for client in self._clients.values())
+
+    def _unused(self) -> int:
+        return self.arena.nbytes - self._held()
 
     def _pieces(self, in_use: bool) -> list[Piece]:
         kept = [buffer for client in self._clients.values() for buffer in client.kept.values()]
@@ -129,9 +134,9 @@ class CardCache:
         if available + reusable - need < sum(least):
             self._keep_only(least)
         elif available + reusable - need < self.arena.nbytes:
-            self.shrink(max(sum(least), available + reusable - SAFETY * need), refill=True)
+            self.shrink(max(sum(least), available + reusable - _SAFETY * need), refill=True)
         else:  # but not by what the next call would take back
-            self._grow(call, min(self._most, max(sum(least), available - SAFETY * max(need, call.next_need))))
+            self._grow(call, min(self._most, max(sum(least), available - _SAFETY * max(need, call.next_need))))
 
     def _keep_only(self, sizes: list[int]) -> None:
         if sorted(self.arena.sizes) != sizes:
@@ -220,11 +225,10 @@ class CardCache:
 
     def _fill(self, call: _Call, next_turn: float, ends: float) -> None:
         near = min(call.position + _NEAR, call.own) - 1
-        too_large = math.inf  # once the card is full, what is left over may still hold something small
+        hopeless = set()  # sizes of blocks. Once the card is full, its holes may still suit others.
         for place in range(call.position, len(call.future)):
             client, copy_plan = call.future[place]
-            is_hopeless = copy_plan.nbytes >= too_large or (copy_plan in call.awkward and place > near)
-            if copy_plan in client.kept or is_hopeless:
+            if copy_plan in client.kept or copy_plan.nbytes in hopeless:
                 continue
             if place > near and self._link_clock > next_turn:
                 break
@@ -232,30 +236,28 @@ class CardCache:
             lands = max(self._link_clock, self._card_clock) + client.seconds_to_load(copy_plan, self._link)
             if place >= call.own and lands > ends and not call.is_waiting:
                 break
-            if pieces := self._place(call, copy_plan, max(place, near)):
+            # Evicting for a later call gains nothing if it only leaves more of the arena in small holes.
+            is_wasteful = place >= call.own and self._unused() > copy_plan.nbytes + _WASTE * self.arena.nbytes
+            if pieces := self._place(call, copy_plan, math.inf if is_wasteful else max(place, near)):
                 self._fetch(client, copy_plan, pieces)
             elif place < call.own:
                 break
             else:
-                too_large = copy_plan.nbytes
+                hopeless.add(copy_plan.nbytes)
 
     def _place(self, call: _Call, copy_plan: CopyPlan, needed_at: float) -> list[Piece] | None:
         """Find holes for a block, by evicting weights that are used later than ``needed_at``."""
         if pieces := self.arena.take(copy_plan.sizes):
             return pieces
-        later = self._evictable(call, needed_at)
-        is_enough = self.arena.nbytes - self._held() + sum(plan.nbytes for _, plan in later) >= copy_plan.nbytes
-        if not is_enough or max(copy_plan.sizes) > max(self.arena.sizes):
-            return None
-        evicted = 0
-        while later and evicted < 2 * copy_plan.nbytes:
-            client, plan = later.pop()
-            client.drop(plan)
-            evicted += plan.nbytes
-            if pieces := self.arena.take(copy_plan.sizes):
-                return pieces
-        if later:
-            call.awkward.add(copy_plan)
+        later, leaving = self._evictable(call, needed_at)[::-1], []
+        for count, (client, plan) in enumerate(later, 1):
+            leaving += client.kept[plan].pieces
+            if places := self.arena.find(copy_plan.sizes, leaving):
+                del leaving
+                for owner, victim in later[:count]:  # only those that are in the way
+                    if any(place.overlaps(piece) for place in places for piece in owner.kept[victim].pieces):
+                        owner.drop(victim)
+                return self.arena.take(copy_plan.sizes)
         return None
 
     def _own_slab(self, copy_plan: CopyPlan, capacity: float) -> list[Piece]:

@@ -13,7 +13,6 @@ import torch
 from ..model.call_size import CallSize, Shapes, growth
 from ..model.shape_trace import Peaks
 
-SAFETY = 1.1  # a call is left so many times what it needed
 _LIKE = 1.05  # a call that is at most this much larger than one that was measured is not measured again
 _MOST_SIZES = 32
 _REMEMBERED_CALLS = 1024
