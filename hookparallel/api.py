@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import installing
+from . import installation, installing
 from .checkpoint import pretrained
 from .checkpoint.loader import Loader
 from .checkpoint.names import Rename
@@ -181,8 +181,7 @@ def uninstall(model: object, to: str | torch.device | None = None) -> None:
     """
     engines = [installing.idle_engine_of(each, "uninstalled") for each in _models_in(model)]
     device = None if to is None or not any(engines) else backend.require(values.device_name(to))
-    for engine in filter(None, engines):
-        engine.uninstall(device)
+    installation.uninstall(list(filter(None, engines)), device, is_a_job=not isinstance(model, nn.Module))
 
 
 @collector_paused()

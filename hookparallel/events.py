@@ -40,6 +40,7 @@ CATALOGUE = {
     "auto_rejected": Kind("info", "Did not choose {choice}: {reason}."),
     "installed": Kind("info", "Installed {mode} over {blocks} blocks, after moving {nbytes} bytes."),
     "uninstalled": Kind("info", "Uninstalled after {calls} calls."),
+    "left_installed": Kind("info", "This model stays placed, because another job that is installed uses it too."),
     "replanned": Kind("info", "Changed the placement, because {reason}. Now {mode}: {summary}."),
     "weights_changed": Kind("info", "The model was changed after install, and its weights were placed again."),
     "kept_resident": Kind("info", "{block} rests on {device}, not on {store}, because {reason}."),
@@ -133,6 +134,11 @@ CATALOGUE = {
     "replica_idle": Kind(
         "warning",
         "{device} holds a copy of the model and gets none of the {rows} rows. Use a larger batch, or leave it out.",
+    ),
+    "card_idle": Kind(
+        "warning",
+        "{device} was named, and no model of the job uses it, because Auto expects no gain from it. Leave it out, or "
+        "give a model a placement of its own there.",
     ),
     "weights_lost": Kind(
         "error", "{count} weights were only in {path}, which changed, and are left on meta. Load them again."

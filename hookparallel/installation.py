@@ -15,6 +15,7 @@ from .engine import report
 from .engine.config import Config, StrPath
 from .engine.engine import Engine
 from .engine.runtime import Session
+from .events import Events
 from .placement import values
 
 
@@ -79,18 +80,33 @@ class Installation:
     ) -> None:
         for engine in self._current():
             engine.make_idle("uninstalled")
-            engine.uninstall(None)
+        uninstall(list(self._current()), None, isinstance(self, JobInstallation))
 
 
 class JobInstallation(Installation):
     """Each model keeps this handle alive, so it must not keep alive a model that the user has dropped."""
 
-    def __init__(self, engines: Mapping[str, Engine], config: Config) -> None:
+    def __init__(self, engines: Mapping[str, Engine], config: Config, named: set[str]) -> None:
         self.extras = {} if config.extras is None else config.extras
+        self._events, self._named = Events(config.listener), named
         self._engines = weakref.WeakValueDictionary(engines)
         for engine in engines.values():
-            assert engine.session is not None
-            engine.session.job = self
+            engine.runtime.session.job = self
+            engine.jobs = [*(job for job in engine.jobs if not job.members() <= set(engines.values())), self]
+        # The largest model is the one that might get all the cards.
+        largest = max((each.runtime.session for each in engines.values()), key=_bytes_of)
+        largest.after_call = lambda: None if largest.tuner.may_spread else self._warn_of_idle_cards()
+        largest.after_call()
+
+    def members(self) -> set[Engine]:
+        """Its models that are still placed, also if a later job has placed them again."""
+        return {engine for engine in self._engines.values() if self in engine.jobs}
+
+    def _warn_of_idle_cards(self) -> None:
+        placements = [engine.runtime.session.placement for engine in self.members() if self._named]
+        self._named = self._named.difference(*(placement.devices for placement in placements))
+        while self._named:
+            self._events.emit("card_idle", device=self._named.pop())
 
     @property
     def placement(self) -> Any:
@@ -102,6 +118,23 @@ class JobInstallation(Installation):
         }
 
     def report(self) -> report.Report:
-        return report.of_job(
-            {str(session.config.name): engine.report(session) for engine, session in self._current().items()}
-        )
+        current = self._current()
+        if any(session.usage.calls for session in current.values()):
+            self._warn_of_idle_cards()
+        found = report.of_job({str(session.config.name): engine.report(session) for engine, session in current.items()})
+        found["warnings"] += self._events.listener.problems
+        return found
+
+
+def _bytes_of(session: Session) -> int:
+    return sum(row.nbytes for row in session.placement.rows)
+
+
+def uninstall(engines: list[Engine], to: torch.device | None, is_a_job: bool) -> None:
+    """A job leaves placed the models that it shares with another, whose other models stay."""
+    for engine in engines:
+        if is_a_job and (others := [job for job in engine.jobs if not job.members() <= set(engines)]):
+            engine.jobs, engine.runtime.session.job = others, others[-1]
+            engine.runtime.events.emit("left_installed")
+        else:
+            engine.uninstall(to)

@@ -86,7 +86,7 @@ def _install_job(models: Mapping[str, nn.Module], placement: object, config: Con
         undo.pop_all()
     for engine in engines.values():
         engine.keep(loaders.get(engine.model))
-    return JobInstallation({name: engines[name] for name in models}, config)
+    return JobInstallation({name: engines[name] for name in models}, config, jobs.named_cards(models, placement))
 
 
 def plan(

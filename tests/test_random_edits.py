@@ -134,6 +134,11 @@ class Life:
         for block in self.blocks():
             (block.row if through_view else block.out.weight).mul_(-0.9)
 
+    def edit_a_weight_through_data(self):
+        row = self.rng.randrange(WIDTH)
+        for block in self.blocks():
+            block.qkv.weight.data[row, 3] += 1
+
     def rescale_in_the_next_call(self):
         for model in self.both:
             model.must_rescale = True
@@ -185,6 +190,7 @@ EDITS = [
     Life.delete_an_attribute,
     Life.set_a_context_variable,
     Life.edit_a_weight,
+    Life.edit_a_weight_through_data,
     Life.rescale_in_the_next_call,
     Life.write_in_a_block,
     Life.add_a_root_hook,

@@ -1,8 +1,10 @@
 """What CUDA, Windows, containers and other makers' cards do, and the library must cope with."""
 
+import mmap
 import threading
 import types
 
+import psutil
 import pytest
 import torch
 from torch.nn import functional
@@ -17,7 +19,7 @@ from hookparallel.memory import probe
 from hookparallel.utils import torch_compat
 from tests import layers, models
 from tests.models import Block, Toy, place, sample
-from tests.rig import A, B, allocated, assert_same, reference, to, vgpu, weight_bytes
+from tests.rig import A, B, allocated, assert_same, places, reference, to, vgpu, weight_bytes
 
 pytestmark = [pytest.mark.virtual, pytest.mark.usefixtures("no_gradients")]
 ONE_CARD = hp.Auto({A: "*", "cpu": "*"})
@@ -230,3 +232,70 @@ def test_generating_with_a_static_cache_which_transformers_compiles(mode):
     config._compile_all_devices = True
     place(mode, model)
     assert_same(generate(compile_config=config), expected)
+
+
+def test_on_windows_a_card_is_not_judged_by_the_memory_of_one_in_another_slot(monkeypatch):
+    first, second, used = Toy(count=24), Toy(count=6), torch.vgpu.device_memory_used
+    monkeypatch.setattr(backend, "PAGES_OUT", True)
+    monkeypatch.setattr(torch.vgpu, "device_memory_used", lambda card: used(card.index ^ 1))
+    taken, size = allocated(collect=True), weight_bytes(first)
+    vgpu.configure(vgpu.Card(taken[0] + 2 * size, spills=True), vgpu.Card(taken[1] + size, spills=True))
+    hp.install(first, A)
+    hp.install(second, hp.Offload(B, {B: "*", "cpu": "*"}))
+    assert places(second) == {B}
+
+
+FULL_CARD = [
+    getattr(torch, "AcceleratorError", RuntimeError)("CUDA error: out of memory"),
+    RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`"),
+    RuntimeError("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED"),
+    RuntimeError("Triton Error [CUDA]: out of memory"),
+]
+
+
+@torch.library.custom_op("tests::take_from_the_driver", mutates_args=())
+def take_from_the_driver(x: torch.Tensor, nbytes: int, failure: int) -> torch.Tensor:
+    if torch.vgpu.mem_get_info(x.device)[0] < nbytes:
+        raise type(FULL_CARD[failure])(*FULL_CARD[failure].args)
+    return x.clone()
+
+
+@pytest.mark.parametrize("failure", range(len(FULL_CARD)))
+def test_weights_give_way_however_the_card_says_that_it_is_full(failure, cards):
+    model, x = Toy(count=24), sample(1)
+    model.blocks[3].up.register_forward_hook(lambda _, args, y: take_from_the_driver(y, 200_000, failure))
+    expected = reference(model, x)
+    cards(400_000)
+    hp.install(model, ONE_CARD)
+    assert_same(model(x), expected)
+
+
+def test_a_job_is_held_once_where_the_card_is_ram(monkeypatch):
+    properties = types.SimpleNamespace(total_memory=10**9, is_integrated=True)
+    monkeypatch.setattr(torch.vgpu, "get_device_properties", lambda card: properties)
+    job, x = {"encoder": Toy(), "denoiser": Toy(count=12)}, sample()
+    installation = hp.install(job, ONE_CARD)
+    for model in [*job.values()] * 3:
+        model(x)
+    held = sum(row["weight_bytes"] + row["buffer_bytes"] for row in installation.report()["devices"].values())
+    assert held == sum(map(weight_bytes, job.values()))
+
+
+def test_weights_in_a_file_over_4_gib_are_found_though_psutil_keeps_32_bits_of_its_size(tmp_path, monkeypatch):
+    def as_on_windows(process, grouped):
+        for found in listed(process, grouped=grouped):
+            start, end = (int(text, 16) for text in found.addr.split("-"))
+            yield types.SimpleNamespace(addr=hex(start), perms="wc", path=found.path, rss=(end - start) % 2**32)
+
+    model, x, offset, listed = Toy(), sample(), 2 << 30, psutil.Process.memory_maps
+    expected = reference(model, x)
+    with (tmp_path / "sparse.bin").open("w+b") as file:
+        file.truncate(5 << 30)
+        mapping = mmap.mmap(file.fileno(), 0)
+    for weight in model.parameters():
+        mapped = torch.frombuffer(mapping, dtype=weight.dtype, count=weight.numel(), offset=offset)
+        weight.data = mapped.view(weight.shape).copy_(weight)
+        offset += weight.nbytes
+    monkeypatch.setattr(psutil.Process, "memory_maps", as_on_windows)
+    hp.install(model, {"": {"compute": A, "store": "disk"}})
+    assert_same(model(x), expected)

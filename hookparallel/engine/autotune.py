@@ -49,6 +49,11 @@ class Tuner:
         """Whether a new plan will follow this call anyway."""
         return False
 
+    @property
+    def may_spread(self) -> bool:
+        """Whether the model may yet use other cards than it does."""
+        return False
+
     def measure_again(self) -> None:
         """The plan left the last call too little room."""
 

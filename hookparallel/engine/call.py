@@ -6,11 +6,12 @@ import dataclasses
 import math
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from ..devices import backend
 from ..errors import HookParallelError
 from ..hooks.reentrancy import ActiveForward
+from ..hooks.root import Watching
 from ..memory.manager import MANAGER
 from ..memory.profile import CallProfile
 from ..model import traits
@@ -49,22 +50,24 @@ class Calls:
         assert self._runtime.plan is not None
         return self._runtime.plan
 
-    def on_forward_start(self, call: ActiveForward, arguments: Arguments) -> list[Tensor] | None:
+    def on_forward_start(self, call: ActiveForward, arguments: Arguments) -> Watching:
         runtime, session = self._runtime, self._runtime.session
         self._clear_the_way()
         size = size_of_call(arguments, session.config.batch_spec or BatchSpec(session.tuner.strategy.per_row))
         profile = self._profile_of(call.module)
         may_not_fit, peaks = self._look_ahead(call.module, arguments, size, profile)
         assert runtime.sync is not None
-        is_compiled = runtime.sync.is_compiled or call.is_compiled()
+        is_inside_compiled = call.is_compiled()
+        is_compiled = is_inside_compiled or runtime.sync.is_compiled
         self._choose_plan(call.module, size, may_not_fit, peaks, is_compiled)
         if may_not_fit:
             self._slice_or_refuse(call.module, peaks, is_compiled)
-        watched, primary = runtime.sync.watched, runtime.executors[0]
+        primary = runtime.executors[0]
         if call.module is not runtime.model:
             session.usage.warn_of_bypassed_root(call.module, primary, session.placement.split is not None)
         session.usage.begin(primary)
         self._trials = session.split_checks.trials
+        watching = runtime.sync.watching(is_inside_compiled)
         self._room = CallRoom(runtime, self._grantee, profile, size)
         try:
             self._room.begin(is_compiled)
@@ -75,7 +78,7 @@ class Calls:
             raise
         if self.activity:
             self.activity.begin(primary.root.device)
-        return watched
+        return watching
 
     def _clear_the_way(self) -> None:
         runtime = self._runtime
@@ -101,7 +104,10 @@ class Calls:
         self, module: nn.Module, arguments: Arguments, size: CallSize, profile: CallProfile
     ) -> tuple[bool, Peaks | None]:
         """Whether the activations may not fit even once weights have given way; and if so, their traced peaks."""
-        session, guess = self._runtime.session, foresight.guess_peak(module, size, self._plan)
+        session, model = self._runtime.session, self._runtime.model
+        split = session.placement.split
+        may_slice = module is model and (session.tuner.strategy.may_slice or (split and split.slices != 1))
+        guess = foresight.guess_peak(module, size, self._plan) if may_slice or traits.can_tile(model) else 0
         cards = [card for card in self._runtime.executors[0].computing if backend.has_streams(card)]
         if all(guess <= backend.untaken_memory(card)[0] for card in cards):
             return False, None
@@ -111,7 +117,9 @@ class Calls:
         if size not in profile.traces and not self._runtime.limits.is_hosted:  # a host's patches would run too
             profile.note_trace(size, foresight.trace_peaks(module, arguments, self._plan))
         peaks = profile.traces.get(size)
-        return (False, None) if peaks and peaks.whole <= _CLOSE * room else (True, peaks)
+        if peaks is None:  # a convolutional net's guess is far too generous to act on
+            return not size.is_picture or bool(self._plan.spec.attention), None
+        return (False, None) if peaks.whole <= _CLOSE * room else (True, peaks)
 
     def _room_on(self, card: torch.device, unsplit: bool = False) -> float:
         return backend.memory(card)[0] + self._runtime.spare(card, unsplit) if backend.has_streams(card) else math.inf
@@ -171,6 +179,10 @@ class Calls:
         session.usage.end(call, runtime.executors[0], runtime.splitter, completed=error is None)
         if room and not ran_trials and room.warn_of_paging():  # a trial that overfills a card ends there
             session.tuner.measure_again()
+        if error and ran_out and not isinstance(error, HookParallelError):
+            may_slice = bool(self._plan.spec.attention) and not (session.tuner.strategy.may_slice or runtime.splitter)
+            advice = foresight.remedy(runtime.model, may_slice and not runtime.limits.is_hosted)
+            error.args = (f"{error}\nThe call's activations do not fit. {advice}.",)
         if ran_out and runtime.limits.is_hosted and session.placement._has_ranks:
             self._leave_more_room()
         if call.module is runtime.model:
@@ -179,6 +191,7 @@ class Calls:
                 runtime.limits.for_itself.clear()  # the tuner now knows better
             is_telling = not (ran_trials or was_short or session.placement.pool)
             runtime.replan(session.tuner.after(error, self._plan, session.planner.machine, is_telling))
+            session.after_call()
 
     def _leave_more_room(self) -> None:
         """Weights could not give way in a split call, so they do before the next."""

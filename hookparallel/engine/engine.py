@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch import nn
@@ -42,6 +43,7 @@ class Engine:
     def __init__(self, model: nn.Module, listener: Listener) -> None:
         self.model = model
         self.session: Session | None = None
+        self.jobs: list[Any] = []  # the handles of those that it was installed with
         self.runtime = Runtime(model, self, listener)
         self.grantee = Grantee(self.runtime)
         self.calls = self.runtime.root.listener = Calls(self.runtime, self.grantee)
@@ -169,6 +171,7 @@ class Engine:
     def _close(self) -> None:
         self.runtime.root.attach({})
         self.session = self.runtime.spill = None
+        self.jobs = []
         MANAGER.dismiss(self.grantee)
         if self.runtime.checkpoint:
             self.runtime.checkpoint.close()

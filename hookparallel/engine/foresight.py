@@ -9,11 +9,10 @@ import torch
 from torch import nn
 
 from ..devices.backend import OutOfMemory
-from ..hooks.parallel.verify.baseline import RandomState
 from ..model import shape_trace, traits
 from ..model.call_size import CallSize
 from ..model.shape_trace import Peaks
-from ..utils import torch_compat, trees
+from ..utils import torch_compat
 from ..utils.arguments import Arguments, as_call
 from ..utils.sizes import readable
 from .planner import Plan
@@ -40,9 +39,7 @@ def trace_peaks(module: nn.Module, arguments: Arguments, plan: Plan) -> Peaks | 
     if torch_compat.global_hooks() or any(map(torch.is_autocast_enabled, kinds)):
         return None
     blocks = [plan.tensor_index.modules[path] for path in plan.spec.blocks]
-    random = RandomState((), [node for _, node in trees.walk(arguments) if isinstance(node, torch.Generator)])
-    with contextlib.ExitStack() as stack, contextlib.suppress(Exception):
-        stack.callback(random.restore)
+    with torch.random.fork_rng(devices=[]), contextlib.suppress(Exception):
         return shape_trace.trace(module, blocks, *as_call(arguments, sum(map(str.isdigit, arguments))))
     return None
 
@@ -51,16 +48,20 @@ def require_room(model: nn.Module, peaks: Peaks, room: float, cards: Collection[
     needed = peaks.between_blocks if is_sliced else peaks.whole
     if _DOUBT * needed <= room:
         return
-    remedy = "Use a smaller input or batch, or free memory"
+    advice = remedy(model, not is_sliced and peaks.between_blocks < room)
+    raise OutOfMemory(
+        f"This call needs at least {readable(needed)} for its activations{', even in slices' * is_sliced}, and "
+        f"{' and '.join(cards)} can give it {readable(int(room))}, so it was not begun. {advice}. Weights that a "
+        "fixed share or budget keeps on the card do not give way, so lowering that may help too."
+    )
+
+
+def remedy(model: nn.Module, slices_would_help: bool) -> str:
     if traits.can_tile(model):
-        remedy = (
+        return (
             "Call enable_tiling() on the model, or give that a smaller tile size. Tiles change the output a "
             "little, so they are never switched on for you"
         )
-    elif not is_sliced and peaks.between_blocks < room:
-        remedy = "Use Auto or SequenceParallel with slices=, which run blocks on slices of their tokens"
-    raise OutOfMemory(
-        f"This call needs at least {readable(needed)} for its activations{', even in slices' * is_sliced}, and "
-        f"{' and '.join(cards)} can give it {readable(int(room))}, so it was not begun. {remedy}. Weights that a "
-        "fixed share or budget keeps on the card do not give way, so lowering that may help too."
-    )
+    if slices_would_help:
+        return "Use Auto or SequenceParallel with slices=, which run blocks on slices of their tokens"
+    return "Use a smaller input or batch, or free memory"

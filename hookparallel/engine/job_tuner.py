@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import dataclasses
+
 from ..devices.trace import Tracer
 from ..events import Events
 from ..hooks.parallel.base import SplitChecks
 from ..model.call_size import CallSize
 from ..placement.machine import Machine
+from ..placement.model_spec import ModelSpec
 from ..placement.solver.cost_model import Workload
 from ..placement.strategies.shared import Spreadable
 from .autotune import AutoTuner, Survey
@@ -24,6 +27,10 @@ class JobTuner(AutoTuner):
         self.strategy = self._shared = strategy
         self._gain = 0.0  # in seconds a call
 
+    @property
+    def may_spread(self) -> bool:
+        return self._gain > 0 or self._shared.turns.seconds is None
+
     def _plan_for(self, workload: Workload) -> None:
         is_sharing = self.strategy is self._shared
         super()._plan_for(workload)
@@ -37,7 +44,7 @@ class JobTuner(AutoTuner):
             return reason
         if self.is_measuring or self._gain * calls <= self._shared.seconds_lost_by_others():
             return None
-        self._gain = self._shared.price(self._auto, *survey()[1:])  # another model may have taken the cards since
+        self._price(*survey()[1:])  # another model may have taken the cards since
         if self._gain * calls <= self._shared.seconds_lost_by_others():
             return None
         self.strategy = self._auto
@@ -48,5 +55,11 @@ class JobTuner(AutoTuner):
         if self.strategy is not self._shared:
             return reason
         if reason:
-            self._gain = self._shared.price(self._auto, plan.spec, machine)
+            self._price(plan.spec, machine)
         return None
+
+    def _price(self, spec: ModelSpec, machine: Machine) -> None:
+        # Weights that stay on the cards must leave the caller room between jobs, as the cache does.
+        room = max(self._auto.workload.room, machine[self._shared.pool.card].working_room)
+        self._plan_for(dataclasses.replace(self._auto.workload, room=room))
+        self._gain = self._shared.price(self._auto, spec, machine)

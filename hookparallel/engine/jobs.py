@@ -22,10 +22,11 @@ from ..events import Events
 from ..hooks.registration import owner_of
 from ..memory.manager import MANAGER
 from ..placement.machine import Machine
+from ..placement.strategies.auto import Auto
 from ..placement.strategies.base import Strategy
 from ..placement.strategies.parse import saved_job
 from ..placement.strategies.shared import Shared, Spreadable, cards_to_share, deal_models, divided, ram_if_short
-from ..placement.values import CPU
+from ..placement.values import CPU, DISK
 from ..utils import torch_compat
 from ..utils.sizes import readable
 from .engine import Engine
@@ -95,6 +96,12 @@ def strategies_for(
         else:
             found |= divided(strategy, specs, ram_if_short(strategy, specs.values(), machine))
     return dict(sorted(found.items(), key=lambda item: isinstance(item[1], Shared)))
+
+
+def named_cards(models: Mapping[str, nn.Module], placement: object) -> set[str]:
+    """Those that the user gave ``Auto``. Every other strategy says by itself when it leaves a card out."""
+    requests = _requests(models, saved_job(placement) or placement).values()
+    return {name for each in requests if isinstance(each, Auto) for name in each.budgets or ()} - {CPU, DISK}
 
 
 @contextlib.contextmanager

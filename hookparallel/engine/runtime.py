@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import torch
@@ -56,6 +56,7 @@ class Session:
     profiles: dict[object, CallProfile] = field(default_factory=dict)  # by entry point
     installation: object = None  # the user's handle
     job: object = None  # and that of the job, if the model is part of one
+    after_call: Callable[[], None] = lambda: None
 
     def distrust_needs(self, model_changed: bool = True) -> None:
         for profile in self.profiles.values():
@@ -109,8 +110,9 @@ class Runtime:
         try:
             with BackgroundReads() as reads:
                 self.store.materialize(tensor_index, layout, ram, loading or {}, reads)
-                if placement.pool or spill:
-                    self.store.watch_streamed(tensor_index, layout)
+                # Those that stream are watched too wherever their copies may be kept, or the card may be too small.
+                watched = layout.copied | set(layout.streamed if placement.pool or spill else ())
+                self.store.watch(tensor_index.regions[key] for key in watched)
                 self.executors, self.splitter = build_ranks(
                     plan,
                     session.planner.machine,
@@ -121,7 +123,7 @@ class Runtime:
                     None if placement._has_ranks else spill,
                     self.spare,
                 )
-                self._serve(plan)
+            self._serve(plan)
             self.spill = spill
             self.movable = Counter({name: layout.footprint[name] for name in yields if spill})
             if not placement.pool:
@@ -153,7 +155,11 @@ class Runtime:
         if not plan.placement.split:
             plan.tensor_index.let_go_of_state(plan.layout.copied)
         self.session.usage.note_cards(_memories_of(plan.placement))
-        self.sync = ModelSync(plan, ranks, self.store, self.session.distrust_needs)
+        keeps = plan.placement.pool or self.limits.is_hosted
+        lasting = [
+            plan.tensor_index.regions[key] for key in plan.layout.copied.union(plan.layout.streamed if keeps else ())
+        ]
+        self.sync = ModelSync(plan, ranks, self.store, lasting, self.session.distrust_needs)
 
     def apply_placement(
         self, placement: Placement, reason: str | None, tensor_index: TensorIndex | None = None

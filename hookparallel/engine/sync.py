@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from ..events import Events
 from ..hooks.blocks.unit_check import split_unit_error
 from ..hooks.onload.rank_weights import RankWeights
+from ..hooks.root import Watching
+from ..memory.edits import Samples
 from ..memory.store import WeightStore
 from ..model import adapters, foreign_hooks, formats
 from ..model.changes import Changes, ChangeTracker
-from ..model.index import Slot, TensorIndex, attributes
+from ..model.index import Region, Slot, TensorIndex, attributes
 from ..utils import torch_compat, trees
 from ..utils.fqn import ancestors
 from .planner import Plan
@@ -23,8 +25,16 @@ class ModelSync:
     """Takes in the small changes itself, and says when one is so large that the plan must be applied again."""
 
     def __init__(
-        self, plan: Plan, ranks: Sequence[RankWeights], store: WeightStore, on_change: Callable[[], None]
+        self,
+        plan: Plan,
+        ranks: Sequence[RankWeights],
+        store: WeightStore,
+        lasting: Sequence[Region],
+        on_change: Callable[[], None],
     ) -> None:
+        """``lasting`` are the regions that have a lasting copy."""
+        self._samples = Samples(region for region in lasting if not store.is_on_disk(region))
+        self._lasting = [weight for region in lasting for weight in region.weights]
         self._on_change = on_change  # a setting of the model has changed
         self._placement, self._tensor_index, self._ranks, self._store = plan.placement, plan.tensor_index, ranks, store
         self._paths = {module: path for path, module in reversed(self._tensor_index.modules.items())}
@@ -33,7 +43,7 @@ class ModelSync:
         self._copied = [tensor for value in copied.values() for tensor in formats.inner_tensors(value)]
         self._geometries = formats.geometries(self._copied)
         self._inactive = self._find_inactive()
-        self.watched = self._choose_watched()
+        self._watched = self._choose_watched()
 
     def _find_inactive(self) -> list[adapters.Adapter]:
         return [adapter for module in self._paths for adapter in adapters.inactive(module)]
@@ -41,9 +51,19 @@ class ModelSync:
     def _choose_watched(self) -> list[Tensor] | None:
         compiled = {path for module, path in self._paths.items() if torch_compat.is_compiled(module)}
         self.is_compiled = bool(compiled)
+        inside = [
+            w for w in self._lasting if compiled and any(not compiled.isdisjoint(ancestors(s.owner)) for s in w.slots)
+        ]
+        self._in_compiled_code = [weight.value for weight in inside if formats.is_watched(weight.value)]
         if not self._copied:
             return None
         return list({id(value): value for weights in self._ranks for value in weights.watch_all_but(compiled)}.values())
+
+    def watching(self, is_compiled: bool) -> Watching:
+        """For a call, which ``is_compiled`` as a whole or not."""
+        if is_compiled:
+            return Watching(None, [weight.value for weight in self._lasting if formats.is_watched(weight.value)])
+        return Watching(self._watched, self._in_compiled_code)
 
     def catch_up(self) -> bool:
         """False if the weights must be placed again."""
@@ -54,19 +74,19 @@ class ModelSync:
             self._inactive = self._find_inactive()
         if adapters.parked(self._tensor_index.modules[""], self._inactive) != self._tensor_index.parked:
             return False
+        if changes and (changes.weights or any(self._changes_a_weight(*each) for each in changes.fields.items())):
+            return False
+        if edited := self._samples.edited():
+            layers = {slot.module for region in edited for weight in region.weights for slot in weight.slots}
+            for weights in self._ranks:
+                weights.distrust_copies(layers)
         if changes is None:
             return True
-        if changes.weights or any(self._changes_a_weight(module, names) for module, names in changes.fields.items()):
-            return False
         self._bring_attributes(changes)
         changed = [vars(module).get(name) for module, names in changes.fields.items() for name in names]
         if not all(isinstance(value, (list, Tensor)) for value in changed):  # those are state, such as a VAE's cache
             self._on_change()
-        # A LoRA is fused through .data, which shows only in the bookkeeping of the layer around the weight.
-        layers = {inner for module in changes.fields for inner in (module, *module.children())}
-        for weights in self._ranks:
-            weights.distrust_copies(layers)
-        self.watched = self._choose_watched()
+        self._watched = self._choose_watched()
         self._tracker.accept()
         return True
 

@@ -31,6 +31,7 @@ class Usage:
         self._moved_before: dict[Link, int] = {}  # the totals when the present call began
         self._last_call: tuple[dict[Link, int], dict[Link, int]] = {}, {}  # and before and after the last one
         self._entries_before = 0
+        self._idle: set[torch.device] = set()  # the replicas that got no row in the last split call
         self._refusals: dict[torch.device, int] = {}  # on each card, before this installation
         self._has_completed_a_call = self._has_reset_compiler = False  # under this plan
 
@@ -70,9 +71,10 @@ class Usage:
         self._last_call = self._moved_before, dict(self._transfers.moved)
         if splitter and completed and len(dealt := +splitter.dealt) > 1:
             self.has_split = True
-            for device in splitter.devices:
-                if device not in dealt and splitter.splits == "rows":
-                    self._events.emit("replica_idle", once=device, device=str(device), rows=dealt.total())
+            idle = {device for device in splitter.devices if device not in dealt and splitter.splits == "rows"}
+            for device in idle & self._idle:  # one small batch among others is no fault
+                self._events.emit("replica_idle", once=device, device=str(device), rows=dealt.total())
+            self._idle = idle
         hooked = executor.hooked.get(call.module)
         if hooked is not executor.root:
             self.calls += hooked is None  # an encoder or a decoder is an entry point, while a layer is not

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Mapping
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from torch import Tensor, nn
 
@@ -20,11 +20,17 @@ from .reentrancy import ActiveForward, ReentrancyGuard
 from .registration import Hooks, has_foreign_pre_hooks
 
 
+class Watching(NamedTuple):
+    """The weights whose class changes for the length of a call."""
+
+    shown: list[Tensor] | None  # they then show even edits through .data; None if stand-ins are not watched either
+    hidden: list[Tensor]  # they are watched at rest, and compiled code needs them plain
+
+
 class ForwardListener(Protocol):
     """How the root's hooks reach the engine. At a call's start and end, it may ``serve`` another plan."""
 
-    def on_forward_start(self, call: ActiveForward, arguments: Arguments) -> list[Tensor] | None:
-        """Returns the weights to watch during the call, or None if no weight has a second copy."""
+    def on_forward_start(self, call: ActiveForward, arguments: Arguments) -> Watching: ...
 
     def on_first_block(self) -> None:
         """The user's pre-hooks on the root have run."""
@@ -50,7 +56,7 @@ class RootHooks:
         self._hooks: dict[nn.Module, Hooks] = {}
         self._executor: Executor | None = None
         self._splitter: Splitter | None = None
-        self._watched: list[Tensor] = []  # for the length of a call, they show even edits through .data
+        self._watching = Watching(None, [])
         self._unfinished = False
         self._awaits_first_block = False
         self._is_split_inside = False  # by ``call_split``, rather than by the hooks
@@ -60,8 +66,9 @@ class RootHooks:
         self._executor, self._splitter = executor, splitter
 
     def _unwatch(self) -> None:
-        formats.unwatch(self._watched)
-        self._watched = []
+        formats.unwatch(self._watching.shown or ())
+        formats.watch(self._watching.hidden)
+        self._watching = Watching(None, [])
 
     def attach(self, wanted: Mapping[nn.Module, str]) -> None:
         """Hook these modules, and no others. Hooks that are still wanted stay as they are, since one may be running."""
@@ -122,18 +129,17 @@ class RootHooks:
                 "A placed model cannot run under vmap, jvp or grad. Call hp.uninstall(model) first."
             )
         self._recover()
-        second_copies = self.listener.on_forward_start(call, arguments)
+        watching = self.listener.on_forward_start(call, arguments)
         executor = self._executor
         assert executor is not None
         self._unfinished = True
         if self._splitter:
             self._splitter.begin()
-        watches = second_copies is not None and not call.is_compiled()
-        if watches and second_copies:
-            self._watched = second_copies
-            formats.watch(second_copies)
+        self._watching = watching
+        formats.watch(watching.shown or ())
+        formats.unwatch(watching.hidden)
         self._awaits_first_block = len(executor.computing) > 1 and has_foreign_pre_hooks(call.module)
-        executor.begin(call.module, arguments, self._guard.is_inside, watches)
+        executor.begin(call.module, arguments, self._guard.is_inside, watching.shown is not None)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
         call, executor = self._guard.call, self._executor

@@ -18,7 +18,7 @@ from .flat import Piece, view_in
 class PrefetchBuffer:
     """It is laid out as a ``CopyPlan`` says, but may lie in several pieces. No tensor lies in two."""
 
-    def __init__(self, pieces: list[Piece], fingerprint: list[int] | None = None) -> None:
+    def __init__(self, pieces: list[Piece]) -> None:
         self.pieces = pieces
         # The last block that read it has finished. Fresh memory too may still be in use by work that is queued.
         self.free = backend.now(self.flat.device, timed=True)
@@ -27,7 +27,6 @@ class PrefetchBuffer:
         self.pending: Future[None] | None = None
         self.copy_plan: CopyPlan | None = None  # what it holds
         self.version = 0
-        self.fingerprint = fingerprint
         self.users = 0
         self.stand_ins: dict[CopyPlan, Any] = {}  # the weights over it, kept for their next turn
 
@@ -65,7 +64,7 @@ class PrefetchBuffer:
 
     def copied_to(self, pieces: list[Piece], transfers: TransferEngine) -> PrefetchBuffer:
         """On the computing stream, which must have waited for this one."""
-        copy = PrefetchBuffer(pieces, self.fingerprint)
+        copy = PrefetchBuffer(pieces)
         for start, flat in self.pieces:
             for source, target in copy.pairs(flat, start):
                 transfers.overwrite(source, target)

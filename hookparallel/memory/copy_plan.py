@@ -2,18 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from ..model import formats
 from ..model.index import Region
 from ..utils.sizes import aligned
 from .flat import FlatBuffer, offsets_of
-
-_WORDS = 32  # of 8 bytes, from each tensor in RAM
 
 
 @dataclass(eq=False)
@@ -52,21 +48,3 @@ class CopyPlan:
 
     def version(self) -> int:
         return formats.total_version(self.version_sources)
-
-    def fingerprint(self) -> list[int]:
-        """Some words of each of its tensors in RAM, for the edits that no version shows."""
-        return [word for words, indexes in self._samples for word in words.take(indexes).tolist()]
-
-    @functools.cached_property
-    def _samples(self) -> list[tuple[Tensor, Tensor]]:
-        """Each flat buffer as 8-byte words, and the indexes of some that are spread evenly over each tensor in it."""
-        samples = []
-        for source in self.sources:
-            if source.flat_buffer and source.flat_buffer.flat.is_cpu:
-                indexes: list[int] = []
-                for offset, region in source.regions:
-                    first, count = (offset - source.start) // 8, -(-region.tensor.nbytes // 8)
-                    indexes += {first + (count - 1) * step // (_WORDS - 1) for step in range(_WORDS) if count}
-                words = source.flat_buffer.flat.view(torch.int64)
-                samples.append((words, torch.tensor(indexes, dtype=torch.int64, device=words.device)))
-        return samples

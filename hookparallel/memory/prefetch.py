@@ -148,16 +148,15 @@ class Prefetcher:
         return +held
 
     def is_fresh(self, copy_plan: CopyPlan) -> bool:
-        """Whether a kept copy still equals its weights. They are watched at rest, so that ``.data`` shows too."""
+        """Whether a kept copy still equals its weights. See Note [Lasting copies]."""
         buffer = self.kept.get(copy_plan)
         if buffer is None or buffer.users:
             return buffer is not None
-        is_unedited = buffer.copy_plan is copy_plan and buffer.version == copy_plan.version()
-        return is_unedited and buffer.fingerprint == copy_plan.fingerprint()
+        return buffer.copy_plan is copy_plan and buffer.version == copy_plan.version()
 
     def load(self, copy_plan: CopyPlan, pieces: list[Piece]) -> None:
         """Fetch a block, to keep it."""
-        buffer = self.kept[copy_plan] = PrefetchBuffer(pieces, copy_plan.fingerprint())
+        buffer = self.kept[copy_plan] = PrefetchBuffer(pieces)
         self._fetch(buffer, copy_plan)
 
     def move(self, copy_plan: CopyPlan, pieces: list[Piece] | None) -> None:
@@ -242,7 +241,6 @@ class Prefetcher:
             self._fetch(buffer, copy_plan)
         self._wait_for(buffer)
         if kept := self.kept.pop(copy_plan, None):
-            buffer.fingerprint = copy_plan.fingerprint()
             self.kept[copy_plan] = buffer.copied_to(kept.pieces, self._transfers)
         return buffer
 

@@ -210,12 +210,15 @@ class WeightStore:
             else:
                 self._move(move, deque(), None)
 
-    def watch_streamed(self, tensor_index: TensorIndex, layout: Layout) -> None:
-        """For weights whose copies are kept across calls: from now on, even an edit through ``.data`` shows."""
-        for regions in groups_of(tensor_index, layout):
-            values = [weight.value for region in regions for weight in region.weights]
-            if any(formats.is_plain(value) and not formats.is_watched(value) for value in values):
-                self._adopt(regions, [region.tensor for region in regions], watched=True)
+    def watch(self, regions: Iterable[Region]) -> None:
+        """From now on, even an edit of these through ``.data`` shows. See Note [Lasting copies]."""
+        for region in regions:
+            values = [weight.value for weight in region.weights]
+            if all(map(formats.is_plain, values)) and not all(map(formats.is_watched, values)):
+                self._adopt([region], [region.tensor], watched=True)
+
+    def is_on_disk(self, region: Region) -> bool:
+        return self._store_of(region.tensor) == DISK
 
     def _give_version(self, region: Region) -> None:
         """An inference tensor has none, so an edit of it would never reach its copies."""

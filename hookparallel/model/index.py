@@ -328,6 +328,10 @@ class TensorIndex:
             spec.table = (
                 tuple(slot.path for slot in slots) if slots and isinstance(slots[0].module, nn.Embedding) else ()
             )
+        for path, module in attention.items():
+            for names in traits.fused_together(module):
+                bundle = tuple(below for name in names if (below := f"{path}.{name}".lstrip(".")) in spec.units)
+                spec.bundles.update(dict.fromkeys(bundle, bundle))
         spec.blocks = find_blocks(spec, self.modules)
         return spec
 

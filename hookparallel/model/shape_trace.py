@@ -6,7 +6,7 @@ import contextlib
 import functools
 import types
 from collections import OrderedDict
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -20,6 +20,8 @@ from . import formats
 from .index import MODULE_FIELDS
 
 _META = torch.device("meta")
+# These libraries' models keep their state in their modules. Anyone else's code may count, draw or write elsewhere.
+_KNOWN_CODE = frozenset({"builtins", "collections", "diffusers", "numpy", "peft", "torch", "transformers"})
 
 
 class Peaks(NamedTuple):
@@ -30,7 +32,7 @@ class Peaks(NamedTuple):
 
 
 class Untraceable(Exception):
-    """Some of the model's code would act on the model itself."""
+    """To run the model's code once more might leave a trace."""
 
 
 class Counting(TorchFunctionMode):
@@ -126,6 +128,8 @@ def _twin(module: nn.Module, twins: dict[int, Any]) -> nn.Module:
     if id(module) not in twins:
         if "forward" in vars(module) or module._compiled_call_impl:
             raise Untraceable
+        _require_known(type(module))
+        _require_known(type(module).forward)
         twin = twins[id(module)] = object.__new__(type(module))
         for key, value in vars(module).items():
             if key in MODULE_FIELDS and "hooks" in key:
@@ -135,12 +139,20 @@ def _twin(module: nn.Module, twins: dict[int, Any]) -> nn.Module:
     return twins[id(module)]
 
 
+def _require_known(code: Any) -> None:
+    if (code.__module__ or "").partition(".")[0] not in _KNOWN_CODE:
+        raise Untraceable
+
+
 def _shadow(node: Any, twins: dict[int, Any]) -> Any:
     if isinstance(node, nn.Module):
         return _twin(node, twins)
     if isinstance(node, types.MethodType) and isinstance(node.__self__, nn.Module):
         return types.MethodType(node.__func__, _twin(node.__self__, twins))
+    if isinstance(node, (Iterator, torch.Generator)):
+        raise Untraceable
     if not isinstance(node, Tensor):
+        _require_known(node if isinstance(node, (types.FunctionType, types.MethodType, type)) else type(node))
         return node.copy() if trees.is_flat_container(node) else node
     if not formats.is_plain(node):
         raise Untraceable

@@ -20,6 +20,7 @@ _CACHE_ARGUMENT = re.compile(r"(\w+_)?caches?(_params)?|past|(layer_)?past(_key_
 _LENGTH_WORDS = frozenset({"len", "lens", "length", "lengths", "seqlen", "seqlens", "size", "sizes", "split", "splits"})
 _SCALE = re.compile(r"scale|quant|zero|absmax", re.IGNORECASE)
 _LAYER_WRAPPERS = frozenset({"base_layer", "parametrizations"})
+_PROJECTIONS = ("to_q", "to_k", "to_v"), ("add_q_proj", "add_k_proj", "add_v_proj")
 CACHE_LAYERS = "layers"  # the attribute in which a KV cache lists an entry for each block
 
 
@@ -120,6 +121,12 @@ def wraps_a_layer(module: nn.Module) -> bool:
 
 def names_an_expert(path: str) -> bool:
     return "experts" in path.split(".")
+
+
+def fused_together(module: nn.Module) -> list[list[str]]:
+    """The children whose weights diffusers' ``fuse_qkv_projections`` joins, and so must find on one device."""
+    groups = _PROJECTIONS if hasattr(type(module), "fuse_projections") else ()
+    return [[name for name in group if name in module._modules] for group in groups]
 
 
 def tells_its_device(model: nn.Module) -> bool:

@@ -101,6 +101,10 @@ class Layout:
         if units := list(dict.fromkeys(self._converted)):
             self.notes.append(Diagnostic("converted_in_ram", {"count": len(units), "block": display_name(units[0])}))
 
+    @property
+    def streamed(self) -> list[int]:
+        return [key for key, readers in self.readers.items() if readers]
+
     @cached_property
     def is_on_one_device(self) -> bool:
         """Whether the model itself, replicas aside, computes and rests on one device."""

@@ -32,6 +32,7 @@ class Unit:
     tied: bool = False
     needs: frozenset[str] = frozenset()  # "fp8", "fp4", "bf16"
     converted: bool = False  # as it is loaded, so that a checkpoint cannot stand for all of it
+    members: tuple[str, ...] = ()  # if it stands for several
     streamed_bytes: int = field(init=False, default=0)
     packed_bytes: int = field(init=False, default=0)  # in a flat buffer
     on_disk: bool = field(init=False, default=False)
@@ -59,6 +60,7 @@ class ModelSpec:
     itemsize: int = 2  # of an activation
     heads: int | None = None  # of its attention, if the modules say
     anchor: str | None = None  # the unit whose device callers take for the model's, so that it should not stream
+    bundles: dict[str, tuple[str, ...]] = field(default_factory=dict)  # for a unit, all those that should rest with it
     table: tuple[str, ...] = ()  # if that is a table of tokens: it, and the units that are tied to it
 
     @cached_property
@@ -96,6 +98,20 @@ class ModelSpec:
     @property
     def on_disk(self) -> bool:
         return any(unit.on_disk for unit in self.units.values())
+
+    def bundled(self, units: list[Unit]) -> list[Unit]:
+        """These units, with each whole bundle among them as one, under the path of its first."""
+        paths, found = {unit.path for unit in units}, []
+        for unit in units:
+            bundle = self.bundles.get(unit.path, ())
+            if not (bundle and paths.issuperset(bundle)):
+                found.append(unit)
+            elif unit.path == bundle[0]:
+                parts = tuple(part for path in bundle for part in self.units[path].parts)
+                found.append(
+                    Unit(unit.path, parts, converted=any(self.units[path].converted for path in bundle), members=bundle)
+                )
+        return found
 
     def called(self, path: str) -> Iterator[str]:
         """The module if it has weights and can be called, or else the nearest such modules below it."""

@@ -29,6 +29,16 @@ def through_the_state_dict(model):
         value.mul_(1.1)
 
 
+def one_value_through_data(model):
+    for layer in layers(model):
+        layer.weight.data[5, 7] += 3
+
+
+def through_the_data_of_a_view(model):
+    for layer in layers(model):
+        layer.weight[:4].data.mul_(1.5)
+
+
 def new_data(model):
     for layer in layers(model):
         layer.weight.data = layer.weight.data * 1.5
@@ -37,6 +47,30 @@ def new_data(model):
 def new_parameter(model):
     for layer in layers(model):
         layer.weight = nn.Parameter(layer.weight.cpu().mul(1.5).to(layer.weight.device))
+
+
+@pytest.mark.parametrize("mode", ["batch", "streamed batch"])
+@pytest.mark.parametrize("edit", [one_value_through_data, through_the_data_of_a_view])
+def test_an_edit_through_data_reaches_a_replica(edit, mode):
+    model, x = Toy(), sample()
+    plain = copy.deepcopy(model).to(A)
+    with place(mode, model), torch.no_grad():
+        model(x)
+        edit(model), edit(plain)
+        assert_same(model(x), plain(x), exact=False)
+    assert {type(weight) for weight in model.parameters()} == {nn.Parameter}
+
+
+@pytest.mark.cards(2)
+def test_a_quantized_weight_that_is_overwritten_in_inference_mode_reaches_a_replica():
+    with torch.inference_mode():
+        model, x = build("kitchen fp8").to(A), torch.randn(2, 256).to(A)
+        hp.install(model, hp.Replicate({A: 1, B: 1}, per_row=["x"]))
+        before = model(x)
+        model.blocks[1].weight.copy_(model.blocks[0].weight)
+        after = model(x[:1].repeat(2, 1))
+    assert_same(after[1], after[0], exact=False)
+    assert not torch.equal(after[0], before[0])
 
 
 def wrapped_layer(model):
@@ -64,8 +98,6 @@ def test_an_edit_takes_effect_at_the_next_call(edit, mode, tmp_path):
         model(x)
         for _ in range(2):
             edit(model), edit(plain)
-            if "batch" in mode and edit is through_data:
-                installation.refresh()
             assert_same(model(x), plain(x), exact=LIKE and "batch" not in mode)
         assert "batch" not in mode or installation.report()["devices"][B]["share"] == 1 + ("micro" in mode)
     assert_same(model.state_dict(), plain.cpu().state_dict())
@@ -116,8 +148,6 @@ def test_a_weight_tied_across_cards_follows_edits():
         for edit in (in_place, through_data):
             model(x)
             edit(model), edit(plain)
-            if edit is through_data:
-                installation.refresh()
             assert_same(model(x), plain(x))
     assert installation.report()["devices"][B]["copy_bytes"] == 2 * WIDTH * WIDTH * 4
 

@@ -91,7 +91,6 @@ def test_weights_give_way_to_the_slices(is_a_job, events):
     [
         (0.15, hp.Auto({A: "*", "cpu": "*"}), r"needs at least [\d.]+ \w+ for its activations, even in slices"),
         (0.21, hp.Auto({A: "*", "cpu": "*"}), r"blocks.0 needs about .* in 64 slices, .* Use a shorter"),
-        (0.45, hp.Offload(A, {A: "*", "cpu": "*"}), "needs at least .* Use Auto or SequenceParallel with slices="),
         (0.45, hp.SequenceParallel({A: 1}, slices=2), r"blocks.0 needs about .* Use slices=\d+"),
     ],
 )
@@ -128,3 +127,57 @@ def test_auto_gives_a_denoiser_with_no_written_plan_the_token_split():
     expected = call(model)
     assert_same([call(model), call(model)], [expected] * 2, exact=False)
     assert installation.placement.mode == "token split" and installation.report()["devices"][B]["share"] == 1024
+
+
+def test_a_vae_that_was_refused_as_a_whole_runs_once_tiling_is_on():
+    blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
+    vae = AutoencoderKL(block_out_channels=(8, 8, 8), norm_num_groups=2, sample_size=32, **blocks).eval()
+    x = torch.randn(1, 3, 128, 128).to(A)
+    vgpu.configure(vgpu.Card(allocated(collect=True)[0] + 1.3e6))
+    hp.install(vae, hp.Auto({A: "*", "cpu": "*"}))
+    with pytest.raises(hp.OutOfMemory, match="enable_tiling"):
+        vae(x)
+    vae.enable_tiling()
+    assert vae(x).sample.shape == x.shape
+
+
+def test_a_size_that_once_fitted_is_sliced_when_the_card_has_less_room(events):
+    cards(2)
+    model = wan()
+    hp.install(model, hp.Auto({A: "*", "cpu": "*"}), on_event=events)
+    assert_same([call(model) for _ in range(3)], [plain()[0]] * 3)
+    others = torch.empty(int(1.5 * plain()[1]), dtype=torch.uint8, device=A)
+    assert_same(call(model), plain()[0], exact=False)
+    assert events.named("tokens_sliced") and len(others)
+
+
+def test_an_offload_that_runs_out_of_memory_names_slices():
+    cards(0.45)
+    model = wan()
+    hp.install(model, hp.Offload(A, {A: "*", "cpu": "*"}))
+    with pytest.raises(torch.OutOfMemoryError, match="Use Auto or SequenceParallel with slices="):
+        call(model)
+    assert_same(call(model, frames=1), plain(frames=1)[0])
+
+
+@pytest.mark.parametrize("placement", [hp.Auto({A: "*", "cpu": "*"}), hp.Offload(A, {A: "*", "cpu": "*"}), A])
+@pytest.mark.parametrize("kind", ["convolutions", "a library's class with a user's part"])
+def test_looking_ahead_never_runs_a_users_code(kind, placement):
+    runs = []
+
+    class Counting(torch.nn.Tanh):
+        def forward(self, x):
+            runs.append(x.device)
+            return super().forward(x)
+
+    cards(1.5)
+    if kind == "convolutions":
+        model = torch.nn.Sequential(Counting(), *(torch.nn.Conv2d(8, 8, 3, padding=1) for _ in range(4)))
+        hp.install(model, placement)
+        model(torch.randn(1, 8, 16, 16).to(A))
+    else:
+        model = wan()
+        model.proj_out = torch.nn.Sequential(model.proj_out, Counting())
+        hp.install(model, placement)
+        call(model)
+    assert runs == [torch.device(A)]

@@ -72,9 +72,7 @@ class OffloadedGroup(ParamGroup):
             self._prefetcher.prefetch()
 
     def distrust(self, layers: Collection[nn.Module] | None) -> None:
-        """Only a plain weight shows an edit through ``.data`` by itself."""
-        unwatched = [weight for weight in self.weights if not formats.is_plain(weight.value)]
-        if layers is None or any(slot.module in layers for weight in unwatched for slot in weight.slots):
+        if layers is None or any(slot.module in layers for weight in self.weights for slot in weight.slots):
             self._prefetcher.drop(self.copy_plan)
 
     def _edited_on_replica(self) -> None:

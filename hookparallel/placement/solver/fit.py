@@ -122,6 +122,8 @@ def _fit(
                 for rank, compute in enumerate(computes)
                 for load in loads_of(rank, compute, hook_points_of(spec, compute, finer), list(stores) == [DISK], kept)
             ]
+            for load in loads if spec.bundles else ():
+                load.blocks = list(map(spec.bundled, load.blocks))
             try:
                 chosen = _choose(loads, budgets, bool(stores), buffers, ahead, len(ranks) > 1)
                 homes, left = _house(chosen, stores, buffers)
@@ -133,8 +135,7 @@ def _fit(
             if left:
                 raise _no_place(left, budgets)
             tables = [
-                table_of(spec, compute, {u.path: homes[u.path] for u in _of_rank(chosen, rank)}, finer)
-                for rank, compute in enumerate(computes)
+                table_of(spec, compute, _stores_of(chosen, rank, homes), finer) for rank, compute in enumerate(computes)
             ]
             notes = [
                 Diagnostic("no_overlap", {"device": load.device, "reason": "its budget has room for one buffer only"})
@@ -155,8 +156,9 @@ def _fit(
 _Chosen = list[tuple[Load, list[list[Unit]]]]
 
 
-def _of_rank(chosen: _Chosen, rank: int) -> list[Unit]:
-    return [unit for load, slices in chosen if load.rank == rank for units in slices for unit in units]
+def _stores_of(chosen: _Chosen, rank: int, homes: Mapping[str, str]) -> dict[str, str]:
+    streamed = [unit for load, slices in chosen if load.rank == rank for units in slices for unit in units]
+    return {path: homes[unit.path] for unit in streamed for path in unit.members or [unit.path]}
 
 
 def _choose(

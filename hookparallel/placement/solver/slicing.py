@@ -15,14 +15,15 @@ from ..model_spec import Unit
 
 Groups = Sequence[Sequence[Unit]]  # the units of each hook point, in running order
 
-_Shape = tuple[tuple[int, int], ...]  # (packed, real) bytes of a hooked module's units, largest first
+_Shape = tuple[tuple[int, int], ...]  # (packed, real) bytes of a hooked module's units, in the order of choice
 
 
 class Slicer:
     """Finds the smallest slices of some hooked modules that free a given number of bytes."""
 
     def __init__(self, groups: Groups, buffers: int) -> None:
-        self._groups = [sorted(group, key=lambda unit: -unit.packed_bytes) for group in groups if group]
+        # Projections stream first, since fusing them takes as much again wherever they rest.
+        self._groups = [sorted(group, key=lambda unit: (not unit.members, -unit.packed_bytes)) for group in groups if group]
         self._shapes = [tuple((unit.packed_bytes, unit.streamed_bytes) for unit in group) for group in self._groups]
         self._counts = Counter(self._shapes)
         self._buffers = buffers

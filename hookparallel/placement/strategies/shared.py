@@ -142,6 +142,9 @@ def deal_models(
     sizes = {model: spec.nbytes for model, spec in specs.items()}
     pools = {name: CardPool(name, limit) for name, limit in cards.items()}
     room = {name: min(machine[name].free, limit or machine[name].free) for name, limit in cards.items()}
+    # A card that is nearly full is of no use, however fast.
+    least = max(min(spec.nbytes, spec.least_bytes) for spec in specs.values())
+    cards = {name: cards[name] for name in cards if room[name] >= min(2 * least, max(room.values()))}
     best = max(cards, key=lambda name: (machine[name].flops, room[name]))
     usable = [best]
     if sum(sizes.values()) > room[best] - machine[best].working_room:
@@ -177,17 +180,18 @@ def divided(strategy: Strategy, specs: Mapping[Key, ModelSpec], ram: int | None)
 
 def _allot(specs: Mapping[Key, ModelSpec], budget: int, is_ram: bool) -> dict[Key, int]:
     """Each model gets what it cannot do without, and then a part of the rest by its size."""
-    least = {model: _least(spec, is_ram) for model, spec in specs.items()}
+    has_disk = is_ram and any(spec.on_disk for spec in specs.values())
+    least = {model: _least(spec, has_disk) for model, spec in specs.items()}
     first = min(1.0, budget / max(1, sum(least.values())))
     more = {model: max(1, spec.nbytes - least[model]) for model, spec in specs.items()}
     rest = max(0, budget - sum(least.values())) / sum(more.values())
     return {model: int(first * least[model] + rest * more[model]) for model in specs}
 
 
-def _least(spec: ModelSpec, is_ram: bool) -> int:
+def _least(spec: ModelSpec, from_disk: bool) -> int:
     """What cannot stream, and two buffers for the largest layer that can."""
     streaming = [unit for unit in spec.units.values() if not unit.tied and unit.path != spec.anchor]
-    if is_ram and spec.on_disk:
+    if from_disk:
         streaming = [unit for unit in streaming if unit.on_disk and not unit.converted]
     padded = spec.nbytes + sum(unit.packed_bytes - unit.streamed_bytes for unit in spec.units.values())
     largest = max((unit.packed_bytes for unit in streaming), default=0)

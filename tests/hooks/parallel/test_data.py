@@ -312,3 +312,12 @@ def test_shares_follow_measured_speed(events):
             model(sample(8))
     assert rows_of(installation) == [2, 6]
     assert "rows" in str(installation.report()) and events.named("shares_changed")[-1]["rows"] == "[2, 6]"
+
+
+@pytest.mark.cards(3)
+def test_a_replica_that_gets_no_row_is_warned_of(events):
+    model = Toy()
+    hp.install(model, hp.Replicate({A: 1, B: 1, C: 1}), on_event=events)
+    with torch.no_grad():
+        model(sample(2)), model(sample(2))
+    assert [event["device"] for event in events.named("replica_idle")] == [C]

@@ -235,7 +235,7 @@ def test_an_error_in_one_micro_batch_leaves_no_thread_waiting(error, on_main_thr
     armed.append(True)
     with pytest.raises(error):
         model(x)
-    job, deadline = installation._engine._splitter.replicas[0]._job, time.monotonic() + 60
+    job, deadline = installation._engine.runtime.splitter.replicas[0]._job, time.monotonic() + 60
     while job and not job.done():  # or the process could never exit
         assert time.monotonic() < deadline
         time.sleep(0.01)
