@@ -113,6 +113,8 @@ class Runtime:
                 # Those that stream are watched too wherever their copies may be kept, or the card may be too small.
                 watched = layout.copied | set(layout.streamed if placement.pool or spill else ())
                 self.store.watch(tensor_index.regions[key] for key in watched)
+                if not placement.pool:  # or buffers and activations would be cut from what the weights have left
+                    backend.release_card_caches()
                 self.executors, self.splitter = build_ranks(
                     plan,
                     session.planner.machine,
@@ -126,8 +128,6 @@ class Runtime:
             self._serve(plan)
             self.spill = spill
             self.movable = Counter({name: layout.footprint[name] for name in yields if spill})
-            if not placement.pool:
-                backend.release_card_caches()
             return
         except ReplicaDoesNotFit as failure:
             device, placement = failure.device, failure.remaining

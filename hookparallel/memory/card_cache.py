@@ -15,6 +15,7 @@ from ..devices import backend
 from ..devices.headroom import spare_memory
 from ..devices.meter import moving_weights
 from ..placement.machine import MAX_WORKING_ROOM, WORKING_ROOM, driver_room
+from ..utils.sizes import ALIGNMENT
 from .arena import Arena
 from .copy_plan import CopyPlan
 from .flat import Piece
@@ -39,7 +40,6 @@ class _Call:
     future: list[_Use] = field(default_factory=list)
     own: int = 0  # how many of those are in this call
     next_need: float = 0  # of the call after it
-    may_end_a_job: bool = True
     places: dict[CopyPlan, list[int]] = field(default_factory=lambda: defaultdict(list))  # in the future
     position: int = 0
     is_waiting: bool = False  # its latest block had to wait for its weights
@@ -112,7 +112,6 @@ class CardCache:
         future = own + [use for later in upcoming for use in self._uses(later)]
         next_need = upcoming[0].latest.nbytes.get(self.device, 0)
         call = self._calls[profile.owner] = _Call(need, future, len(own), next_need)
-        call.may_end_a_job = self._history.may_end_a_job(upcoming)
         for place, (_, copy_plan) in enumerate(future):
             call.places[copy_plan].append(place)
         self._link_clock = self._card_clock
@@ -125,7 +124,7 @@ class CardCache:
     def resize(self, owner: int, reusable: int) -> None:
         """Take what the call that has begun leaves over. It can use ``reusable`` bytes of torch's own cache."""
         call = self._calls[owner]
-        for_caller = min(WORKING_ROOM * self._total, MAX_WORKING_ROOM) if call.may_end_a_job else 0
+        for_caller = min(WORKING_ROOM * self._total, MAX_WORKING_ROOM) if self._history.may_end_a_job() else 0
         for_caller = max(for_caller, _BETWEEN_CALLS * self._total) - driver_room(self._total)
         need = max(for_caller, sum(each.need.on(self.device) for each in self._calls.values()))
         available = self.arena.nbytes + spare_memory(self.device)
@@ -159,11 +158,11 @@ class CardCache:
                 self._add_slab(min(nbytes, capacity - self.arena.nbytes))
 
     def _add_slab(self, nbytes: float) -> None:
-        if nbytes >= 1:
+        if nbytes >= ALIGNMENT:
             with moving_weights(self.device):
                 if backend.cached(self.device) >= nbytes:  # see Note [Slabs]
                     backend.release_card_caches()
-                self.arena.add(int(nbytes))
+                self.arena.add(int(nbytes) // ALIGNMENT * ALIGNMENT)
 
     def shrink(self, nbytes: float, refill: bool = False) -> int:
         """Free whole slabs, until at most so much is left; with ``refill``, just so much. Returns the bytes freed.

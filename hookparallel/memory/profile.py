@@ -104,11 +104,12 @@ class CallHistory(Generic[Kind]):
         self._calls: list[Kind] = []
         self._matches: list[int] = []  # for each earlier call, how many calls up to it equal those up to the latest
         self._first: Kind | None = None  # with which a job begins
-        self._has_repeated = False  # a second job has begun
+        self._last: Kind | None = None  # with which the last whole job ended
 
     def add(self, call: Kind) -> None:
         self._first = self._first or call
-        self._has_repeated |= call == self._first and self._calls[-1:] not in ([], [call])
+        if call == self._first and self._calls[-1:] not in ([], [call]):
+            self._last = self._calls[-1]
         before = [0, *self._matches]
         self._matches = [length + 1 if earlier == call else 0 for earlier, length in zip(self._calls, before)]
         self._calls.append(call)
@@ -123,6 +124,6 @@ class CallHistory(Generic[Kind]):
         runs = itertools.islice(itertools.groupby(self._calls[best + 1 :]), _RUNS_AHEAD)
         return [call for _, run in runs for call in itertools.islice(run, 2)]
 
-    def may_end_a_job(self, upcoming: list[Kind]) -> bool:
+    def may_end_a_job(self) -> bool:
         """Whether the latest call may be the last of its job. In a first job, any may."""
-        return not self._has_repeated or upcoming[0] == self._first != self._calls[-1]
+        return self._last in (None, self._calls[-1])

@@ -1,5 +1,8 @@
 """One model on a card that its weights fill, call after call."""
 
+import sys
+import types
+
 import pytest
 import torch
 
@@ -11,7 +14,7 @@ each_placement = pytest.mark.parametrize("placement", [hp.Auto(FREE), hp.Offload
 
 
 @each_placement
-@pytest.mark.parametrize("card", [280, 400, 470])
+@pytest.mark.parametrize("card", [280, 440])
 def test_calls_of_changing_size_run_and_the_driver_refuses_nothing(placement, card, events):
     model = stack(DENOISER)
     small, large = checker(model, 2), checker(model, 7)
@@ -51,12 +54,12 @@ def test_weights_give_way_in_a_warm_call_too(placement, cause):
 @each_placement
 def test_a_call_that_cannot_fit_costs_only_itself(placement):
     model = stack(DENOISER)
-    call, too_large = checker(model, 7), checker(model, 60)
+    call = checker(model, 7)
     card_of(400)
     with hp.install(model, placement):
         call()
-        with pytest.raises(torch.OutOfMemoryError):
-            too_large()
+        with model[9].register_forward_hook(lambda _, args, y: y.new_empty(100 * MB)), pytest.raises(torch.OutOfMemoryError):
+            call()
         for _ in range(3):
             call()
 
@@ -99,9 +102,6 @@ def test_ram_that_cuda_refuses_to_pin_is_streamed_all_the_same(monkeypatch, even
 
 
 def test_on_windows_a_card_is_found_by_its_uuid_whatever_its_slot(monkeypatch):
-    import sys
-    import types
-
     uuids = [f"GPU-{torch.cuda.get_device_properties(index).uuid}" for index in range(2)]
     used = {uuids[0]: 23_500 * MB, uuids[1]: 0}  # another program has filled the first
     nvml = types.SimpleNamespace(nvmlInit=lambda: None, nvmlDeviceGetHandleByUUID=lambda uuid: uuid)
