@@ -6,6 +6,9 @@ import reprlib
 class HookParallelError(RuntimeError):
     """Something cannot be done. The message names the cause and the fix."""
 
+    def __str__(self) -> str:
+        return printable(super().__str__())
+
 
 class DoesNotFit(HookParallelError):
     """A plan needs more memory than a budget or a device has."""
@@ -14,6 +17,11 @@ class DoesNotFit(HookParallelError):
 _quoting = reprlib.Repr()
 
 _quoting.maxstring = _quoting.maxother = 200
+
+
+def printable(text: object) -> str:
+    """Control characters in a user's text must not reach a terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def quoted(value: object) -> str:

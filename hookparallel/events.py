@@ -14,7 +14,7 @@ from typing import Any
 import structlog
 import wrapt
 
-from .errors import HookParallelError, quoted
+from .errors import HookParallelError, printable, quoted
 
 Event = dict[str, Any]
 
@@ -204,7 +204,9 @@ class Listener:
 
     def deliver(self, event: Event) -> None:
         level = event["level"]
-        getattr(_logger, level)(event["event"], **{k: v for k, v in event.items() if k not in ("event", "level")})
+        shown = {name: printable(value) if isinstance(value, str) else value for name, value in event.items()}
+        del shown["level"]
+        getattr(_logger, level)(**shown)
         if level == "debug":
             return
         if level != "info":
@@ -231,9 +233,10 @@ class Events:
         kind = CATALOGUE[name]
         refused = self.listener.strict and kind.refusable
         level = "error" if refused else kind.level
-        message = self.listener.reword(kind.message.format(**fields))
+        message = self.listener.reword(printable(kind.message.format(**fields)))
         if self.listener.model is not None:
-            fields, message = {**fields, "model": self.listener.model}, f"{self.listener.model}: {message}"
+            fields["model"] = self.listener.model
+            message = f"{printable(self.listener.model)}: {message}"
         if once is None and kind.level == "warning":
             once = message
         if once is None or self.listener.is_new((name, once)):

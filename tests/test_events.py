@@ -66,3 +66,17 @@ def test_a_failed_install_is_told(events):
     with vgpu.failing(3), pytest.raises(torch.OutOfMemoryError):
         hp.install(Toy(), A, on_event=events)
     assert "out of memory" in events.named("install_failed")[0]["reason"]
+
+
+@pytest.mark.parametrize("escape", ["\x1b[2J", "\x9b2J", "\r", "\u202e"])
+def test_control_characters_in_a_name_reach_no_log_or_error(escape, events, caplog):
+    model = Toy(body=lambda m, x: x)
+    model.add_module(f"odd{escape}", nn.Sequential(nn.Linear(64, 256), nn.Linear(256, 256)))
+    del model.blocks
+    with pytest.raises(hp.DoesNotFit, match="odd") as refusal:
+        hp.install({f"odd{escape}": model}, hp.Offload(A, {A: 1}))
+    with caplog.at_level(logging.INFO, "hookparallel"):
+        hp.install({f"job{escape}": model}, {"": {"compute": A, "store": "cpu"}}, on_event=events)
+        model(sample())
+    assert "odd" in events.named("hook_never_fired")[0]["message"] and "odd" in caplog.text
+    assert escape not in str(refusal.value) + caplog.text + events.named("hook_never_fired")[0]["message"]

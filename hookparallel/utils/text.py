@@ -9,13 +9,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..errors import HookParallelError, quoted
+from ..errors import HookParallelError, printable, quoted
 from .sizes import readable
-
-
-def printable(text: object) -> str:
-    """Control characters in a user's text must not reach a terminal."""
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
 
 
 def columns(header: Sequence[str], lines: Iterable[Sequence[object]]) -> str:
