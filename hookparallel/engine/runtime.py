@@ -145,6 +145,7 @@ class Runtime:
         primary, ranks = self.executors[0], [executor.weights for executor in self.executors]
         self.plan, self.session.placement = plan, plan.placement
         self.root.serve(primary, self.splitter)
+        self.root.refuse_forks(plan.placement.devices != [CPU])
         # The modules above the hooked ones are hooked too, since a user may call any of them by itself.
         paths = {above for hooked in primary.hooked.values() for above in ancestors(hooked.path)} - plan.spec.containers
         modules = plan.tensor_index.modules

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 import threading
 
@@ -35,6 +36,7 @@ class ReentrancyGuard:
 
     def __init__(self) -> None:
         self.call: ActiveForward | None = None
+        self.process: int | None = None  # the only one that may use the model, if it matters
         self._lock = threading.Lock()
 
     def is_inside(self) -> bool:
@@ -52,6 +54,11 @@ class ReentrancyGuard:
             return self.call
 
     def require_idle(self, action: str) -> None:
+        if self.process not in (None, os.getpid()):
+            raise HookParallelError(
+                f"The model cannot be {action} here: it was placed before this process was forked, and a fork keeps "
+                "neither its threads nor its cards. Place it in the child, or start children with the 'spawn' method."
+            )
         if not self.is_idle():
             raise HookParallelError(
                 f"The model cannot be {action} while a call is running, since that call is using its buffers. "

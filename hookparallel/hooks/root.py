@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import threading
+import os
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -78,6 +79,10 @@ class RootHooks:
                 hooks.on_state_dict(module, self._before_state_dict, self._store.make_savable, self._before_loading)
         if changed:
             torch_compat.forget_compiled_code({*changed, *wanted})
+
+    def refuse_forks(self, refuses: bool) -> None:
+        """Say whether a forked child gets an error, in place of waiting for threads that it does not have."""
+        self._guard.process = os.getpid() if refuses else None
 
     def is_idle(self) -> bool:
         return self._guard.is_idle()
