@@ -2,18 +2,15 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import hashlib
-import io
 import math
 import mmap
 import os
-import queue
 import sys
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -25,8 +22,8 @@ from ..devices.transfer import bytes_of
 from ..errors import HookParallelError, quoted
 
 _SMALLEST_SHARE = 4 << 20  # of a read, for a thread of its own
-_LONGEST_READ = 64 << 20
-READERS = min(4, os.cpu_count() or 1)
+_LONGEST_READ = 1 << 30  # macOS refuses one of 2 GiB
+_READERS = min(4, os.cpu_count() or 1)
 _SAMPLES, _SAMPLE_BYTES = 64, 64 << 10
 CHUNK = 16 << 20  # of RAM, for reading to a GPU, casting and comparing
 # Windows charges a private mapping to the commit limit, so only what is needed is mapped. Elsewhere each mapping holds
@@ -49,19 +46,14 @@ class CheckpointFile:
 
     FORMAT: ClassVar[str]
 
-    def __init__(self, path: Path, readers: int) -> None:
-        self.path, self._readers = path.absolute(), readers
-        handles = contextlib.ExitStack()
-        self.close = weakref.finalize(self, handles.close)
-        self._file = handles.enter_context(path.open("rb", buffering=0))
+    def __init__(self, path: Path) -> None:
+        self.path = path.absolute()
+        self._file = path.open("rb", buffering=0)
+        self.close = weakref.finalize(self, self._file.close)
         self._opened = os.fstat(self._file.fileno())
+        self.size = self._opened.st_size
         self._change_time = self._opened.st_ctime_ns
         self._digest: bytes | None = None  # from when its tensors are first used
-        self._idle: queue.SimpleQueue[io.FileIO] = queue.SimpleQueue()  # a handle each, since Windows has no pread
-        self._idle.put(self._file)
-        for _ in range(1, readers):
-            self._idle.put(handles.enter_context(path.open("rb", buffering=0)))
-        self.check()  # all the handles are of one file
 
     def sources(self) -> Mapping[str, Source]:
         """Each tensor by its key. Raises ``ValueError`` for a bad file."""
@@ -80,8 +72,8 @@ class CheckpointFile:
 
     def _sample(self) -> bytes:
         """A digest of evenly spaced stretches, from the first byte to the last. They cover a small file whole."""
-        length = min(_SAMPLE_BYTES, self._opened.st_size)
-        starts = {(self._opened.st_size - length) * index // (_SAMPLES - 1) for index in range(_SAMPLES)}
+        length = min(_SAMPLE_BYTES, self.size)
+        starts = {(self.size - length) * index // (_SAMPLES - 1) for index in range(_SAMPLES)}
         digest, buffer = hashlib.sha256(), memoryview(bytearray(length))
         for start in sorted(starts):
             self._read([(start, buffer)])
@@ -118,8 +110,8 @@ class CheckpointFile:
         """
         self._digest = self._digest or self._sample()
         pending = sorted(targets, key=lambda pair: pair[0])
-        quota = max(-(-sum(target.nbytes for _, target in pending) // self._readers), _SMALLEST_SHARE)
-        runs: list[list[tuple[int, memoryview]]] = [[] for _ in range(self._readers)]
+        quota = max(-(-sum(target.nbytes for _, target in pending) // _READERS), _SMALLEST_SHARE)
+        runs: list[list[tuple[int, memoryview]]] = [[] for _ in range(_READERS)]
         dealt = 0
         for offset, target in pending:
             buffer = _bytes_of(target)
@@ -127,42 +119,32 @@ class CheckpointFile:
                 runs[dealt // quota].append((offset, part))
                 offset, dealt, buffer = offset + len(part), dealt + len(part), buffer[len(part) :]
         # A pool for each read costs little beside it, and leaves no thread for a dropped model to hold.
-        with ThreadPoolExecutor(self._readers, "hookparallel reads") as pool:
+        with ThreadPoolExecutor(_READERS, "hookparallel reads") as pool:
             others = [pool.submit(self._read, run) for run in runs[1:] if run]
             self._read(runs[0])
         for other in others:
             other.result()
-        self.require_intact()
-
-    def read_on(self, pool: ThreadPoolExecutor, offset: int, target: torch.Tensor) -> list[Future[None]]:
-        """Begin to fill a contiguous CPU tensor. Keep it alive until all are done, and then call ``require_intact``."""
-        buffer = _bytes_of(target)
-        starts = range(0, len(buffer), _LONGEST_READ)
-        futures = [pool.submit(self._read, [(offset + at, buffer[at : at + _LONGEST_READ])]) for at in starts]
-        self._digest = self._digest or self._sample()
-        return futures
-
-    def require_intact(self) -> None:
         if not self.is_intact():
             raise self._changed()
 
     def _read(self, run: list[tuple[int, memoryview]]) -> None:
-        file = self._idle.get()
         try:
             for offset, buffer in run:
-                file.seek(offset)
-                while buffer and (count := file.readinto(buffer)):
+                while buffer and (count := self._read_at(offset, buffer)):
+                    offset += count
                     buffer = buffer[count:]
                 if buffer:
                     raise self._changed()
         except OSError as error:
             raise HookParallelError(f"Cannot read {quoted(str(self.path))}: {error}. Check the drive.") from error
-        finally:
-            self._idle.put(file)
 
-    @property
-    def size(self) -> int:
-        return self._opened.st_size
+    def _read_at(self, offset: int, buffer: memoryview) -> int:
+        """Read without the file's own position, which threads and forked children share."""
+        if hasattr(os, "preadv"):
+            return os.preadv(self._file.fileno(), [buffer[:_LONGEST_READ]], offset)
+        with self.path.open("rb", buffering=0) as file:  # Windows lets nothing replace a file that is open
+            file.seek(offset)
+            return file.readinto(buffer)
 
     def map(self, start: int, end: int) -> mmap.mmap:
         """A private mapping: edits never reach the file."""

@@ -8,14 +8,13 @@ from pathlib import Path
 
 from ..errors import HookParallelError, quoted
 from . import folders
-from .file import READERS, CheckpointFile, Source, TensorInfo
+from .file import CheckpointFile, Source, TensorInfo
 from .gguf import GGUFFile
 from .pickled import PickledFile
 from .safetensors import SafetensorsFile
 
 # By suffix; any other is tried as safetensors.
 _FORMATS: dict[str, type[CheckpointFile]] = {".gguf": GGUFFile, **dict.fromkeys(folders.PICKLE_SUFFIXES, PickledFile)}
-_MOST_HANDLES = 64
 
 
 class Checkpoint:
@@ -42,7 +41,7 @@ class Checkpoint:
 
     def _add(self, paths: list[Path], index: Mapping[str, str]) -> None:
         for path in paths:
-            for key, source in self._open(path, max(1, min(READERS, _MOST_HANDLES // len(paths)))).items():
+            for key, source in self._open(path).items():
                 if key in self.sources and key not in index:
                     raise HookParallelError(
                         f"{quoted(key)} is in both {quoted(self._found_in[key])} and {quoted(path.name)}. "
@@ -51,10 +50,10 @@ class Checkpoint:
                 if key not in self.sources or Path(index[key]).name == path.name:
                     self.sources[key], self._found_in[key] = source, path.name
 
-    def _open(self, path: Path, readers: int) -> Mapping[str, Source]:
+    def _open(self, path: Path) -> Mapping[str, Source]:
         kind = _FORMATS.get(path.suffix.lower(), SafetensorsFile)
         try:
-            self.files.append(kind(path, readers))
+            self.files.append(kind(path))
             return self.files[-1].sources()
         except (OSError, ValueError) as error:
             self.close()

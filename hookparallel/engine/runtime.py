@@ -21,7 +21,6 @@ from ..hooks.parallel.base import SplitChecks, Splitter
 from ..hooks.registration import Services
 from ..hooks.root import RootHooks
 from ..memory.manager import MANAGER
-from ..memory.moves import BackgroundReads
 from ..memory.prefetch import Prefetcher
 from ..memory.profile import CallProfile
 from ..memory.spill import Spill
@@ -107,21 +106,20 @@ class Runtime:
         yields = [name for name in layout.footprint if self.limits.is_hosted or session.tuner.strategy.yields(name)]
         spill = Spill(tensor_index, layout, self.store) if set(yields) - {CPU, DISK} else None
         try:
-            with BackgroundReads() as reads:
-                self.store.materialize(tensor_index, layout, ram, loading or {}, reads)
-                if placement.pool or spill:
-                    self.store.watch_streamed(tensor_index, layout)
-                self.executors, self.splitter = build_ranks(
-                    plan,
-                    session.planner.machine,
-                    session.config,
-                    session.split_checks,
-                    self.store,
-                    self.services,
-                    None if placement._has_ranks else spill,
-                    self.spare,
-                )
-                self._serve(plan)
+            self.store.materialize(tensor_index, layout, ram, loading or {})
+            if placement.pool or spill:
+                self.store.watch_streamed(tensor_index, layout)
+            self.executors, self.splitter = build_ranks(
+                plan,
+                session.planner.machine,
+                session.config,
+                session.split_checks,
+                self.store,
+                self.services,
+                None if placement._has_ranks else spill,
+                self.spare,
+            )
+            self._serve(plan)
             self.spill = spill
             self.movable = Counter({name: layout.footprint[name] for name in yields if spill})
             if not placement.pool:

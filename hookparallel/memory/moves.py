@@ -1,4 +1,4 @@
-"""The moves that bring weights to their places: their order, their reads, and the bar that shows their progress."""
+"""The moves that bring weights to their places: their order, and the bar that shows their progress."""
 
 from __future__ import annotations
 
@@ -6,16 +6,12 @@ import contextlib
 import sys
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 
 from torch import Tensor
 
-from ..checkpoint.file import READERS, TensorInfo
 from ..model.index import Region
 from ..placement.values import DISK
-
-_MOST_AHEAD = 1 << 30  # bytes, so that the progress bar stays true
 
 
 @dataclass(frozen=True)
@@ -29,43 +25,10 @@ class Move:
         return [region.tensor for region in self.regions]
 
 
-class BackgroundReads:
-    """Reads into RAM that run while the rest of an install goes on. Leaving the context waits for them."""
-
-    def __init__(self) -> None:
-        self._pool = ThreadPoolExecutor(READERS, "hookparallel reads")
-        self._pending: deque[tuple[TensorInfo, Tensor, list[Future[None]]]] = deque()
-        self._ahead = 0
-
-    def start(self, info: TensorInfo, target: Tensor) -> None:
-        self._pending.append((info, target, info.file.read_on(self._pool, info.offset, target)))
-        self._ahead += info.nbytes
-        self.wait(_MOST_AHEAD)
-
-    def wait(self, until: int = -1) -> None:
-        while self._pending and self._ahead > until:
-            info, _, futures = self._pending[0]
-            for future in futures:
-                future.result()
-            info.file.require_intact()
-            self._ahead -= info.nbytes
-            self._pending.popleft()
-
-    def __enter__(self) -> BackgroundReads:
-        return self
-
-    def __exit__(self, kind: object, *_: object) -> None:
-        try:
-            if kind is None:
-                self.wait()
-        finally:
-            self._pool.shutdown(cancel_futures=True)
-
-
-def within_memory(moves: list[Move], disk_first: bool) -> Iterator[Move]:
+def within_memory(moves: list[Move]) -> Iterator[Move]:
     """Always fill the device that is furthest below its final load, so that two which swap weights take turns.
 
-    A move to disk frees memory, so it comes first. In a load it frees none, and comes last, beside the reads.
+    A move to disk frees memory, so it comes first.
     """
     queues: dict[str, deque[Move]] = defaultdict(deque)
     shortfall: Counter[str] = Counter()
@@ -85,7 +48,7 @@ def within_memory(moves: list[Move], disk_first: bool) -> Iterator[Move]:
             leaving[source].append(move)
     next_up: deque[Move] = deque()
     while waiting := [store for store in queues if queues[store]]:
-        neediest = max(waiting, key=lambda store: ((store == DISK) == disk_first, shortfall[store]))
+        neediest = max(waiting, key=lambda store: (store == DISK, shortfall[store]))
         move = (next_up or queues[neediest]).popleft()
         if id(move) in sources:
             for source in sources.pop(id(move)):

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.file import Source, TensorInfo
+from ..checkpoint.file import CheckpointFile, Source, TensorInfo
 from ..devices import backend
 from ..devices.transfer import TransferEngine, bytes_of, same_bytes
 from ..events import Events
@@ -23,11 +23,12 @@ from ..placement.values import CPU, DISK
 from .backing import Backings
 from .flat import FlatBuffer, allocate, offsets_of, strides_of, view_in
 from .mapped import MappedWeights, equals
-from .moves import BackgroundReads, Move, progress, within_memory
+from .moves import Move, progress, within_memory
 from .origins import Origins
 from .pinned import PinnedAllocator, PinnedPool
 
 Loading = Mapping[Region, Source]  # where in a checkpoint each region's values are
+_MOST_UNREAD = 256 << 20  # bytes that wait to be read together, so that the progress bar stays true
 
 
 class WeightStore:
@@ -48,6 +49,8 @@ class WeightStore:
         self._has_moved = False
         # While weights move:
         self._loading: Loading = {}
+        self._unread: dict[CheckpointFile, list[tuple[int, Tensor]]] = defaultdict(list)
+        self._unread_bytes = 0
         self._pins = True
         self._waste = 0.0  # the RAM that pinning may still leave unused
 
@@ -170,12 +173,10 @@ class WeightStore:
         if self._rests_in_place:
             self._handed_out.update({id(value): value for value in state.values() if type(value) is Tensor})
 
-    def materialize(
-        self, tensor_index: TensorIndex, layout: Layout, ram: float, loading: Loading, reads: BackgroundReads
-    ) -> None:
+    def materialize(self, tensor_index: TensorIndex, layout: Layout, ram: float, loading: Loading) -> None:
         """Bring every tensor to its home, moving only what differs. ``ram`` bounds what pinning wastes.
 
-        Those in ``loading`` are read straight to it, some through ``reads``. That can be undone until ``keep_loaded``.
+        Those in ``loading`` are read straight to it. That can be undone until ``keep_loaded``.
         """
         if loading:
             self._begin_load(tensor_index, loading)
@@ -190,11 +191,7 @@ class WeightStore:
         self._waste = ram - layout.footprint[CPU]
         # Pinning a mapped weight turns file cache, which the system can drop, into RAM.
         self._pins = self.pins_weights and 2 * self.backed_bytes(tensor_index) < backend.memory(backend.CPU)[0]
-        self._run(
-            tensor_index, moves + _by_weight({region: home for region, home in homes.items() if home}), loading, reads
-        )
-        if layout.copied:  # the copies are about to be made
-            reads.wait()
+        self._run(tensor_index, moves + _by_weight({region: home for region, home in homes.items() if home}), loading)
         if layout.is_on_one_device:
             self._origins.move_derived_weights(tensor_index, None)
         for key in layout.copied:
@@ -208,7 +205,7 @@ class WeightStore:
             if self._rests_in_place and device == backend.CPU:
                 self._rest_in_place(move)
             else:
-                self._move(move, deque(), None)
+                self._move(move, deque())
 
     def watch_streamed(self, tensor_index: TensorIndex, layout: Layout) -> None:
         """For weights whose copies are kept across calls: from now on, even an edit through ``.data`` shows."""
@@ -259,7 +256,7 @@ class WeightStore:
             device = to or (backend.CPU if region in parked else self._origins.device(region, tensor_index))
             if not region.tensor.is_meta:
                 stores[region] = DISK if device == backend.CPU and self._is_in_a_file(region) else str(device)
-        self._run(tensor_index, _by_weight(stores), {}, None)
+        self._run(tensor_index, _by_weight(stores), {})
         for weight in tensor_index.weights:
             self._release(weight)
         self._origins.return_derived_weights(tensor_index, to)
@@ -278,23 +275,31 @@ class WeightStore:
             self.mapped.keep_only(tensor_index.regions)
             self.events.emit("weights_lost", count=len(lost), path=str(file.path))
 
-    def _run(
-        self, tensor_index: TensorIndex, moves: list[Move], loading: Loading, reads: BackgroundReads | None
-    ) -> None:
+    def _run(self, tensor_index: TensorIndex, moves: list[Move], loading: Loading) -> None:
         self._loading, self._has_moved = loading, True
         kept = self._keep_flat_buffers(moves)
         due = [move for move in moves if move.regions[0] not in kept and not self._is_settled(move)]
-        due = list(within_memory(due, disk_first=not loading))
+        due = list(within_memory(due))
         to_pin = deque(offsets_of(move.tensors)[1] for move in due if move.packed and move.store == CPU)
         try:
             with progress(sum(info.nbytes for info in loading.values())) as advance:
                 for move in due:
-                    self._move(move, to_pin, reads)
+                    self._move(move, to_pin)
+                    if self._unread_bytes > _MOST_UNREAD or move is due[-1]:
+                        self._read_waiting()
                     advance(sum(loading[region].nbytes for region in move.regions if region in loading))
         finally:
             self._loading = {}
+            self._unread.clear()
             self.pinned.finish()
             self.mapped.keep_only(tensor_index.regions)
+
+    def _read_waiting(self) -> None:
+        """Fill the tensors that wait for their values. Together they are enough for several threads."""
+        while self._unread:
+            file, targets = self._unread.popitem()
+            file.read_all(targets)
+        self._unread_bytes = 0
 
     def _keep_flat_buffers(self, moves: list[Move]) -> set[Region]:
         """Forget all but those that are as the moves would make them. Returns the first region of each."""
@@ -325,7 +330,7 @@ class WeightStore:
             return True  # the CPU computes on the mapping, as it did before
         return (DISK if self.mapped.of(tensor) else self._store_of(tensor)) == store
 
-    def _move(self, move: Move, to_pin: deque[int], reads: BackgroundReads | None) -> None:
+    def _move(self, move: Move, to_pin: deque[int]) -> None:
         if move.store == DISK:
             (self._rest_in_place if self._rests_in_place else self._map)(move)
             return
@@ -350,8 +355,9 @@ class WeightStore:
             # A format may read its scales when it is rebuilt, and only a load can be undone if a read fails later.
             source = self._loading.get(region)
             can_wait = tensor.is_cpu and all(formats.is_plain(weight.value) for weight in region.weights)
-            if reads and isinstance(source, TensorInfo) and can_wait and tensor.is_contiguous():
-                reads.start(source, tensor)
+            if isinstance(source, TensorInfo) and can_wait and tensor.is_contiguous():
+                self._unread[source.file].append((source.offset, tensor))
+                self._unread_bytes += tensor.nbytes
                 self.transfers.count(DISK, backend.CPU, tensor.nbytes)
             else:
                 self._fill(region, tensor)
