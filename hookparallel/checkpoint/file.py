@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import torch
 
@@ -32,8 +32,21 @@ _WINDOW = 64 << 20 if sys.platform == "win32" else 1 << 62
 _MAP_NORESERVE = 0x4000  # Linux otherwise refuses a private mapping that is larger than RAM plus swap
 
 
-def _identity(status: os.stat_result) -> tuple[int, ...]:
-    return status.st_size, status.st_mtime_ns, status.st_ino
+class Identity(NamedTuple):
+    """What tells a file from another, and from itself after a write."""
+
+    inode: int
+    size: int
+    modified: int
+
+    @staticmethod
+    def of(file: str | Path | int) -> Identity | None:
+        """For a path or a descriptor. None if there is no such file."""
+        try:
+            status = os.stat(file)
+        except OSError:
+            return None
+        return Identity(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
 def _bytes_of(tensor: torch.Tensor) -> memoryview:
@@ -50,9 +63,10 @@ class CheckpointFile:
         self.path = path.absolute()
         self._file = path.open("rb", buffering=0)
         self.close = weakref.finalize(self, self._file.close)
-        self._opened = os.fstat(self._file.fileno())
-        self.size = self._opened.st_size
-        self._change_time = self._opened.st_ctime_ns
+        self._identity = Identity.of(self._file.fileno())
+        status = os.fstat(self._file.fileno())
+        self.size = status.st_size
+        self._change_time = status.st_ctime_ns
         self._digest: bytes | None = None  # from when its tensors are first used
 
     def sources(self) -> Mapping[str, Source]:
@@ -62,7 +76,7 @@ class CheckpointFile:
     def is_intact(self) -> bool:
         """Whether the file that was opened, wherever it is now, is as it was."""
         now = os.fstat(self._file.fileno())
-        if _identity(now) != _identity(self._opened):
+        if Identity.of(self._file.fileno()) != self._identity:
             return False
         # A rewrite can restore the modification time, but not the change time. chmod and unlinking alter that too.
         if now.st_ctime_ns != self._change_time and self._digest not in (None, self._sample()):
@@ -81,11 +95,7 @@ class CheckpointFile:
         return digest.digest()
 
     def check(self) -> None:
-        try:
-            unchanged = self.is_intact() and _identity(self.path.stat()) == _identity(self._opened)
-        except OSError:
-            unchanged = False
-        if not unchanged:
+        if Identity.of(self.path) != self._identity or not self.is_intact():
             raise self._changed()
 
     def _changed(self) -> HookParallelError:

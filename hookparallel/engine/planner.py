@@ -18,8 +18,8 @@ from ..devices.transfer import TransferEngine
 from ..events import Events
 from ..hooks.interface import Options
 from ..memory import probe
+from ..memory.file_backing import mapped_among
 from ..memory.manager import MANAGER
-from ..memory.mapped_files import mapped_among
 from ..memory.store import Loading, spec_after_loading
 from ..model.call_size import size_of_example
 from ..model.index import TensorIndex

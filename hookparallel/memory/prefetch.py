@@ -407,9 +407,8 @@ class Prefetcher:
     def _read(self, source: Source, host: Tensor) -> None:
         reads: dict[CheckpointFile, list[tuple[int, Tensor]]] = defaultdict(list)
         for offset, region in source.regions:
-            mapped = self._store.mapped.of(region.tensor)
-            if mapped and mapped.is_clean:
-                reads[mapped.info.file].append((mapped.info.offset, host[offset : offset + region.tensor.nbytes]))
+            if info := self._store.backings.readable(region.tensor):
+                reads[info.file].append((info.offset, host[offset : offset + region.tensor.nbytes]))
                 self._transfers.count(DISK, CPU, region.tensor.nbytes)
             elif region.tensor.nbytes:
                 self._transfers.overwrite(region.tensor, view_in(host, offset, region.tensor))

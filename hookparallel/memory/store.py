@@ -5,13 +5,13 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.file import CheckpointFile, Source, TensorInfo
+from ..checkpoint.file import CheckpointFile, Mappings, Source, TensorInfo
 from ..devices import backend
 from ..devices.transfer import TransferEngine, bytes_of, same_bytes
 from ..events import Events
@@ -20,9 +20,8 @@ from ..model.index import Region, TensorIndex, Weight, is_in_ram
 from ..placement.layout import Layout
 from ..placement.model_spec import ModelSpec
 from ..placement.values import CPU, DISK
-from .backing import Backings
+from .file_backing import FileBacking, equals
 from .flat import FlatBuffer, allocate, offsets_of, strides_of, view_in
-from .mapped import MappedWeights, equals
 from .moves import Move, progress, within_memory
 from .origins import Origins
 from .pinned import PinnedAllocator, PinnedPool
@@ -36,10 +35,9 @@ class WeightStore:
 
     def __init__(self, model: nn.Module, transfers: TransferEngine, pool: PinnedPool, events: Events) -> None:
         self.transfers, self.events = transfers, events
-        self.mapped, self.pinned = MappedWeights(), PinnedAllocator(pool, events)
-        self.backings = Backings()
+        self.pinned = PinnedAllocator(pool, events)
+        self.backings = FileBacking()
         self.pins_weights = True
-        self._rests_in_place = False  # streamed weights that are not pinned are not packed either
         self._model, self._origins = model, Origins(model)
         self._flat_buffers: dict[tuple[torch.device, int], FlatBuffer] = {}  # by the address of their first tensor
         self._packed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # each keeps a whole buffer alive
@@ -51,6 +49,7 @@ class WeightStore:
         self._loading: Loading = {}
         self._unread: dict[CheckpointFile, list[tuple[int, Tensor]]] = defaultdict(list)
         self._unread_bytes = 0
+        self._mappings = Mappings()
         self._pins = True
         self._waste = 0.0  # the RAM that pinning may still leave unused
 
@@ -70,16 +69,16 @@ class WeightStore:
 
     def lend(self, mapped: Iterable[Tensor]) -> None:
         """For a model whose weights belong to a host, which loads it often. These are mapped from a file."""
-        self._rests_in_place = self.backings.goes_by_samples = True
+        self.backings.is_lent = True
         for tensor in mapped:
             if tensor.untyped_storage() not in self._packed:
-                self.backings.add(tensor)
+                self.backings.add_foreign(tensor)
 
     def find_mapped(self, tensor_index: TensorIndex) -> None:
         """From now on, weights that the model's own loader left mapped from a file can rest there."""
-        if not self._rests_in_place:
-            own = [region.tensor for region in tensor_index.regions]
-            self.backings.find([t for t in own if t.untyped_storage() not in self._packed and not self.mapped.of(t)])
+        if not self.backings.is_lent:
+            tensors = [region.tensor for region in tensor_index.regions]
+            self.backings.find_foreign(each for each in tensors if each.untyped_storage() not in self._packed)
 
     def is_the_hosts(self, tensor: Tensor) -> bool:
         """Whether it rests in RAM, in memory of its own."""
@@ -92,7 +91,7 @@ class WeightStore:
 
     def backed_bytes(self, tensor_index: TensorIndex) -> int:
         """Of the weights that need no RAM, wherever they rest, and are in none now."""
-        tensors = [region.tensor for region in tensor_index.regions] if self._rests_in_place else []
+        tensors = [region.tensor for region in tensor_index.regions] if self.backings.is_lent else []
         backed = [tensor for tensor in tensors if self.backings.of(tensor) is not None]
         return sum(tensor.nbytes for tensor in backed if self._store_of(tensor) != CPU)
 
@@ -113,8 +112,7 @@ class WeightStore:
         return flat_buffer if flat_buffer and flat_buffer.holds(tensors) else None
 
     def _store_of(self, tensor: Tensor) -> str:
-        mapped = self.mapped.of(tensor)
-        return DISK if (mapped and mapped.is_clean) or self.backings.is_mapped(tensor) else str(tensor.device)
+        return DISK if self.backings.readable(tensor) or self.backings.is_mapped(tensor) else str(tensor.device)
 
     def weight_bytes(self, tensor_index: TensorIndex) -> Counter[str]:
         held: Counter[str] = Counter()
@@ -136,16 +134,10 @@ class WeightStore:
         self.pinned.cap, self.pinned.failed = cap, False
 
     def check_files(self) -> None:
-        for file in self.mapped.files:
-            file.check()
-        self.backings.require_unchanged(self._resting())
-
-    def _resting(self) -> Iterator[Tensor]:
-        tensor_index = self.index()
-        yield from (region.tensor for region in tensor_index.regions)
+        self.backings.require_unchanged(lambda: [region.tensor for region in self.index().regions])
 
     def find_edits(self) -> None:
-        self.mapped.find_edits()
+        self.backings.find_edits()
 
     def say_what_rests_where(self, tensor_index: TensorIndex, layout: Layout) -> None:
         if in_ram := [each for each in self._flat_buffers.values() if each.flat.is_cpu]:
@@ -170,7 +162,7 @@ class WeightStore:
         mixed = [users[storage] for storage in on_cards if len({dtype for _, dtype in users[storage]}) > 1]
         for key in {key for found in mixed for key, _ in found}:
             state[key] = formats.copied_to(state[key], backend.CPU, self.transfers)
-        if self._rests_in_place:
+        if self.backings.is_lent:
             self._handed_out.update({id(value): value for value in state.values() if type(value) is Tensor})
 
     def materialize(self, tensor_index: TensorIndex, layout: Layout, ram: float, loading: Loading) -> None:
@@ -202,8 +194,8 @@ class WeightStore:
         for region in regions:
             self._flat_buffers.pop((region.tensor.device, region.tensor.data_ptr()), None)
         for move in _by_weight(dict.fromkeys(regions, str(device))):
-            if self._rests_in_place and device == backend.CPU:
-                self._rest_in_place(move)
+            if self.backings.is_lent and device == backend.CPU:
+                self._map(move)
             else:
                 self._move(move, deque())
 
@@ -264,15 +256,15 @@ class WeightStore:
 
     def _forget(self) -> None:
         self._flat_buffers = {}
-        self.mapped.keep_only(())
+        self.backings.keep_only(())
 
     def _abandon_changed_files(self, tensor_index: TensorIndex) -> None:
         """Their mappings show other values now, or kill the process when touched."""
-        for file in [file for file in self.mapped.files if not file.is_intact()]:
-            found = ((region, self.mapped.of(region.tensor)) for region in tensor_index.regions)
+        for file in [file for file in self.backings.files if not file.is_intact()]:
+            found = ((region, self.backings.own(region.tensor)) for region in tensor_index.regions)
             lost = [region for region, mapped in found if mapped and mapped.info.file is file]
             self._adopt(lost, [torch.empty_like(region.tensor, device="meta") for region in lost])
-            self.mapped.keep_only(tensor_index.regions)
+            self.backings.keep_only(tensor_index.regions)
             self.events.emit("weights_lost", count=len(lost), path=str(file.path))
 
     def _run(self, tensor_index: TensorIndex, moves: list[Move], loading: Loading) -> None:
@@ -291,8 +283,9 @@ class WeightStore:
         finally:
             self._loading = {}
             self._unread.clear()
+            self._mappings = Mappings()  # later weights get new ones, since these may come to hold edits
             self.pinned.finish()
-            self.mapped.keep_only(tensor_index.regions)
+            self.backings.keep_only(tensor_index.regions)
 
     def _read_waiting(self) -> None:
         """Fill the tensors that wait for their values. Together they are enough for several threads."""
@@ -326,13 +319,13 @@ class WeightStore:
         )
 
     def _can_stay(self, tensor: Tensor, store: str) -> bool:
-        if store == CPU and not self._rests_in_place and self.backings.is_writable(tensor):
+        if store == CPU and not self.backings.is_lent and self.backings.is_writable(tensor):
             return True  # the CPU computes on the mapping, as it did before
-        return (DISK if self.mapped.of(tensor) else self._store_of(tensor)) == store
+        return (DISK if self.backings.own(tensor) else self._store_of(tensor)) == store
 
     def _move(self, move: Move, to_pin: deque[int]) -> None:
         if move.store == DISK:
-            (self._rest_in_place if self._rests_in_place else self._map)(move)
+            self._map(move)
             return
         device = torch.device(move.store)
         flat_buffer = None
@@ -343,8 +336,8 @@ class WeightStore:
                 flat, unused = self.pinned.take(to_pin, self._waste) if self._pins else (None, 0)
                 self._waste -= unused
                 to_pin.popleft()
-                if flat is None and self._rests_in_place:
-                    self._rest_in_place(move)
+                if flat is None and self.backings.is_lent:  # a host's weights are packed only to be pinned
+                    self._map(move)
                     return
             flat_buffer = FlatBuffer(allocate(nbytes, device) if flat is None else flat, offsets, flat is not None)
             fresh = [view_in(flat_buffer.flat, offset, region.tensor) for region, offset in zip(move.regions, offsets)]
@@ -368,10 +361,9 @@ class WeightStore:
             self._flat_buffers[device, flat_buffer.flat.data_ptr()] = flat_buffer
 
     def _fill(self, region: Region, target: Tensor) -> None:
-        mapped = self.mapped.of(region.tensor)
-        source = self._loading.get(region) or (mapped.info if mapped and mapped.is_clean else None)
+        source = self._loading.get(region) or self.backings.readable(region.tensor)
         if source is None:
-            saves_a_download = target.is_cpu and self.backings.goes_by_samples
+            saves_a_download = target.is_cpu and self.backings.is_lent
             backing = self.backings.unedited(region.tensor) if saves_a_download else None
             self.transfers.overwrite(region.tensor if backing is None else backing, target)
         elif isinstance(source, TensorInfo) and target.is_cpu and target.is_contiguous():
@@ -384,32 +376,18 @@ class WeightStore:
         if source:
             self.transfers.count(DISK, backend.CPU, source.nbytes)
 
-    def _rest_in_place(self, move: Move) -> None:
-        """Each goes back to its mapping, or stays in RAM as it is, or goes to RAM."""
-        fresh = []
-        for region in move.regions:
-            tensor = self.backings.unedited(region.tensor)
-            if tensor is None and region.tensor.is_cpu and region.tensor.untyped_storage() not in self._packed:
-                tensor = region.tensor
-            if tensor is None:
-                tensor = _empty_like(region.tensor, backend.CPU)
-                self.transfers.overwrite(region.tensor, tensor)
-            fresh.append(tensor)
-        if any(tensor is not region.tensor for region, tensor in zip(move.regions, fresh)):
-            self._adopt(move.regions, fresh)
-
     def _map(self, move: Move) -> None:
         """Whatever still equals the file is mapped from it, and the rest goes to RAM."""
         fresh, infos = [], {}
         for region in move.regions:
             tensor, is_loading = region.tensor, region in self._loading
-            mapped = None if is_loading else self.mapped.of(tensor)
+            mapped = None if is_loading else self.backings.own(tensor)
             info = self._loading.get(region) or self._origins.info(region)
             if mapped:
                 fresh.append(tensor)
                 infos[region] = mapped.info, not mapped.is_clean
             elif isinstance(info, TensorInfo) and info.nbytes and (is_loading or equals(tensor, info)):
-                fresh.append(self.mapped.map(info))
+                fresh.append(self._mappings.tensor(info))
                 infos[region] = info, False
             elif not is_loading and (backing := self.backings.unedited(tensor)) is not None:
                 fresh.append(backing)
@@ -418,9 +396,10 @@ class WeightStore:
             else:
                 fresh.append(_empty_like(tensor, backend.CPU))
                 self._fill(region, fresh[-1])
-        self._adopt(move.regions, fresh, watched=move.packed and bool(infos))
+        if infos or any(tensor is not region.tensor for region, tensor in zip(move.regions, fresh)):
+            self._adopt(move.regions, fresh, watched=move.packed and bool(infos))
         for region, (info, edited) in infos.items():
-            self.mapped.add(region, info, edited)
+            self.backings.add_own(region, info, edited)
 
     def _adopt(self, regions: Sequence[Region], tensors: Sequence[Tensor], watched: bool = False) -> None:
         """Point the weights over these regions at new memory."""
