@@ -155,7 +155,7 @@ def _loaders(models: installing.Models, weights: Weights | None, *options: Any) 
         )
     if weights is not None:
         loaders = (
-            {models: Loader(weights, *options)}
+            {models: Loader.of(models, weights, *options)}
             if isinstance(models, nn.Module)
             else jobs.loaders_for(models, weights, *options)
         )

@@ -71,6 +71,11 @@ CATALOGUE = {
         "The model has no place for {count} keys of the checkpoint: {first}. That is right for a head or a part that "
         "you left out; otherwise check the model's configuration.",
     ),
+    "keys_missing": Kind(
+        "warning",
+        "The checkpoint lacks {count} keys, which got their library's initial values: {first}. That is right for a "
+        "part that only training uses; a new head must be trained before its output means anything.",
+    ),
     "read_by_name": Kind(
         "warning",
         "{library} could not build this model again ({reason}), so its conversions were not applied. Compare the "

@@ -10,10 +10,11 @@ import torch
 
 from ..errors import HookParallelError, quoted
 from ..model import formats, traits
-from ..model.index import Region, TensorIndex
+from ..model.aliases import Window
+from ..model.index import Region, TensorIndex, Weight
 from ..placement.rows import Diagnostic
 from . import gguf
-from .computed import Cast, cast
+from .computed import Cast, cast, view_of
 from .file import Source
 from .names import some
 from .reading import is_wide_float
@@ -24,6 +25,13 @@ def overlap_error(region: Region) -> HookParallelError:
         f"{some([weight.name for weight in region.weights])} share memory, and the checkpoint has no tensor that "
         "covers it in the model's dtype. Load the weights with load_state_dict, then install without weights=."
     )
+
+
+def covers(weight: Weight, region: Region) -> bool:
+    """Whether a weight is all of a region's memory, though perhaps in another shape, as beside a flat view of it."""
+    value, whole = weight.value, region.tensor
+    is_alike = (value.dtype, value.numel()) == (whole.dtype, whole.numel())
+    return is_alike and value.is_contiguous() and whole.is_contiguous()
 
 
 class Fitting:
@@ -37,7 +45,16 @@ class Fitting:
         self._noted: dict[str, list[tuple[Region, Source]]] = defaultdict(list)
 
     def fit(self, region: Region, source: Source) -> Source:
-        value, shape, declared = region.weights[0].value, tuple(region.tensor.shape), region.tensor.dtype
+        """The source with the region's shape, and in the dtype that it is loaded in."""
+        whole = region.tensor
+        saved = [weight for weight in region.weights if any(slot.is_saved for slot in weight.slots)]
+        if saved and saved[0].window and covers(saved[0], region):
+            source = self._fit(region, source, tuple(saved[0].value.shape))
+            return view_of(source, Window(0, whole.shape, whole.stride(), whole.dtype))
+        return self._fit(region, source, tuple(whole.shape))
+
+    def _fit(self, region: Region, source: Source, shape: tuple[int, ...]) -> Source:
+        value, declared = region.weights[0].value, region.tensor.dtype
         is_float = formats.is_plain(value) and declared.is_floating_point
         is_free = is_float and is_wide_float(declared) and not self._is_a_scale(region)
         if isinstance(source, Cast) and not is_free:

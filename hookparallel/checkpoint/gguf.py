@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import struct
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +14,8 @@ from ..errors import HookParallelError, quoted, summary
 from .computed import Computed
 from .file import CheckpointFile, Source, TensorInfo
 
-_MAX_READS = 8_000_000  # in a header; the largest vocabularies take a quarter of that
+# In a GGUF header. Large models have some thousand tensors, and their vocabularies under 1.5 million items.
+_GGUF_LIMITS = {"tensors": 1 << 15, "fields": 1 << 15, "items": 4_000_000, "bytes": 64 << 20}
 _PLAIN = {
     **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
     **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
@@ -31,23 +34,51 @@ def _package() -> Any:
 def _read_header(path: Path) -> Any:
     gguf = _package()
 
+    counts: Counter[str] = Counter()
+
+    def note(what: str, count: int) -> None:
+        counts[what] += int(count)
+        if counts[what] > _GGUF_LIMITS[what]:
+            raise ValueError(f"its header has over {_GGUF_LIMITS[what]:,} {what}")
+
     class Reader(gguf.GGUFReader):  # type: ignore[name-defined]
-        """The package believes any length, and would loop for ever past the end of a file."""
+        """The package believes any length, and makes arrays for each item of a list, which nothing here needs."""
 
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
             found = super()._get(offset, dtype, count, override_order)
             if len(found) != count:
                 raise ValueError("it ends too early")
+            if "data_offset" not in vars(self):
+                note("bytes", found.nbytes)
             return found
 
+        def _build_fields(self, offset: int, count: int) -> Any:
+            if self.byte_order != "I":
+                raise ValueError("it was written for a big-endian machine")
+            note("tensors", self._get(8, "uint64")[0])
+            note("fields", count)
+            return super()._build_fields(offset, count)
+
         def _get_field_parts(self, offset: int, raw_type: int) -> Any:
-            if raw_type == gguf.GGUFValueType.ARRAY and self._get(offset + 4, "uint64")[0] > _MAX_READS:
-                raise ValueError(f"a list in its header has over {_MAX_READS} entries")
-            return super()._get_field_parts(offset, raw_type)
+            if raw_type != gguf.GGUFValueType.ARRAY:
+                return super()._get_field_parts(offset, raw_type)
+            kind, count = struct.unpack_from("<IQ", self.data, offset)
+            if kind == gguf.GGUFValueType.ARRAY:
+                note("fields", count)
+                return super()._get_field_parts(offset, raw_type)
+            note("items", count)
+            end, data = offset + 12, memoryview(self.data)
+            if kind == gguf.GGUFValueType.STRING:
+                for _ in range(count):
+                    end += 8 + struct.unpack_from("<Q", data, end)[0]
+            else:
+                end += count * self.gguf_scalar_to_np[kind]().itemsize
+            note("bytes", end - offset)
+            return end - offset, [], [], [gguf.GGUFValueType.ARRAY]
 
     try:
         return Reader(path)
-    except (KeyError, IndexError, OverflowError, RecursionError, TypeError) as error:
+    except (KeyError, IndexError, OverflowError, RecursionError, TypeError, struct.error) as error:
         raise ValueError(summary(error)) from None
 
 
@@ -55,11 +86,8 @@ class GGUFFile(CheckpointFile):
     FORMAT = "GGUF"
 
     def sources(self) -> dict[str, TensorInfo]:
-        reader = _read_header(self.path)
-        if reader.byte_order != "I":
-            raise ValueError("it was written for a big-endian machine")
         infos = {}
-        for tensor in reader.tensors:
+        for tensor in _read_header(self.path).tensors:
             dtype = _PLAIN.get(tensor.tensor_type.name)
             shape = tuple(reversed(tensor.shape.tolist())) if dtype else tensor.data.shape
             packing = None if dtype else int(tensor.tensor_type)

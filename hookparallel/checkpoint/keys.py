@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 
 from ..errors import HookParallelError, quoted
 from ..model import formats, traits
 from ..model.index import Region, TensorIndex
 from ..placement.rows import Diagnostic
 from .computed import Computed, held
-from .dtypes import overlap_error
+from .dtypes import covers, overlap_error
 from .file import Source, TensorInfo
 from .names import keys_of, some
 from .reading import Reading
@@ -30,7 +30,7 @@ class ModelKeys:
             for slot in slots:
                 for region, keys in zip(slot.weight.regions, keys_of(slot)):
                     self.known.update(keys)
-                    if slot.weight.window is None:
+                    if slot.weight.window is None or (slot.is_saved and covers(slot.weight, region)):
                         self._names[region] += keys
                     is_payload = region is slot.weight.regions[0] or formats.is_wrapper(slot.weight.value)
                     if region.tensor.is_meta or (slot.is_saved and is_payload):
@@ -41,6 +41,20 @@ class ModelKeys:
     def missing(self, reading: Reading) -> list[str]:
         given = reading.sources.keys() | reading.constants.keys()
         return [keys[0] for region, keys in self._names.items() if region in self._required and given.isdisjoint(keys)]
+
+    def fill_in(self, reading: Reading, most: float) -> None:
+        """Give missing keys their library's initial values, if they are under the part ``most`` of all the keys."""
+        missing = set(self.missing(reading))
+        if not 0 < len(missing) < most * len(self._required):
+            return
+        filled = {
+            key: source
+            for region, keys in self._names.items()
+            for key in keys
+            if keys[0] in missing and (source := reading.made_up.get(key)) and source.shape == region.tensor.shape
+        }
+        reading.sources |= filled
+        reading.notes += _naming("keys_missing", sorted(filled))
 
     def match(self, reading: Reading, where: str) -> dict[Region, Source]:
         if missing := self.missing(reading):
@@ -71,7 +85,7 @@ class ModelKeys:
             "must not be on meta: build the model with accelerate.init_empty_weights()."
         )
 
-    def unused(self, reading: Reading, in_file: Mapping[str, Source], where: str) -> Iterator[Diagnostic]:
+    def unused(self, reading: Reading, in_file: Mapping[str, Source], where: str) -> list[Diagnostic]:
         """Keys that the model has no place for are only reported, unless its weights mean nothing without them."""
         used = {key for name, source in reading.sources.items() if name in self.known for key in source.keys}
         used &= in_file.keys()
@@ -84,9 +98,11 @@ class ModelKeys:
         unexpected = [key for key in surplus if not traits.is_ignored_key(self._model, key)]
         said = {key for name in unexpected if name in reading.sources for key in reading.sources[name].keys}
         ignored = sorted(in_file.keys() - used - said - self.known) if used else []
-        for event, keys in (("keys_unused", unexpected), ("keys_ignored", ignored)):
-            if keys:
-                yield Diagnostic(event, {"count": len(keys), "first": some(keys), "keys": keys[:_MOST_NAMED]})
+        return _naming("keys_unused", unexpected) + _naming("keys_ignored", ignored)
+
+
+def _naming(event: str, keys: list[str]) -> list[Diagnostic]:
+    return [Diagnostic(event, {"count": len(keys), "first": some(keys), "keys": keys[:_MOST_NAMED]})] if keys else []
 
 
 def _scales_one_of(key: str, used: Collection[str], in_file: Mapping[str, Source]) -> bool:

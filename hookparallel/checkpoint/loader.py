@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -9,9 +11,10 @@ import torch
 from torch import nn
 
 from ..errors import HookParallelError, quoted, summary
-from ..model.index import Region, TensorIndex
+from ..model.index import Region, TensorIndex, is_in_ram
 from ..placement.rows import Diagnostic
 from . import names
+from .computed import held
 from .dtypes import Fitting
 from .file import Source
 from .gguf import GGUFFile
@@ -27,30 +30,45 @@ class Loader:
 
     def __init__(
         self,
-        weights: Any,
+        checkpoint: Checkpoint,
         dtype: object = None,
-        variant: str | None = None,
         rename: names.Rename | None = None,
         prefix: str | None = None,
         reading: Reading | None = None,
-        builds_constants: bool = True,
+        is_built: bool = False,
     ) -> None:
-        """For a model that was built for this load: its library's ``reading``, and whether it lacks any buffers."""
-        self._builds_constants = builds_constants
+        """``is_built`` says that the model's library built it for this load, perhaps with a ``reading``."""
+        self.checkpoint = checkpoint
+        self._dtype = parse_dtype(dtype)
+        self._rename, self._prefix, self._reading, self._is_built = rename, prefix, reading, is_built
+        self._where = quoted(str(checkpoint.path))
+        self._reshaping: Reshaping | None = None
+        self._keys: tuple[TensorIndex, ModelKeys] | None = None
+
+    @staticmethod
+    def of(
+        model: nn.Module, weights: Any, dtype: object, variant: str | None, rename: Any, prefix: str | None
+    ) -> Loader:
+        """For ``weights=`` and its options. In a folder, the model's own library is the first to look."""
+        if not isinstance(weights, (str, os.PathLike)):
+            raise HookParallelError(f"weights= takes the path of a checkpoint's file or folder; got {quoted(weights)}.")
         for name, text in (("variant", variant), ("prefix", prefix)):
             if not isinstance(text, str | None):
                 raise HookParallelError(f"{name} is {quoted(text)}. Give text, or leave it out.")
-        self._dtype, self._rename, self._prefix, self._reading = parse_dtype(dtype), rename, prefix, reading
-        self.checkpoint = weights if isinstance(weights, Checkpoint) else Checkpoint(weights, variant)
-        self._where = quoted(str(self.checkpoint.path))
-        self._reshaping: Reshaping | None = None
-        self._keys: tuple[TensorIndex, ModelKeys] | None = None
+        path, files = os.path.expanduser(weights), None
+        for library in (transformers, diffusers):
+            if library.is_model_class(type(model)) and os.path.isdir(path):
+                with contextlib.suppress(Exception):  # weights= takes more names than the library does
+                    files = library.find_weights(path, variant or None)
+        return Loader(Checkpoint(path, variant, files), dtype, rename, prefix)
 
     def prepare(self, tensor_index: TensorIndex) -> bool:
         """Whether the model has changed, so that it must be indexed again."""
         if self._reshaping:
             return False
         self._reading = self._reading or self._read(tensor_index)
+        # Under weights=, a file that lacks most keys is more likely the wrong one, or in need of rename=.
+        self._keys_of(tensor_index).fill_in(self._reading, most=1 if self._is_built else 0.5)
         self._reshaping = Reshaping()
         return self._reshaping.apply(tensor_index, self._reading)
 
@@ -91,7 +109,7 @@ class Loader:
             if not keys.missing(reading):
                 return reading
             tried.append(reading)
-        best = min(reversed(tried), key=lambda reading: len(keys.missing(reading)))
+        best = min(reversed(tried), key=lambda reading: (len(keys.missing(reading)), not reading.made_up))
         return self._read(tensor_index) if self.checkpoint.add_siblings() else best
 
     def _readings(self, tensor_index: TensorIndex) -> Iterator[Reading]:
@@ -140,17 +158,17 @@ class Loader:
         unsaved = [slot for slots in tensor_index.slots.values() for slot in slots if not slot.is_saved]
         dtype, constants, notes = self._model_dtype(tensor_index, sources), {}, []
         try:
-            if self._builds_constants and any(self._dtype or slot.weight.regions[0].tensor.is_meta for slot in unsaved):
+            if not self._is_built and any(self._dtype or slot.weight.regions[0].tensor.is_meta for slot in unsaved):
                 constants = diffusers.constants(model, dtype)
         except Exception as error:
             notes = [Diagnostic("read_by_name", {"library": "diffusers", "reason": summary(error)})]
-        yield Reading(
-            diffusers.with_current_names(model, self._without_prefix(tensor_index, sources)), constants, notes=notes
-        )
+        buffers = {key: held(buffer) for key, buffer in model.named_buffers() if is_in_ram(buffer)}
+        current = diffusers.with_current_names(model, self._without_prefix(tensor_index, sources))
+        yield Reading(current, constants, buffers, notes=notes)
         try:
             converted = diffusers.from_single_file(model, sources)
         except HookParallelError:
             raise
         except Exception:  # it is not in that layout either, and the first reading's missing keys are reported
             return
-        yield Reading(converted, constants, notes=notes)
+        yield Reading(converted, constants, buffers, notes=notes)

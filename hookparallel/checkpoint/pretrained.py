@@ -6,7 +6,8 @@ import contextlib
 import dataclasses
 import importlib
 import os
-from collections.abc import Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,15 +17,17 @@ from torch import nn
 
 from ..errors import HookParallelError, quoted, summary
 from ..utils.text import parse_json, read_file
-from . import folders, hub, names
+from . import names
 from .libraries import diffusers, transformers
 from .loader import Loader
 from .reading import parse_dtype, usual_dtype
-from .source import Checkpoint
+from .source import Checkpoint, Files, has_variant
 
 # Options that only the library's own loader can honour, and those that ask it to place the model.
 _FOR_THE_LIBRARY = ("quantization_config", "ignore_mismatched_sizes", "adapter_kwargs", "use_flashpack")
 _FOR_PLACING = ("device_map", "max_memory", "offload_folder", "tp_plan")
+_FOR_FINDING = ("cache_dir", "force_download", "local_files_only", "proxies", "revision", "token", "subfolder")
+_SIZE = re.compile(r"^(num|n|d)_|_(size|dim|heads|layers|channels|embeddings)$")  # of the fields of a config
 
 
 @dataclass(frozen=True)
@@ -36,17 +39,21 @@ class Request:
     options: Mapping[str, Any] = field(default_factory=dict)  # for the library
     may_load: bool = True  # False for a mere plan
 
-    @property
-    def hub_options(self) -> dict[str, Any]:
-        return {name: value for name, value in self.options.items() if name in hub.OPTIONS}
-
-    @property
-    def subfolder(self) -> str:
-        return self.options.get("subfolder") or ""
+    def given(self, *wanted: str) -> dict[str, Any]:
+        return {name: self.options[name] for name in wanted if self.options.get(name) is not None}
 
     def other_options(self, *taken: str) -> dict[str, Any]:
-        skipped = (*hub.OPTIONS, "subfolder", "use_safetensors", "low_cpu_mem_usage", *taken)
+        skipped = (*_FOR_FINDING, *_FOR_THE_LIBRARY, "use_safetensors", "low_cpu_mem_usage", "config", *taken)
         return {name: value for name, value in self.options.items() if name not in skipped}
+
+    def for_component(self, folder: Path) -> Request:
+        """For one model of a pipeline. Only some may have the variant, and each may have its own dtype."""
+        dtype = self.dtype
+        if isinstance(dtype, Mapping):
+            dtype = dtype.get(folder.name, dtype.get("default", torch.float32))
+        variant = self.variant if self.variant and has_variant(folder, self.variant) else None
+        options = self.given("use_safetensors", "low_cpu_mem_usage")
+        return Request(folder, dtype, variant, self.rename, options, self.may_load)
 
 
 class OnlyByLibrary(HookParallelError):
@@ -75,11 +82,10 @@ def checked(request: Request) -> Request:
 
 
 def build(cls: Any, request: Request) -> tuple[Any, dict[str | None, Built]]:
-    """The model or the pipeline, and its models by name. The libraries' errors become ours."""
+    """The model or the pipeline, and its models by name."""
     with _as_our_error(request):
         if diffusers.is_pipeline_class(cls):
-            pipeline, components = _build_pipeline(cls, request)
-            return pipeline, {**components}  # type: ignore[dict-item]
+            return _build_pipeline(cls, request)
         built = _build_model(cls, request)
         return built.model, {None: built}
 
@@ -89,30 +95,58 @@ def build_from_folder(request: Request, class_name: str | None) -> dict[str | No
     path = Path(request.source)
     with _as_our_error(request):
         if (path / "model_index.json").is_file():
-            return {**_build_components(path, request)}  # type: ignore[dict-item]
-        config = parse_json(read_file((path if path.is_dir() else path.parent) / "config.json"), "config.json")
-        return {None: _build_model(_class_named(config, class_name), request)}
+            return _build_components(path, request)
+        return {None: _build_model(_class_named(config_beside(path), class_name), request)}
+
+
+def config_beside(path: Path) -> dict[str, Any]:
+    """The config.json of a local model's folder or file. Empty if there is none."""
+    file = (path if os.path.isdir(path) else path.parent) / "config.json"
+    config = parse_json(read_file(file), "config.json") if os.path.isfile(file) else {}
+    return config if isinstance(config, dict) else {}
 
 
 @contextlib.contextmanager
 def _as_our_error(request: Request) -> Iterator[None]:
+    """A library may raise anything at a bad config, and often does not name the field."""
     try:
         yield
-    except (OSError, ValueError, KeyError, TypeError, AttributeError, ImportError) as error:
+    except HookParallelError:
+        raise
+    except Exception as error:
+        path = Path(request.source, request.options.get("subfolder") or "")
+        fix = "Check the name or path, the class and its options."
+        if os.path.exists(path) and (odd := list(_odd_sizes(config_beside(path)))):
+            fix = f"Sizes and counts must be whole numbers above 0, and config.json has {', '.join(odd[:5])}. {fix}"
         raise HookParallelError(
-            f"Cannot build a model from {quoted(str(request.source))}: {summary(error)} Check the name or path, the "
-            "class and its options."
+            f"Cannot build a model from {quoted(str(request.source))}: {summary(error).rstrip('.:')}. {fix}"
         ) from error
 
 
+def _odd_sizes(config: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in config.items():
+        if isinstance(value, dict):
+            yield from _odd_sizes(value)
+        elif _SIZE.search(name) and (type(value) in (str, float) or (type(value) is int and value < 1)):
+            yield f"{name}: {quoted(value)}"
+
+
 def _build_model(cls: Any, request: Request) -> Built:
-    if isinstance(cls, type) and (transformers.is_model_class(cls) or transformers.is_auto_class(cls)):
-        return _build_transformers(cls, request)
-    if isinstance(cls, type) and diffusers.is_model_class(cls):
-        return _build_diffusers(cls, request)
     if getattr(cls, "__name__", "") == "AutoModel" and hasattr(cls, "load_config"):
-        config = cls.load_config(request.source, subfolder=request.subfolder, **request.hub_options)
-        return _build_model(_class_named(config), request)
+        cls = _class_named(cls.load_config(request.source, **request.given(*_FOR_FINDING)))
+    is_class, path = isinstance(cls, type), Path(request.source)
+    try:
+        if is_class and (transformers.is_model_class(cls) or transformers.is_auto_class(cls)):
+            if path.is_file() and path.suffix.lower() == ".gguf":
+                options = {**request.options, "gguf_file": path.name}
+                request = dataclasses.replace(request, source=path.parent, options=options)
+            return _build_transformers(cls, request)
+        if is_class and diffusers.is_model_class(cls):
+            return _build_diffusers(cls, request)
+    except OnlyByLibrary as reason:
+        if not request.may_load:
+            raise
+        return _by_library(cls, request, str(reason))
     raise HookParallelError(
         f"{quoted(cls)} is no model or pipeline class of transformers or diffusers. Build the model on meta, and pass "
         "it to hp.install with weights=."
@@ -133,8 +167,6 @@ def _class_named(config: Mapping[str, Any], given: str | None = None) -> Any:
 
 
 def _by_library(cls: Any, request: Request, reason: str) -> Built:
-    if not request.may_load:
-        raise OnlyByLibrary(reason)
     if request.rename is not None:
         raise HookParallelError(f"rename= cannot be applied, because {reason}. Leave it out.")
     dtype = {"dtype": found} if (found := parse_dtype(request.dtype)) else {}
@@ -142,119 +174,115 @@ def _by_library(cls: Any, request: Request, reason: str) -> Built:
     return Built(cls.from_pretrained(request.source, **dtype, **variant, **request.options), None, reason)
 
 
-def _why_by_library(request: Request, is_quantized: object, weights: Path | None) -> str | None:
+def _require_plain(request: Request, is_quantized: object) -> None:
     if is_quantized:
-        return "it builds the quantized layers"
+        raise OnlyByLibrary("it builds the quantized layers")
     if asked := [name for name in _FOR_THE_LIBRARY if request.options.get(name)]:
-        return f"{asked[0]}= is given"
-    return None if weights else "no file has one of the usual names"
+        raise OnlyByLibrary(f"{asked[0]}= is given")
 
 
-def _find_weights(request: Request) -> Path | None:
+def _open(request: Request, find_weights: Callable[..., Files], **more: Any) -> Checkpoint:
+    """The file that is named, or else those that the library finds. If that fails, its loader may yet know better."""
     if os.path.isfile(request.source):
-        return Path(request.source)
-    return hub.find_weights(request.source, request.variant, request.subfolder, request.hub_options)
+        return Checkpoint(request.source)
+    options = request.given(*_FOR_FINDING, "use_safetensors", "gguf_file")
+    try:
+        files = find_weights(str(request.source), request.variant or None, **more, **options)
+        first = Path(files.paths[0])
+    except Exception as error:
+        raise OnlyByLibrary(f"the search for its files failed ({summary(error)})") from None
+    return Checkpoint(first.parent if files.weight_map else first, files=files)
 
 
 def _build_transformers(cls: Any, request: Request) -> Built:
     import transformers as library
 
-    path = Path(request.source)
-    if path.is_file() and path.suffix.lower() == ".gguf":
-        Checkpoint(path).close()  # which refuses a bad file quickly
-        options = {**request.options, "gguf_file": path.name}
-        request = dataclasses.replace(request, source=path.parent, options=options)
     if request.options.get("gguf_file"):
-        return _by_library(cls, request, "it converts GGUF files as it loads them")
-    home = str(path.parent) if path.is_file() else request.source
-    where = {"subfolder": request.subfolder, **request.hub_options}
-    if hub.find_file(home, "adapter_config.json", request.subfolder, request.hub_options):
-        return _by_library(cls, request, "it adds the adapter")
-    config, options = request.options.get("config"), request.other_options("config", *_FOR_THE_LIBRARY)
+        _open(request, transformers.find_weights).close()  # which refuses a bad file quickly
+        raise OnlyByLibrary("it converts GGUF files as it loads them")
+    home = os.path.dirname(request.source) or "." if os.path.isfile(request.source) else str(request.source)
+    where = request.given(*_FOR_FINDING)
+
+    def has(name: str) -> bool:
+        return bool(library.utils.cached_file(home, name, _raise_exceptions_for_missing_entries=False, **where))
+
+    if library.utils.find_adapter_config_file(home, **where):
+        raise OnlyByLibrary("it adds the adapter")
+    config, options = request.options.get("config"), request.other_options()
     if not isinstance(config, library.PreTrainedConfig):
         reader = getattr(cls, "config_class", None) or library.AutoConfig
         trust = {name: options.pop(name) for name in ["trust_remote_code"] if name in options}
         config, options = reader.from_pretrained(config or home, return_unused_kwargs=True, **where, **trust, **options)
         options = {name: value for name, value in options.items() if name in request.other_options()} | trust
-    weights = _find_weights(request)
-    has_other_files = getattr(config, "transformers_weights", None) or getattr(config, "extra_files", None)
     is_quantized = any(getattr(each, "quantization_config", None) for each in (config, config.get_text_config()))
-    if reason := _why_by_library(request, is_quantized, None if has_other_files else weights):
-        return _by_library(cls, request, reason)
+    _require_plain(request, is_quantized)
+    if getattr(config, "extra_files", None):
+        raise OnlyByLibrary("a part of the model is in a file of its own")
     if options.get("trust_remote_code") and getattr(config, "auto_map", None):
-        return _by_library(cls, request, "it runs the checkpoint's own code")
-    assert weights is not None
-    checkpoint, dtype = Checkpoint(weights), parse_dtype(request.dtype)
+        raise OnlyByLibrary("it runs the checkpoint's own code")
+    checkpoint = _open(request, transformers.find_weights, name=getattr(config, "transformers_weights", None))
     sources = names.renamed(checkpoint.sources, request.rename)
     if transformers.is_auto_class(cls):
         cls, config = transformers.resolve_auto_class(cls, config)
     model: Any
-    model, reading = transformers.build(cls, config, sources, dtype or "auto", **options)
-    model.config.name_or_path = model.name_or_path = str(home)
+    model, reading = transformers.build(cls, config, sources, parse_dtype(request.dtype) or "auto", **options)
+    model.config.name_or_path = model.name_or_path = home
     if model.can_generate() and "generation_config" not in options:
-        saved = hub.find_file(home, "generation_config.json", request.subfolder, request.hub_options)
-        older = {} if saved else {"config_file_name": "config.json", "_from_model_config": True}
-        if saved or hub.find_file(home, "config.json", request.subfolder, request.hub_options):
-            overrides = request.other_options("config", "trust_remote_code")
+        is_saved = has("generation_config.json")
+        older = {} if is_saved else {"config_file_name": "config.json", "_from_model_config": True}
+        if is_saved or has("config.json"):
+            overrides = request.other_options("trust_remote_code")
             model.generation_config = library.GenerationConfig.from_pretrained(home, **where, **older, **overrides)
-    return Built(model, Loader(checkpoint, model.dtype, reading=reading))
+    return Built(model, Loader(checkpoint, model.dtype, reading=reading, is_built=True))
 
 
 def _build_diffusers(cls: Any, request: Request) -> Built:
     path = Path(request.source)
-    if request.options.get("gguf_file"):
-        found = hub.find_file(
-            path if path.is_dir() else request.source, request.options["gguf_file"], "", request.hub_options
-        )
-        path = found or path / request.options["gguf_file"]
     home = request.options.get("config") or (path.parent if path.is_file() else request.source)
-    if path.is_file() and home == path.parent and not (path.parent / request.subfolder / "config.json").is_file():
+    subfolder = request.options.get("subfolder") or ""
+    if path.is_file() and home == path.parent and not (path.parent / subfolder / "config.json").is_file():
         raise HookParallelError(
             f"{quoted(str(path))} has no config.json beside it. Pass config= with the model's folder or name, and "
             "subfolder= if that is a pipeline's."
         )
-    config = cls.load_config(home, subfolder=request.subfolder or None, **request.hub_options)
-    weights = path if path.is_file() else _find_weights(request)
-    is_gguf = weights is not None and weights.suffix.lower() == ".gguf"
-    if not is_gguf and (reason := _why_by_library(request, config.get("quantization_config"), weights)):
-        return _by_library(cls, request, reason)
-    assert weights is not None
-    checkpoint = Checkpoint(weights)
+    config = cls.load_config(home, **request.given(*_FOR_FINDING))
+    is_gguf = request.options.get("gguf_file") or (path.is_file() and path.suffix.lower() == ".gguf")
+    if not is_gguf:
+        _require_plain(request, config.get("quantization_config"))
+    checkpoint = _open(request, diffusers.find_weights)
     stored = usual_dtype(checkpoint.sources.values()) if request.dtype == "auto" else torch.float32
     dtype = parse_dtype(request.dtype) or getattr(request.options.get("quantization_config"), "compute_dtype", stored)
-    model: Any = diffusers.build(cls, config, dtype, **request.other_options("config", "gguf_file", *_FOR_THE_LIBRARY))
+    model: Any = diffusers.build(cls, config, dtype, **request.other_options("gguf_file"))
     model.register_to_config(_name_or_path=str(request.source))
-    loader = Loader(checkpoint, dtype, rename=request.rename, builds_constants=False)
+    loader = Loader(checkpoint, dtype, request.rename, is_built=True)
     if is_gguf:
         diffusers.use_gguf_layers(model, loader.sources_for(model), dtype)
+    fills_in = request.options.get("low_cpu_mem_usage") is False and not (is_gguf or path.is_file())
+    if fills_in and (missing := sorted(model.state_dict().keys() - loader.sources_for(model).keys())):
+        raise OnlyByLibrary(f"it gives initial values to {names.some(missing)}, which the checkpoint lacks")
     return Built(model, loader)
 
 
-def _build_components(folder: Path, request: Request) -> dict[str, Built]:
+def _build_components(folder: Path, request: Request) -> dict[str | None, Built]:
     """The models of a pipeline, apart from those that the options supply."""
     index = parse_json(read_file(folder / "model_index.json"), "The pipeline's model_index.json")
     if not isinstance(index, dict):
         raise HookParallelError(f"{quoted(str(folder))} has a model_index.json that lists no components. Restore it.")
-    built, has_variant = {}, False
+    built: dict[str | None, Built] = {}
     for name, entry in index.items():
         if name in request.options or Path(name).name != name or not (cls := diffusers.component_class(entry)):
             continue
         if transformers.is_model_class(cls) or diffusers.is_model_class(cls):
-            dtype = request.dtype
-            dtype = dtype.get(name, dtype.get("default", torch.float32)) if isinstance(dtype, Mapping) else dtype
-            variant = request.variant if folders.standard_file(folder / name, request.variant) else None
-            has_variant |= variant is not None
-            built[name] = _build_model(
-                cls, Request(folder / name, dtype, variant, request.rename, {}, request.may_load)
-            )
-    if request.variant and built and not has_variant:
+            with _as_our_error(own := request.for_component(folder / name)):
+                built[name] = _build_model(cls, own)
+    if request.variant and built and not any(has_variant(folder / str(name), request.variant) for name in built):
         raise HookParallelError(
             f"No model in {quoted(str(folder))} has the variant {quoted(request.variant)}. Leave it out."
         )
     return built
 
 
-def _build_pipeline(cls: Any, request: Request) -> tuple[Any, dict[str, Built]]:
+def _build_pipeline(cls: Any, request: Request) -> tuple[Any, dict[str | None, Built]]:
     import diffusers as library
 
     folder = request.source
@@ -268,7 +296,7 @@ def _build_pipeline(cls: Any, request: Request) -> tuple[Any, dict[str, Built]]:
         folder = downloader.download(folder, variant=request.variant, **request.options)
     built = {} if request.options.get("quantization_config") else _build_components(Path(folder), request)
     dtype = request.dtype if isinstance(request.dtype, Mapping) else parse_dtype(request.dtype)
-    models = {name: each.model for name, each in built.items()}
+    models = {str(name): each.model for name, each in built.items()}
     pipeline = cls.from_pretrained(folder, dtype=dtype, variant=request.variant, **models, **request.options)
     pipeline.register_to_config(_name_or_path=str(request.source))
     return pipeline, built

@@ -19,6 +19,7 @@ from .file import Source
 class Reading:
     sources: dict[str, Source]
     constants: dict[str, Tensor] = field(default_factory=dict)  # what is never saved, as the model's library builds it
+    made_up: dict[str, Source] = field(default_factory=dict)  # what the library gives to keys that are missing
     has_dtypes: bool = False  # the library has chosen them
     ties: dict[str, str] = field(default_factory=dict)  # the parameters that it ties, each to the first of its group
     attributes: dict[str, Any] = field(default_factory=dict)  # what it notes on a model as it loads

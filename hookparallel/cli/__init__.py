@@ -67,8 +67,12 @@ def _plan(
     as_json: _Json = False,
 ) -> None:
     """Show where a checkpoint's weights would go, and the predicted step time."""
-    source = subject.Source(checkpoint, prefix, dtype, variant, rename or [], model_class)
-    _run(lambda: plan.run(source, placement, machine, batch, tokens, save), as_json)
+
+    def command() -> Result:
+        built = subject.models_in(subject.request_for(checkpoint, dtype, variant, rename or []), prefix, model_class)
+        return plan.run(checkpoint, built, placement, machine, batch, tokens, save)
+
+    _run(command, as_json)
 
 
 @app.command("report")

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import installing
+from ..checkpoint.pretrained import Built
 from ..engine.planner import Plan
 from ..errors import HookParallelError, quoted
 from ..events import Events, Listener
@@ -19,22 +20,26 @@ from ..placement.values import DISK
 from ..utils.sizes import readable
 from ..utils.text import columns, printable, write_file
 from .result import Result
-from .subject import Source, models_in
 
 _BAR = 30
 
 
 def run(
-    source: Source, placement: str, machine: Path | None, batch: int | None, tokens: int | None, save: Path | None
+    path: Path,
+    built: dict[str | None, Built],
+    placement: str,
+    machine: Path | None,
+    batch: int | None,
+    tokens: int | None,
+    save: Path | None,
 ) -> Result:
     is_auto = placement.strip().lower() == "auto"
     if not is_auto and (batch or tokens):
         raise HookParallelError("--batch and --tokens are hints for --placement auto. Leave them out, or use auto.")
-    built = models_in(source)
     loaders = {each.model: each.loader for each in built.values() if each.loader}
     inputs = [file.path for loader in loaders.values() for file in loader.checkpoint.files]
-    inputs += [path for file in inputs for path in (file.parent / "config.json", *file.parent.glob("*.index*.json"))]
-    inputs += [each for each in (source.path, source.path / "model_index.json", machine) if each]
+    inputs += [each for file in inputs for each in (file.parent / "config.json", *file.parent.glob("*.index*.json"))]
+    inputs += [each for each in (path, path / "model_index.json", machine) if each]
     if save and os.path.exists(save) and any(os.path.exists(each) and save.samefile(each) for each in inputs):
         raise HookParallelError(f"--save would overwrite the input {quoted(str(save))}. Name another file.")
 

@@ -14,8 +14,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..checkpoint import folders
 from ..checkpoint.loader import Loader
+from ..checkpoint.source import has_variant
 from ..devices import backend
 from ..errors import DoesNotFit, HookParallelError, quoted
 from ..events import Events
@@ -61,13 +61,13 @@ def loaders_for(
         raise HookParallelError(
             f"For a job, weights= is a folder with a folder for each model, or a dict by name: {', '.join(models)}."
         )
-    with_variant = [name for name, path in weights.items() if variant and folders.has_variant(path, variant)]
+    with_variant = [name for name, path in weights.items() if variant and has_variant(path, variant)]
     loaders = {}
     for name, path in weights.items():
         with naming(name):
             own = variant if name in with_variant or not with_variant else None
             wanted = dtype.get(name, dtype.get("default")) if isinstance(dtype, Mapping) else dtype
-            loaders[models[name]] = Loader(path, wanted, own, *naming_options)
+            loaders[models[name]] = Loader.of(models[name], path, wanted, own, *naming_options)
     return loaders
 
 

@@ -269,13 +269,17 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch):
     assert "Loading weights" in terminal.getvalue()
 
 
+@pytest.mark.parametrize("like_windows", [False, True])
 @pytest.mark.parametrize("cores", [1, 2, 3, 8])
-def test_reads_that_threads_share_give_the_same_bytes(cores, tmp_path, monkeypatch):
+def test_reads_that_threads_share_give_the_same_bytes(cores, like_windows, tmp_path, monkeypatch):
     monkeypatch.setattr("hookparallel.checkpoint.file._SMALLEST_SHARE", 100)
-    monkeypatch.setattr("os.cpu_count", lambda: cores)
+    monkeypatch.setattr("hookparallel.checkpoint.file._READERS", cores)
+    monkeypatch.setattr("hookparallel.memory.store._MOST_UNREAD", 10_000)
+    if like_windows:
+        monkeypatch.delattr("os.preadv", raising=False)
     model, x = Toy(), sample()
     expected, path = reference(model, x), save(model, tmp_path / "model.safetensors")
-    hp.install(model.to("meta"), {"": A, "blocks.1-4": {"store": "disk"}}, weights=path)
+    hp.install(model.to("meta"), {"": A, "blocks.1-3": {"store": "disk"}, "blocks.4-5": {"store": "cpu"}}, weights=path)
     assert_same(model(x).detach(), expected)
 
 
@@ -480,3 +484,66 @@ def test_gguf_blocks_stay_packed_in_layers_that_hold_bytes_and_are_unpacked_for_
     assert model.blocks[3].up.weight.tolist() == blocks[3].tolist()
     assert model.blocks[0].up.weight.tolist() == gguf.dequantize(blocks[0], kind).tolist()
     assert events.named("dequantized")[0]["count"] == 11
+
+
+def gguf_list(name, kind, count):
+    return struct.pack("<Q", len(name)) + name + struct.pack("<IIQ", 9, kind, count)
+
+
+@pytest.mark.parametrize(
+    ("tensors", "fields", "start", "limit"),
+    [
+        (1 << 60, 0, b"", "32,768 tensors"),
+        (0, 1 << 60, b"", "32,768 fields"),
+        (0, 1, gguf_list(b"a", 0, 8_000_000), "4,000,000 items"),
+        (0, 1, gguf_list(b"a", 8, 8_000_000), "4,000,000 items"),
+        (0, 2, gguf_list(b"a", 0, 3_000_000) + bytes(3_000_000) + gguf_list(b"b", 0, 3_000_000), "4,000,000 items"),
+        (0, 1, gguf_list(b"a", 9, 3_000_000), "32,768 fields"),
+        (0, 1, struct.pack("<Q", 70 << 20), "67,108,864 bytes"),
+    ],
+    ids=["tensors", "fields", "numbers", "texts", "two lists", "lists in a list", "a long name"],
+)
+@pytest.mark.timeout(8)
+def test_a_gguf_header_beyond_the_limits_is_refused_at_once(tensors, fields, start, limit, tmp_path):
+    path = tmp_path / "model.gguf"
+    path.write_bytes(b"GGUF" + struct.pack("<IQQ", 3, tensors, fields) + start)
+    os.truncate(path, 80 << 20)
+    with pytest.raises(hp.HookParallelError, match=f"over {limit}"):
+        hp.install(empty(), MIXED, weights=path)
+
+
+def test_a_gguf_file_with_a_large_vocabulary(tmp_path):
+    def describe(writer):
+        writer.add_token_list([str(number) for number in range(300_000)])
+        writer.add_token_scores([0.5] * 300_000)
+        writer.add_array("nested", [[1, 2], [3]])
+
+    source, model = Toy(), empty()
+    hp.install(model, "cpu", weights=write_gguf(source.state_dict(), tmp_path / "model.gguf", describe=describe))
+    assert_same(model.state_dict(), source.state_dict(), exact=True)
+
+
+VIEWS = {
+    "flat": lambda weight: weight.view(-1),
+    "flat and detached": lambda weight: weight.detach().view(-1),
+    "transposed": lambda weight: weight.t(),
+    "rows": lambda weight: weight.data[3:9],
+    "data": lambda weight: weight.data,
+    "in a list": lambda weight: list(weight.detach().view(2, -1, 32)),
+}
+
+
+@pytest.mark.parametrize("device", ["meta", "cpu"])
+@pytest.mark.parametrize("holder", ["blocks.3.up", "blocks.3", ""])
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_that_the_model_keeps_shows_the_loaded_weight(view, holder, device, tmp_path):
+    source, x = Toy(), sample()
+    with torch.device(device):
+        model = Toy()
+    model.get_submodule(holder).kept = VIEWS[view](model.blocks[3].up.weight)
+    with hp.install(model, MIXED, weights=save(source, tmp_path / "model.safetensors"), strict=True), torch.no_grad():
+        assert_same(model(x), reference(source, x))
+    with torch.no_grad():
+        for each in (model, source):
+            each.blocks[3].up.weight.add_(1)
+        assert_same(model.get_submodule(holder).kept, VIEWS[view](source.blocks[3].up.weight), exact=True)

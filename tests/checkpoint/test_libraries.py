@@ -1,6 +1,7 @@
 """If the model's own library loads it, we load it, to the same values."""
 
 import json
+import struct
 
 import diffusers
 import gguf
@@ -325,3 +326,109 @@ def test_a_language_models_gguf_file(tmp_path, events):
 def test_what_from_pretrained_refuses(cls, name, options, message, tmp_path):
     with pytest.raises(hp.HookParallelError, match=message):
         hp.from_pretrained(cls, tmp_path / name, A, **options)
+
+
+@pytest.mark.parametrize("use_safetensors", [None, True, False])
+@pytest.mark.parametrize("kind", ["llama", "vae"])
+def test_among_several_files_the_library_chooses(kind, use_safetensors, tmp_path):
+    def build():
+        return stirred(pipelines.image_vae()) if kind == "vae" else transformers_model(kind)
+
+    build().save_pretrained(tmp_path)
+    own, other = ("diffusion_pytorch_model", "model") if kind == "vae" else ("pytorch_model", "diffusion_pytorch_model")
+    torch.save(build().state_dict(), tmp_path / f"{own}.bin")
+    save_file(build().state_dict(), tmp_path / f"{other}.safetensors")
+    cls, options = type(build()), {"use_safetensors": use_safetensors}
+    assert_alike(hp.from_pretrained(cls, tmp_path, A, **options), cls.from_pretrained(tmp_path, **options))
+    assert_loads_alike(cls, tmp_path)
+
+
+def test_a_search_that_the_library_has_changed_leaves_the_load_to_it(tmp_path, monkeypatch, events):
+    source = stirred(pipelines.image_vae())
+    source.save_pretrained(tmp_path)
+    monkeypatch.delattr("diffusers.models.model_loading_utils._fetch_index_file")
+    assert_alike(hp.from_pretrained(type(source), tmp_path, A, on_event=events), source)
+    assert events.named("loaded_by_library")
+
+
+@pytest.mark.parametrize("placement", [A, ON_DISK, hp.Auto({"cpu": "*", "disk": "*"})])
+@pytest.mark.parametrize(
+    ("kind", "cls", "lacking"),
+    [
+        ("bert", "BertForSequenceClassification", "classifier.weight"),
+        ("vit", "ViTModel", "pooler.dense.weight"),
+        ("llama", "LlamaForCausalLM", "model.layers.1.mlp.up_proj.weight"),
+        ("gpt2", "GPT2LMHeadModel", "transformer.wte.weight"),
+    ],
+)
+def test_keys_that_transformers_fills_in(kind, cls, lacking, placement, tmp_path, events):
+    transformers_model(kind).save_pretrained(tmp_path)
+    edit(tmp_path, lambda state: {key: value for key, value in state.items() if key != lacking})
+    cls = getattr(transformers, cls)
+    torch.manual_seed(1)
+    expected, report = cls.from_pretrained(tmp_path, output_loading_info=True)
+    model = empty_like(expected)
+    torch.manual_seed(1)
+    assert_alike(hp.from_pretrained(cls, tmp_path, placement, on_event=events), expected)
+    torch.manual_seed(1)
+    hp.plan(model, placement, weights=tmp_path)
+    hp.install(model, placement, weights=tmp_path, on_event=events)
+    assert_alike(model, expected)
+    assert [event["keys"] for event in events.named("keys_missing")] == [sorted(report["missing_keys"])] * 2
+    assert lacking in report["missing_keys"] and not {"kept_in_ram", "converted_in_ram"} & set(events.warnings)
+
+
+def test_a_speech_model_without_its_training_mask(tmp_path, events):
+    source = transformers_model("wav2vec2")
+    source.save_pretrained(tmp_path)
+    edit(tmp_path, lambda state: {key: value for key, value in state.items() if key != "masked_spec_embed"})
+    model, inputs = hp.from_pretrained(type(source), tmp_path, "cpu", on_event=events), inputs_for(source)
+    assert_same(model(**inputs)[0], source(**inputs)[0])
+    assert events.named("keys_missing")[0]["keys"] == ["masked_spec_embed"]
+
+
+def test_a_checkpoint_that_is_not_this_models_is_not_filled_in(tmp_path):
+    source = transformers_model("llama")
+    source.save_pretrained(tmp_path)
+    edit(tmp_path, lambda state: {key.replace("layers", "blocks"): value for key, value in state.items()})
+    with pytest.raises(hp.HookParallelError, match=r"lacks 'model\.layers\.0"):
+        hp.install(empty_like(source), A, weights=tmp_path)
+    edit(tmp_path, lambda state: {"other": torch.ones(1)})
+    with pytest.raises(hp.HookParallelError, match=r"lacks 'model\.embed_tokens"):
+        hp.from_pretrained(type(source), tmp_path, A)
+
+
+@pytest.mark.parametrize(
+    ("lacking", "options", "event"),
+    [("pos_embed.pos_embed", {}, "keys_missing"), ("proj_out.bias", {"low_cpu_mem_usage": False}, "loaded_by_library")],
+)
+def test_keys_that_diffusers_fills_in(lacking, options, event, tmp_path, events):
+    source, _ = DIFFUSERS["sd3"]()
+    source.save_pretrained(tmp_path)
+    edit(
+        tmp_path, lambda state: {k: v for k, v in state.items() if k != lacking}, "diffusion_pytorch_model.safetensors"
+    )
+    model = hp.from_pretrained(type(source), tmp_path, "cpu", on_event=events, **options)
+    source.proj_out.bias = model.proj_out.bias if options else source.proj_out.bias
+    assert_alike(model, source)
+    assert lacking in events.named(event)[0]["message"]
+
+
+def test_a_bad_gguf_file_in_a_folder_never_reaches_the_library(tmp_path):
+    (tmp_path / "model.gguf").write_bytes(b"GGUF" + struct.pack("<IQQ", 3, 1 << 60, 0) + bytes(1000))
+    with pytest.raises(hp.HookParallelError, match="over 32,768 tensors"):
+        hp.from_pretrained(transformers.AutoModel, tmp_path, A, gguf_file="model.gguf")
+
+
+@pytest.mark.parametrize("shard", ["20KB", "1GB"])
+@pytest.mark.parametrize("kind", ["llama", "vae"])
+def test_a_name_on_the_hub_is_found_in_its_cache(kind, shard, tmp_path, events):
+    repository, commit = tmp_path / "models--some--model", "0" * 40
+    for variant in (None, "fp16"):
+        source = stirred(pipelines.image_vae()) if kind == "vae" else transformers_model(kind)
+        source.save_pretrained(repository / "snapshots" / commit / "inner", variant=variant, max_shard_size=shard)
+    (repository / "refs").mkdir()
+    (repository / "refs" / "main").write_text(commit)
+    options = {"cache_dir": tmp_path, "local_files_only": True, "subfolder": "inner", "variant": "fp16"}
+    assert_alike(hp.from_pretrained(type(source), "some/model", A, on_event=events, **options), source)
+    assert not events.named("loaded_by_library")

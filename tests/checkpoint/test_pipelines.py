@@ -1,6 +1,7 @@
 """Whole pipelines, from their folders."""
 
 import json
+import re
 
 import diffusers
 import pytest
@@ -8,6 +9,7 @@ import torch
 
 import hookparallel as hp
 from tests import pipelines
+from tests.checkpoint.architectures import stirred
 from tests.cli.test_commands import run as command
 from tests.pipelines import FAMILIES, built, models_of, run
 from tests.rig import A, assert_same, places, vgpu, weight_bytes
@@ -110,3 +112,39 @@ def test_the_commands_plan_for_a_pipeline_can_be_saved_and_installed(tmp_path):
     assert len({placement.pool for placement in hp.installation_of(pipe).placement.values()} - {None}) == 1
     with pytest.raises(hp.HookParallelError, match="for a job"):
         hp.install(models_of(emptied("flux"))["vae"], path)
+
+
+def save_with_older_names(model, folder):
+    """Shards of the variant fp16, as diffusers named them before 0.31."""
+    model.save_pretrained(folder, variant="fp16", max_shard_size="50KB")
+    newer = folder / "diffusion_pytorch_model.safetensors.index.fp16.json"
+    index = json.loads(newer.read_text())
+    older = {name: re.sub(r"\.fp16(-\d+-of-\d+)", r"\1.fp16", name) for name in index["weight_map"].values()}
+    for name in older:
+        (folder / name).rename(folder / older[name])
+    index["weight_map"] = {key: older[name] for key, name in index["weight_map"].items()}
+    (folder / "diffusion_pytorch_model.safetensors.fp16.index.json").write_text(json.dumps(index))
+    newer.unlink()
+
+
+def test_a_variant_whose_shards_have_the_older_names(tmp_path, events):
+    pipe = built(pipelines.flux)
+    pipe.save_pretrained(tmp_path, max_shard_size="50KB")
+    pipe.vae.save_pretrained(tmp_path / "vae", variant="fp16")
+    save_with_older_names(stirred(pipe.transformer), tmp_path / "transformer")
+    options, empty = {"variant": "fp16", "on_event": events}, emptied("flux")
+    hp.install(empty, "cpu", weights=tmp_path, **options)
+    wrapper = torch.nn.ModuleDict(emptied("flux").transformer.named_children())
+    hp.install(wrapper, "cpu", weights=tmp_path / "transformer", **options)
+    loaded = hp.from_pretrained(type(pipe), tmp_path, "cpu", **options)
+    alone = hp.from_pretrained(type(pipe.transformer), tmp_path, "cpu", subfolder="transformer", **options)
+    for model in (loaded.transformer, empty.transformer, wrapper, alone):
+        assert_same(model.state_dict(), pipe.transformer.state_dict(), exact=True)
+    assert not events.named("loaded_by_library")
+
+
+def test_use_safetensors_reaches_each_model(tmp_path):
+    pipe = built(pipelines.flux)
+    pipe.save_pretrained(tmp_path, safe_serialization=False)
+    with pytest.raises(hp.HookParallelError, match=r"no file named diffusion_pytorch_model\.safetensors"):
+        hp.from_pretrained(type(pipe), tmp_path, "cpu", use_safetensors=True)

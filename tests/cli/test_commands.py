@@ -130,3 +130,13 @@ def test_copies_are_labelled_in_the_profiler():
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         model(sample())
     assert f"hookparallel: copy blocks.3 to {A}" in {event.name for event in profile.events()}
+
+
+@pytest.mark.parametrize("value", ["2", 2.0, 0, -2])
+@pytest.mark.parametrize("library", ["transformers", "diffusers"])
+def test_a_config_with_a_bad_number_is_a_message_that_names_it(library, value, tmp_path):
+    (models.llama if library == "transformers" else models.flux)()[0].save_pretrained(tmp_path)
+    path = tmp_path / "config.json"
+    path.write_text(json.dumps({**json.loads(path.read_text()), "num_attention_heads": value}))
+    message = run("plan", tmp_path, "--json", code=2)["error"]
+    assert "num_attention_heads" in message or "Check the model's configuration" in message

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import os
 import sys
 import threading
 from collections.abc import Iterator, Mapping
@@ -15,6 +16,7 @@ from ...model.index import TensorIndex
 from ..computed import held
 from ..deferred import Deferred
 from ..file import Source
+from ..source import Files
 
 
 def is_model_class(cls: type) -> bool:
@@ -38,6 +40,31 @@ def component_class(entry: object) -> type | None:
         return None
     found: type = get_class_obj_and_candidates(entry[0], entry[1], {}, diffusers.pipelines, is_a_pipelines)[0]
     return found
+
+
+def find_weights(source: str, variant: str | None = None, **options: Any) -> Files:
+    """The files that ``from_pretrained`` would load, downloaded if need be. It takes the same steps."""
+    from diffusers import utils
+    from diffusers.models.model_loading_utils import _fetch_index_file, _fetch_index_file_legacy
+
+    where: dict[str, Any] = dict.fromkeys(["cache_dir", "proxies", "local_files_only", "token", "revision"])
+    where |= {"subfolder": "", "user_agent": None, **options}
+    is_safe = where.pop("use_safetensors", None)
+    gguf_file = where.pop("gguf_file", None)
+    download = {**where, "force_download": where.pop("force_download", False), "commit_hash": None}
+    if gguf_file:
+        return Files([utils._get_model_file(source, weights_name=gguf_file, **download | {"subfolder": None})])
+    for fetch in (_fetch_index_file, _fetch_index_file_legacy) if variant else (_fetch_index_file,):
+        index = fetch(os.path.isdir(source), source, use_safetensors=is_safe is not False, variant=variant, **download)
+        if index and index.is_file():
+            paths, shards = utils._get_checkpoint_shard_files(source, index, **where)
+            return Files(paths, shards["weight_map"])
+    if is_safe is not False:
+        with contextlib.nullcontext() if is_safe else contextlib.suppress(OSError):
+            name = utils._add_variant(utils.SAFETENSORS_WEIGHTS_NAME, variant)
+            return Files([utils._get_model_file(source, weights_name=name, **download)])
+    name = utils._add_variant(utils.WEIGHTS_NAME, variant)
+    return Files([utils._get_model_file(source, weights_name=name, **download)])
 
 
 @contextlib.contextmanager

@@ -21,6 +21,7 @@ from ..computed import Computed, held
 from ..deferred import Deferred
 from ..file import Source
 from ..reading import Reading
+from ..source import Files
 
 _NOTED_ON_THE_MODEL = ("all_tied_weights_keys", "_weight_conversions")  # tie_weights and save_pretrained go by them
 
@@ -44,6 +45,23 @@ def resolve_auto_class(cls: Any, config: Any) -> tuple[Any, Any]:
     return found, config.get_text_config() if found.config_class is config.sub_configs.get("text_config") else config
 
 
+def find_weights(source: str, variant: str | None = None, name: str | None = None, **options: Any) -> Files:
+    """The files that ``from_pretrained`` would load, downloaded if need be. ``name`` is one that the config gives."""
+    from transformers.modeling_utils import _get_resolved_checkpoint_files
+
+    paths, shards = _get_resolved_checkpoint_files(
+        source,
+        variant=variant,
+        gguf_file=options.pop("gguf_file", None),
+        use_safetensors=options.pop("use_safetensors", None),
+        user_agent=None,
+        is_remote_code=True,  # or it would ask the hub to convert the model
+        transformers_explicit_filename=name,
+        download_kwargs=options,
+    )
+    return Files(paths, shards["weight_map"] if shards else {})
+
+
 class _MissingWeightsTakeNoRam(TorchFunctionMode):
     """transformers fills what a checkpoint lacks with random values, which for the wrong file is the whole model."""
 
@@ -63,7 +81,7 @@ def _quietly() -> Iterator[None]:
     hook = its_logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
     logger.setLevel(logging.ERROR)
     try:
-        with torch.inference_mode(False), torch.random.fork_rng(devices=[]):
+        with torch.inference_mode(False):
             yield
     finally:
         logger.setLevel(earlier)
@@ -74,17 +92,22 @@ def build(
     cls: Any, config: Any, sources: Mapping[str, Source], dtype: Any, **options: Any
 ) -> tuple[nn.Module, Reading]:
     """A model whose weights are on meta, and how ``from_pretrained`` would have made each of them."""
-    with _quietly(), _MissingWeightsTakeNoRam():
-        model, report = cls.from_pretrained(
-            None,
-            config=config,
-            state_dict={key: Deferred.of(source) for key, source in sources.items()},
-            dtype=dtype,
-            ignore_mismatched_sizes=True,
-            output_loading_info=True,
-            **options,
-        )
+    options |= {"config": config, "dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
+
+    @_quietly()
+    def load() -> Any:
+        return cls.from_pretrained(None, state_dict={k: Deferred.of(v) for k, v in sources.items()}, **options)
+
+    with torch.random.fork_rng(devices=[]), _MissingWeightsTakeNoRam():
+        model, report = load()
     reading = _reading_of(model, report["missing_keys"])
+    # Loading again, only when a value is needed, draws the random numbers that the library would.
+    filled = functools.cache(lambda: load()[0].state_dict())
+    by_tensor: dict[int, Source] = {}
+    for key, value in model.state_dict(keep_vars=True).items():
+        if key in report["missing_keys"] and isinstance(value, Tensor):
+            source = Computed((), tuple(value.shape), value.dtype, None, lambda key=key: filled()[key])  # type: ignore[misc]
+            reading.made_up[key] = by_tensor.setdefault(id(value), source)
     # The model at hand may have more or other layers than its class builds. If not, these get the usual messages.
     for key, shape, _ in report["mismatched_keys"]:
         unusable = Computed((key,), tuple(shape), reading.sources[key].dtype, None, functools.partial(_refuse, key))
@@ -108,7 +131,7 @@ def read_gguf(model: nn.Module, path: Path, dtype: torch.dtype) -> Reading:
 
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)
-    with _quietly():
+    with _quietly(), torch.random.fork_rng(devices=[]):
         twin, report = type(model).from_pretrained(  # type: ignore[attr-defined]
             path.parent,
             gguf_file=path.name,
@@ -135,7 +158,8 @@ def _reading_of(model: nn.Module, missing: set[str]) -> Reading:
     ties = {key: firsts.setdefault(id(value), key) for key, value in model.named_parameters(remove_duplicate=False)}
     is_converted = any(source.keys not in ((key,), (ties.get(key),)) for key, source in sources.items())
     attributes = {name: vars(model)[name] for name in _NOTED_ON_THE_MODEL if name in vars(model) and is_converted}
-    return Reading(sources, constants, True, {key: first for key, first in ties.items() if key != first}, attributes)
+    ties = {key: first for key, first in ties.items() if key != first}
+    return Reading(sources, constants, has_dtypes=True, ties=ties, attributes=attributes)
 
 
 def _empty(model: nn.Module) -> None:
