@@ -12,8 +12,8 @@ from torch import nn
 
 from . import installing
 from .checkpoint import pretrained
+from .checkpoint.keys import Rename
 from .checkpoint.loader import Loader
-from .checkpoint.names import Rename
 from .devices import backend
 from .engine import jobs
 from .engine.config import Config, StrPath

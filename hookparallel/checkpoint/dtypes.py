@@ -3,35 +3,47 @@
 from __future__ import annotations
 
 import dataclasses
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 
 import torch
 
 from ..errors import HookParallelError, quoted
 from ..model import formats, traits
 from ..model.aliases import Window
-from ..model.index import Region, TensorIndex, Weight
+from ..model.index import Region, TensorIndex
 from ..placement.rows import Diagnostic
-from . import gguf
 from .computed import Cast, cast, view_of
 from .file import Source
-from .names import some
-from .reading import is_wide_float
+from .headers import unpacked
+from .keys import covers, overlap_error, some
 
 
-def overlap_error(region: Region) -> HookParallelError:
-    return HookParallelError(
-        f"{some([weight.name for weight in region.weights])} share memory, and the checkpoint has no tensor that "
-        "covers it in the model's dtype. Load the weights with load_state_dict, then install without weights=."
-    )
+def is_wide_float(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1
 
 
-def covers(weight: Weight, region: Region) -> bool:
-    """Whether a weight is all of a region's memory, though perhaps in another shape, as beside a flat view of it."""
-    value, whole = weight.value, region.tensor
-    is_alike = (value.dtype, value.numel()) == (whole.dtype, whole.numel())
-    return is_alike and value.is_contiguous() and whole.is_contiguous()
+def usual_dtype(sources: Iterable[Source]) -> torch.dtype:
+    """The one that a model with these weights most likely computes in."""
+    sizes: Counter[torch.dtype] = Counter()
+    for source in sources:
+        if is_wide_float(source.dtype):
+            sizes[source.dtype] += source.nbytes // source.dtype.itemsize
+    return sizes.most_common(1)[0][0] if sizes else torch.float32
+
+
+def parse_dtype(dtype: object) -> torch.dtype | None:
+    """None for "auto", which leaves the choice to the checkpoint."""
+    if dtype is None or dtype == "auto":
+        return None
+    short = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    found = vars(torch).get(short.get(name, name))
+    if not (isinstance(found, torch.dtype) and is_wide_float(found)):
+        raise HookParallelError(
+            f"dtype is {quoted(dtype)}. Give torch.bfloat16, torch.float16, torch.float32 or 'auto'."
+        )
+    return found
 
 
 class Fitting:
@@ -60,7 +72,7 @@ class Fitting:
         if isinstance(source, Cast) and not is_free:
             source = source.original  # the library did not know that this layer is quantized
         if source.packing is not None and is_float:
-            source = cast(gguf.unpacked(source), self._wanted(region, declared))
+            source = cast(unpacked(source), self._wanted(region, declared))
             self._noted["dequantized"].append((region, source))
         name = quoted(source.keys[0] if len(source.keys) == 1 else region.weights[0].name)
         if shape != source.shape:

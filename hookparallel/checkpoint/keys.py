@@ -1,21 +1,37 @@
-"""Matching a checkpoint's keys to a model's tensors."""
+"""Matching a checkpoint's keys to a model's tensors, whatever prefixes and renamings lie between them."""
 
 from __future__ import annotations
 
 import difflib
-from collections.abc import Collection, Mapping
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
 
 from ..errors import HookParallelError, quoted
 from ..model import formats, traits
-from ..model.index import Region, TensorIndex
+from ..model.index import Region, Slot, TensorIndex, Weight
 from ..placement.rows import Diagnostic
 from .computed import Computed, held
-from .dtypes import covers, overlap_error
 from .file import Source, TensorInfo
-from .names import keys_of, some
-from .reading import Reading
 
 _MOST_NAMED = 1000  # keys in one event
+Rename = Mapping[str, str] | Callable[[str], str | None]
+
+
+@dataclass
+class Reading:
+    sources: dict[str, Source]
+    constants: dict[str, Tensor] = field(default_factory=dict)  # what is never saved, as the model's library builds it
+    made_up: dict[str, Source] = field(default_factory=dict)  # what the library gives to keys that are missing
+    has_dtypes: bool = False  # the library has chosen them
+    ties: dict[str, str] = field(default_factory=dict)  # the parameters that it ties, each to the first of its group
+    attributes: dict[str, Any] = field(default_factory=dict)  # what it notes on a model as it loads
+    surplus: list[str] = field(default_factory=list)  # more keys that it has no place for, as it names them
+    notes: list[Diagnostic] = field(default_factory=list)
 
 
 class ModelKeys:
@@ -122,3 +138,80 @@ def _apart(matched: Mapping[Region, Source]) -> dict[Region, Source]:
         else:
             ends[info.file] = info.offset + info.nbytes
     return result
+
+
+def keys_of(slot: Slot) -> Iterator[list[str]]:
+    """The names that each of a weight's tensors may have in a file."""
+    key, value = slot.full_name, slot.weight.value
+    own = value.state_dict(key) if formats.is_wrapper(value) and hasattr(type(value), "state_dict") else {}
+    for inner, inner_tensor in formats.named_inner_tensors(value):
+        saved_as = [name for name, tensor in own.items() if tensor.untyped_storage() is inner_tensor.untyped_storage()]
+        torchao = f"{slot.owner}._{slot.name}_{inner}".lstrip(".")
+        yield [*saved_as, f"{key}.{inner}", torchao] if inner else [key]
+
+
+def some(keys: Collection[str]) -> str:
+    return ", ".join(map(quoted, list(keys)[:3])) + (f" and {len(keys) - 3} more" if len(keys) > 3 else "")
+
+
+def renamed(sources: Mapping[str, Source], rename: Rename | None) -> dict[str, Source]:
+    if rename is None:
+        return dict(sources)
+    function = _replacing(rename) if isinstance(rename, Mapping) else rename
+    if not callable(function):
+        raise HookParallelError(f"rename is {quoted(rename)}. Give a function, or a dict like {{'old.': 'new.'}}.")
+    old_keys: dict[str, str] = {}
+    for key in sources:
+        new = function(key)
+        if new is None:
+            continue
+        if not isinstance(new, str):
+            raise HookParallelError(f"rename turns {quoted(key)} into {quoted(new)}. Return a key, or None to drop it.")
+        if old_keys.setdefault(new, key) != key:
+            raise HookParallelError(
+                f"rename turns both {quoted(old_keys[new])} and {quoted(key)} into {quoted(new)}. Keep them apart."
+            )
+    return {new: sources[key] for new, key in old_keys.items()}
+
+
+def _replacing(pairs: Mapping[str, str]) -> Callable[[str], str]:
+    """All at once, so that two names can be swapped; and never from inside a word, so "old." spares "threshold."."""
+    if not all(isinstance(text, str) for pair in pairs.items() for text in pair):
+        raise HookParallelError(f"rename is {quoted(pairs)}. Its keys and values must be text.")
+    olds = sorted(filter(None, pairs), key=len, reverse=True)
+    parts = [r"(?<![^\W_])" * old[0].isalnum() + re.escape(old) + r"(?!\d)" * old[-1].isdigit() for old in olds]
+    pattern = re.compile("|".join(parts) or "(?!)")
+    return lambda key: pairs.get("", "") + pattern.sub(lambda match: pairs[match[0]], key)
+
+
+def below(sources: Mapping[str, Source], prefix: str) -> dict[str, Source]:
+    start = prefix and prefix.rstrip(".") + "."
+    return {key.removeprefix(start): source for key, source in sources.items() if key.startswith(start)}
+
+
+def find_prefix(known: Collection[str], keys: Iterable[str], where: str) -> str:
+    votes = Counter(key[:start] for key in keys for start in _starts(key) if key[start:] in known)
+    best = [prefix for prefix, count in votes.most_common(2) if count == max(votes.values())]
+    if len(best) > 1 and votes[""] < votes[best[0]]:
+        raise HookParallelError(
+            f"{where} holds this model under both {quoted(best[0])} and {quoted(best[1])}. Choose with prefix=."
+        )
+    return best[0] if best and votes[""] < votes[best[0]] else ""
+
+
+def _starts(key: str) -> Iterable[int]:
+    return [0, *(index + 1 for index, character in enumerate(key[:200]) if character == ".")]
+
+
+def overlap_error(region: Region) -> HookParallelError:
+    return HookParallelError(
+        f"{some([weight.name for weight in region.weights])} share memory, and the checkpoint has no tensor that "
+        "covers it in the model's dtype. Load the weights with load_state_dict, then install without weights=."
+    )
+
+
+def covers(weight: Weight, region: Region) -> bool:
+    """Whether a weight is all of a region's memory, though perhaps in another shape, as beside a flat view of it."""
+    value, whole = weight.value, region.tensor
+    is_alike = (value.dtype, value.numel()) == (whole.dtype, whole.numel())
+    return is_alike and value.is_contiguous() and whole.is_contiguous()

@@ -17,10 +17,10 @@ from torch import nn
 
 from ..errors import HookParallelError, quoted, summary
 from ..utils.text import parse_json, read_file
-from . import names
+from .dtypes import parse_dtype, usual_dtype
+from .keys import Rename, renamed, some
 from .libraries import diffusers, transformers
 from .loader import Loader
-from .reading import parse_dtype, usual_dtype
 from .source import Checkpoint, Files, has_variant
 
 # Options that only the library's own loader can honour, and those that ask it to place the model.
@@ -35,7 +35,7 @@ class Request:
     source: str | os.PathLike[str]  # a name on the hub, a folder or a file
     dtype: Any = None
     variant: str | None = None
-    rename: names.Rename | None = None
+    rename: Rename | None = None
     options: Mapping[str, Any] = field(default_factory=dict)  # for the library
     may_load: bool = True  # False for a mere plan
 
@@ -221,7 +221,7 @@ def _build_transformers(cls: Any, request: Request) -> Built:
     if options.get("trust_remote_code") and getattr(config, "auto_map", None):
         raise OnlyByLibrary("it runs the checkpoint's own code")
     checkpoint = _open(request, transformers.find_weights, name=getattr(config, "transformers_weights", None))
-    sources = names.renamed(checkpoint.sources, request.rename)
+    sources = renamed(checkpoint.sources, request.rename)
     if transformers.is_auto_class(cls):
         cls, config = transformers.resolve_auto_class(cls, config)
     model: Any
@@ -259,7 +259,7 @@ def _build_diffusers(cls: Any, request: Request) -> Built:
         diffusers.use_gguf_layers(model, loader.sources_for(model), dtype)
     fills_in = request.options.get("low_cpu_mem_usage") is False and not (is_gguf or path.is_file())
     if fills_in and (missing := sorted(model.state_dict().keys() - loader.sources_for(model).keys())):
-        raise OnlyByLibrary(f"it gives initial values to {names.some(missing)}, which the checkpoint lacks")
+        raise OnlyByLibrary(f"it gives initial values to {some(missing)}, which the checkpoint lacks")
     return Built(model, loader)
 
 

@@ -11,9 +11,7 @@ from typing import NamedTuple
 from ..errors import HookParallelError, quoted
 from ..utils.text import parse_json, read_file
 from .file import CheckpointFile, Source, TensorInfo
-from .gguf import GGUFFile
-from .pickled import PickledFile
-from .safetensors import SafetensorsFile
+from .headers import GGUFFile, PickledFile, SafetensorsFile
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 # By suffix; any other is tried as safetensors.

@@ -9,8 +9,7 @@ from typing import Annotated
 import typer
 
 from ..errors import HookParallelError
-from ..utils.text import printable
-from . import demo, diagnosis, doctor, plan, subject
+from . import diagnosis, doctor, plan, sample
 from .result import Result
 
 app = typer.Typer(
@@ -27,7 +26,7 @@ def _run(command: Callable[[], Result], as_json: bool) -> None:
     try:
         result = command()
     except HookParallelError as error:
-        typer.echo(json.dumps({"error": str(error)}) if as_json else f"Error: {printable(error)}", err=not as_json)
+        typer.echo(json.dumps({"error": str(error)}) if as_json else f"Error: {error}", err=not as_json)
         raise typer.Exit(2) from None
     typer.echo(json.dumps(result.data, indent=1) if as_json else result.text)
     raise typer.Exit(0 if result.ok else 1)
@@ -39,7 +38,7 @@ def _demo(
     as_json: _Json = False,
 ) -> None:
     """Place a built-in model on this machine, and check its output against the unplaced one."""
-    _run(lambda: demo.run(timeline), as_json)
+    _run(lambda: sample.demo(timeline), as_json)
 
 
 @app.command("doctor")
@@ -69,7 +68,7 @@ def _plan(
     """Show where a checkpoint's weights would go, and the predicted step time."""
 
     def command() -> Result:
-        built = subject.models_in(subject.request_for(checkpoint, dtype, variant, rename or []), prefix, model_class)
+        built = plan.models_in(plan.request_for(checkpoint, dtype, variant, rename or []), prefix, model_class)
         return plan.run(checkpoint, built, placement, machine, batch, tokens, save)
 
     _run(command, as_json)

@@ -1,15 +1,25 @@
-"""``hookparallel plan``."""
+"""``hookparallel plan``, and the empty models that it plans for."""
 
 from __future__ import annotations
 
+import contextlib
+import importlib.util
 import json
 import os
 from collections import Counter
 from pathlib import Path
 from typing import Any
 
+import torch
+from torch import Tensor, nn
+
 from .. import installing
-from ..checkpoint.pretrained import Built
+from ..checkpoint import pretrained
+from ..checkpoint.file import Source
+from ..checkpoint.keys import below, renamed
+from ..checkpoint.loader import Loader
+from ..checkpoint.pretrained import Built, Request
+from ..checkpoint.source import Checkpoint
 from ..engine.planner import Plan
 from ..errors import HookParallelError, quoted
 from ..events import Events, Listener
@@ -89,3 +99,67 @@ def _memory(plans: list[tuple[Plan, Machine]]) -> tuple[dict[str, dict[str, int]
 def _bar(used: int, total: int) -> str:
     filled = min(_BAR, -(-_BAR * used // max(total, 1)))
     return f"[{'#' * filled}{'.' * (_BAR - filled)}]"
+
+
+def request_for(path: Path, dtype: str, variant: str | None, rename: list[str]) -> Request:
+    if wrong := [pair for pair in rename if "=" not in pair]:
+        raise HookParallelError(f"--rename is {quoted(wrong[0])}. Write it like old.=new.")
+    pairs = {old: new for old, _, new in (pair.partition("=") for pair in rename)}
+    return Request(path.expanduser(), dtype, variant, pairs or None, may_load=False)
+
+
+def models_in(request: Request, prefix: str | None = None, class_name: str | None = None) -> dict[str | None, Built]:
+    """The empty models to plan for, by name in a pipeline, or under None. They are of the real classes, if known."""
+    path = Path(request.source)
+    is_pipeline = (path / "model_index.json").is_file()
+    if class_name or is_pipeline or (prefix is None and _names_a_class(path)):
+        with contextlib.suppress(pretrained.OnlyByLibrary):
+            return pretrained.build_from_folder(request, class_name)
+    if is_pipeline:
+        folders = [config.parent for config in sorted(path.glob("*/config.json"))]
+        return {folder.name: models_in(request.for_component(folder))[None] for folder in folders}
+    checkpoint = Checkpoint(path, request.variant)
+    sources = below(renamed(checkpoint.sources, request.rename), prefix or "")
+    if not sources:
+        under = f" under {quoted(prefix)}" if prefix else ""
+        raise HookParallelError(f"{quoted(str(path))} has no tensors{under}. Check it.")
+    return {None: Built(skeleton(sources), Loader(checkpoint, request.dtype, request.rename, prefix or ""))}
+
+
+def _names_a_class(path: Path) -> bool:
+    """Whether the checkpoint is a model's own, with a config.json for a library that is installed."""
+    is_usual = path.is_dir() or path.name.startswith(("model.", "pytorch_model.", "diffusion_pytorch_model."))
+    config = pretrained.config_beside(path) if is_usual else {}
+    libraries = {"_class_name": "diffusers", "model_type": "transformers"}
+    return any(key in config and importlib.util.find_spec(name) for key, name in libraries.items())
+
+
+class _Layer(nn.Module):
+    def forward(self) -> None:
+        """Never run. Having one marks a module as callable."""
+
+
+def skeleton(infos: dict[str, Source]) -> nn.Module:
+    """A meta model with a checkpoint's module tree, for planning from the header alone."""
+    tree: dict[str, object] = {}
+    for key, info in sorted(infos.items(), key=lambda item: [part.zfill(9) for part in item[0].split(".")]):
+        *route, name = key.split(".")
+        node: object = tree
+        for step in route:
+            node = node.setdefault(step, {}) if isinstance(node, dict) else None
+        if not isinstance(node, dict) or name in node or not all(route) or len(route) > 64:
+            raise HookParallelError(
+                f"The key {quoted(key)} does not fit a tree of modules. Plan from the model instead."
+            )
+        node[name] = torch.empty(info.shape, dtype=info.dtype, device="meta")
+
+    def build(node: dict[str, object]) -> nn.Module:
+        module = nn.ModuleList() if node and all(name.isdigit() for name in node) else _Layer()
+        for name, child in node.items():
+            if isinstance(child, Tensor):
+                module._parameters[name] = nn.Parameter(child, requires_grad=False)
+            elif isinstance(child, dict):
+                module._modules[name] = build(child)
+        return module
+
+    return build(tree)

@@ -1,4 +1,4 @@
-"""The small transformer that ``demo`` and ``doctor`` run, and a check of it under a placement."""
+"""The small transformer that ``demo`` and ``doctor`` run, a check of it under a placement, and ``demo`` itself."""
 
 from __future__ import annotations
 
@@ -15,11 +15,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ..api import install
+from ..devices import backend
 from ..engine.report import Report
 from ..hooks.parallel.sequence.attention import exchanging_attention
 from ..hooks.parallel.sequence.exchange import Kernel
 from ..hooks.parallel.verify import compare
 from ..model.index import TensorIndex
+from ..placement.strategies.base import Strategy
+from ..placement.strategies.offload import Offload
+from ..placement.strategies.pipeline import Pipeline
+from ..placement.values import CPU, DISK
+from ..utils.sizes import readable
+from .result import Result
 
 _HEAD_WIDTH, _BLOCKS = 64, 12
 
@@ -118,3 +125,27 @@ def check(
 def difference(expected: Tensor, output: Tensor, variant: Variant = PLAIN) -> str | None:
     allowed = max(variant.tolerance, compare.tolerance([expected.dtype], [expected.device]))
     return compare.difference(expected, output, allowed)
+
+
+def demo(timeline: Path | None) -> Result:
+    """Place the transformer on this machine's cards, or else stream it from disk, and check its output."""
+    cards, total = backend.accelerators(), weight_bytes(build())
+    primary, budget = cards[0] if cards else CPU, total // 3
+    strategy: Strategy
+    if len(cards) > 1:
+        strategy, how = Pipeline(dict.fromkeys(cards[:4], 1)), f"as a pipeline over {', '.join(cards[:4])}"
+    else:
+        store = CPU if cards else DISK
+        strategy, how = (
+            Offload(primary, {primary: budget, store: "*"}),
+            f"with {readable(budget)} on {primary}, streaming from {store}",
+        )
+    expected = plain_result(PLAIN, primary)
+    problem, same_bits, report = check(strategy, expected, from_disk=not cards, timeline=timeline)
+    verdict = (
+        f"is WRONG: {problem}"
+        if problem
+        else f"matches the unplaced model {'bit for bit' if same_bits else 'up to rounding'}"
+    )
+    text = f"Ran a {readable(total)} transformer {how}.\n\n{report}\n\nThe output {verdict}."
+    return Result(text, {"matches": not problem, "same_bits": same_bits, "report": report}, ok=not problem)

@@ -3,24 +3,36 @@
 from __future__ import annotations
 
 import functools
+import importlib
+import importlib.util
 from collections.abc import Callable
 
 import torch
+from torch import Tensor, nn
+from torch.nn import functional
 
 from ..api import install
 from ..engine.report import Report
 from ..errors import summary
 from ..events import CATALOGUE
+from ..hooks.parallel.verify.compare import QUANTIZED
 from ..placement.strategies.auto import Auto
 from ..placement.strategies.offload import Offload
 from ..placement.strategies.pipeline import Pipeline
 from ..placement.strategies.replicate import Replicate
 from ..placement.strategies.sequence import SequenceParallel
 from ..placement.values import CPU, DISK
-from . import sample, variants
+from . import sample
 from .sample import PLAIN, Variant
 
 PASSED, FAILED = "passed", "FAILED"
+_KITCHEN = {"fp8": "TensorCoreFP8Layout", "nvfp4": "TensorCoreNVFP4Layout", "int8": "TensorWiseINT8Layout"}
+# Each package's module and function, and whether that takes heads before tokens.
+_ATTENTION = {
+    "SageAttention": ("sageattention", "sageattn", True),
+    "FlashAttention": ("flash_attn", "flash_attn_func", False),
+    "xFormers": ("xformers.ops", "memory_efficient_attention", False),
+}
 
 
 def run(cards: list[str]) -> dict[str, str]:
@@ -35,7 +47,7 @@ def run(cards: list[str]) -> dict[str, str]:
         tests["a job that shares one card"] = functools.partial(_try_job, Auto({primary: budget, CPU: "*"}), primary)
     tests["a job under auto"] = functools.partial(_try_job, "auto", primary)
     outcomes = {name: _outcome(test) for name, test in tests.items()}
-    for name, variant in variants.installed().items() if cards else ():
+    for name, variant in _variants().items() if cards else ():
         outcomes[name] = _variant_outcome(variant, cards[:2])
     return outcomes
 
@@ -121,3 +133,42 @@ def _idle_device(report: Report) -> str | None:
         if not (row["block_calls"] or stores):
             return f"{name} was idle"
     return None
+
+
+def _variants() -> dict[str, Variant]:
+    """The weight formats and attention kernels to try, as far as they are installed."""
+    found = {"int8 weights with scales": Variant(_ScaledLinear)}
+    if importlib.util.find_spec("comfy_kitchen"):
+        for name, layout in _KITCHEN.items():
+            linear = functools.partial(_kitchen_linear, layout)
+            found[f"comfy-kitchen {name}"] = Variant(linear, dtype=torch.float16, tolerance=QUANTIZED)
+    for name, how in _ATTENTION.items():
+        if importlib.util.find_spec(how[0].partition(".")[0]):
+            found[name] = Variant(attention=functools.partial(_attend, *how), dtype=torch.float16)
+    return found
+
+
+class _ScaledLinear(nn.Module):
+    def __init__(self, inputs: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8), requires_grad=False)
+        self.weight_scale = nn.Parameter(torch.rand(outputs, 1) / 127 / inputs**0.5)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return functional.linear(x, self.weight * self.weight_scale)
+
+
+def _kitchen_linear(layout: str, inputs: int, outputs: int) -> nn.Module:
+    layer = nn.Linear(inputs, outputs, dtype=torch.float16)
+    quantized = importlib.import_module("comfy_kitchen.tensor").QuantizedTensor.from_float(layer.weight.data, layout)
+    layer.weight = nn.Parameter(quantized, requires_grad=False)
+    return layer
+
+
+def _attend(
+    module: str, function: str, heads_first: bool, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None
+) -> Tensor:
+    kernel = getattr(importlib.import_module(module), function)
+    if heads_first:
+        return kernel(query, key, value)
+    return kernel(*(tensor.transpose(1, 2).contiguous() for tensor in (query, key, value))).transpose(1, 2)

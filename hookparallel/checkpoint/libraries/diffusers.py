@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...model.index import TensorIndex
-from ..computed import held
-from ..deferred import Deferred
+from ..computed import Deferred, held
 from ..file import Source
 from ..source import Files
 

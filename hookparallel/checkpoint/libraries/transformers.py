@@ -17,10 +17,9 @@ from torch.overrides import TorchFunctionMode
 
 from ...errors import HookParallelError, quoted
 from ...placement.rows import Diagnostic
-from ..computed import Computed, held
-from ..deferred import Deferred
+from ..computed import Computed, Deferred, held
 from ..file import Source
-from ..reading import Reading
+from ..keys import Reading
 from ..source import Files
 
 _NOTED_ON_THE_MODEL = ("all_tied_weights_keys", "_weight_conversions")  # tie_weights and save_pretrained go by them
