@@ -57,16 +57,8 @@ class Fitting:
         self._noted: dict[str, list[tuple[Region, Source]]] = defaultdict(list)
 
     def fit(self, region: Region, source: Source) -> Source:
-        """The source with the region's shape, and in the dtype that it is loaded in."""
-        whole = region.tensor
-        saved = [weight for weight in region.weights if any(slot.is_saved for slot in weight.slots)]
-        if saved and saved[0].window and covers(saved[0], region):
-            source = self._fit(region, source, tuple(saved[0].value.shape))
-            return view_of(source, Window(0, whole.shape, whole.stride(), whole.dtype))
-        return self._fit(region, source, tuple(whole.shape))
-
-    def _fit(self, region: Region, source: Source, shape: tuple[int, ...]) -> Source:
-        value, declared = region.weights[0].value, region.tensor.dtype
+        """The source in the region's shape, and in the dtype that it is loaded in."""
+        value, shape, declared = region.weights[0].value, tuple(region.tensor.shape), region.tensor.dtype
         is_float = formats.is_plain(value) and declared.is_floating_point
         is_free = is_float and is_wide_float(declared) and not self._is_a_scale(region)
         if isinstance(source, Cast) and not is_free:
@@ -74,6 +66,8 @@ class Fitting:
         if source.packing is not None and is_float:
             source = cast(unpacked(source), self._wanted(region, declared))
             self._noted["dequantized"].append((region, source))
+        if any(each.window and covers(each, region) and each.value.shape == source.shape for each in region.weights):
+            source = view_of(source, Window(0, region.tensor.shape, region.tensor.stride(), source.dtype))
         name = quoted(source.keys[0] if len(source.keys) == 1 else region.weights[0].name)
         if shape != source.shape:
             raise HookParallelError(

@@ -46,7 +46,7 @@ class ModelKeys:
             for slot in slots:
                 for region, keys in zip(slot.weight.regions, keys_of(slot)):
                     self.known.update(keys)
-                    if slot.weight.window is None or (slot.is_saved and covers(slot.weight, region)):
+                    if _can_fill(slot, region):
                         self._names[region] += keys
                     is_payload = region is slot.weight.regions[0] or formats.is_wrapper(slot.weight.value)
                     if region.tensor.is_meta or (slot.is_saved and is_payload):
@@ -115,6 +115,14 @@ class ModelKeys:
         said = {key for name in unexpected if name in reading.sources for key in reading.sources[name].keys}
         ignored = sorted(in_file.keys() - used - said - self.known) if used else []
         return _naming("keys_unused", unexpected) + _naming("keys_ignored", ignored)
+
+
+def _can_fill(slot: Slot, region: Region) -> bool:
+    """Whether a slot's key may give all of a region's values. That of a view which is never saved cannot."""
+    if slot.is_saved:
+        return slot.weight.window is None or covers(slot.weight, region)
+    is_a_view = any(other.is_saved for weight in region.weights for other in weight.slots)
+    return slot.weight.window is None and not is_a_view
 
 
 def _naming(event: str, keys: list[str]) -> list[Diagnostic]:

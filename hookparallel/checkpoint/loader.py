@@ -44,7 +44,8 @@ class Loader:
         self._dtype = parse_dtype(dtype)
         self._rename, self._prefix, self._reading, self._is_built = rename, prefix, reading, is_built
         self._where = quoted(str(checkpoint.path))
-        self._reshaping: Reshaping | None = None
+        self._is_prepared = False
+        self._replaced: list[tuple[dict[str, Any], str, Any]] = []  # in the model, with what was there
         self._keys: tuple[TensorIndex, ModelKeys] | None = None
 
     @staticmethod
@@ -66,25 +67,29 @@ class Loader:
 
     def prepare(self, tensor_index: TensorIndex) -> bool:
         """Whether the model has changed, so that it must be indexed again."""
-        if self._reshaping:
+        if self._is_prepared:
             return False
         self._reading = self._reading or self._read(tensor_index)
         # Under weights=, a file that lacks most keys is more likely the wrong one, or in need of rename=.
         self._keys_of(tensor_index).fill_in(self._reading, most=1 if self._is_built else 0.5)
-        self._reshaping = Reshaping()
-        return self._reshaping.apply(tensor_index, self._reading)
+        self._is_prepared = True
+        return self._reshape(tensor_index, self._reading)
 
     def sources_for(self, model: nn.Module) -> dict[str, Source]:
         """Under the model's names."""
         return self._read(TensorIndex(model)).sources
 
     def undo(self) -> None:
-        if self._reshaping:
-            self._reshaping.undo()
+        while self._replaced:
+            holder, name, value = self._replaced.pop()
+            holder[name] = value
+            if value is _ABSENT:
+                del holder[name]
 
     def finish(self) -> None:
         """Let go of whatever was held in RAM for the load."""
-        self._reading = self._reshaping = self._keys = None
+        self._reading = self._keys = None
+        self._replaced.clear()
         self.checkpoint.forget_values()
 
     def match(self, tensor_index: TensorIndex) -> tuple[dict[Region, Source], list[Diagnostic]]:
@@ -99,91 +104,8 @@ class Loader:
             *fitting.notes(fitted),
         ]
 
-    def _keys_of(self, tensor_index: TensorIndex) -> ModelKeys:
-        if self._keys is None or self._keys[0] is not tensor_index:
-            self._keys = tensor_index, ModelKeys(tensor_index)
-        return self._keys[1]
-
-    def _read(self, tensor_index: TensorIndex) -> Reading:
-        """The first way of reading the checkpoint that finds every weight, or else the one that finds most."""
-        keys, tried = self._keys_of(tensor_index), []
-        for reading in self._readings(tensor_index):
-            if not keys.missing(reading):
-                return reading
-            tried.append(reading)
-        best = min(reversed(tried), key=lambda reading: (len(keys.missing(reading)), not reading.made_up))
-        return self._read(tensor_index) if self.checkpoint.add_siblings() else best
-
-    def _readings(self, tensor_index: TensorIndex) -> Iterator[Reading]:
-        model = tensor_index.modules[""]
-        sources = below(renamed(self.checkpoint.sources, self._rename), self._prefix or "")
-        if transformers.is_model_class(type(model)):
-            yield from self._by_transformers(tensor_index, sources)
-        elif diffusers.is_model_class(type(model)):
-            yield from self._by_diffusers(tensor_index, sources)
-        else:
-            yield Reading(self._without_prefix(tensor_index, sources))
-
-    def _without_prefix(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> dict[str, Source]:
-        known = self._keys_of(tensor_index).known
-        return below(sources, find_prefix(known, sources, self._where) if self._prefix is None else "")
-
-    def _model_dtype(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> torch.dtype:
-        """By the rule of ``Fitting``, for a library that takes one dtype for the whole model."""
-        declared, stored = tensor_index.usual_dtype(), usual_dtype(sources.values())
-        is_packed = any(source.packing is not None for source in sources.values())
-        return self._dtype or (declared if is_packed or declared.itemsize == 2 < stored.itemsize else stored)
-
-    def _by_transformers(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> Iterator[Reading]:
-        model, dtype, file = (
-            tensor_index.modules[""],
-            self._model_dtype(tensor_index, sources),
-            self.checkpoint.files[0],
-        )
-        notes = []
-        try:
-            if isinstance(file, GGUFFile):
-                yield Reading(self._without_prefix(tensor_index, sources))
-                yield transformers.read_gguf(model, file.path, dtype)
-            elif not getattr(model.config, "quantization_config", None):
-                yield transformers.build(type(model), model.config, sources, dtype)[1]
-                if len(inner := self._without_prefix(tensor_index, sources)) and inner.keys() != sources.keys():
-                    yield transformers.build(type(model), model.config, inner, dtype)[1]
-        except HookParallelError:
-            raise
-        except Exception as error:
-            notes = [Diagnostic("read_by_name", {"library": "transformers", "reason": summary(error)})]
-        yield Reading(self._without_prefix(tensor_index, sources), notes=notes)
-
-    def _by_diffusers(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> Iterator[Reading]:
-        model: Any = tensor_index.modules[""]
-        unsaved = [slot for slots in tensor_index.slots.values() for slot in slots if not slot.is_saved]
-        dtype, constants, notes = self._model_dtype(tensor_index, sources), {}, []
-        try:
-            if not self._is_built and any(self._dtype or slot.weight.regions[0].tensor.is_meta for slot in unsaved):
-                constants = diffusers.constants(model, dtype)
-        except Exception as error:
-            notes = [Diagnostic("read_by_name", {"library": "diffusers", "reason": summary(error)})]
-        buffers = {key: held(buffer) for key, buffer in model.named_buffers() if is_in_ram(buffer)}
-        current = diffusers.with_current_names(model, self._without_prefix(tensor_index, sources))
-        yield Reading(current, constants, buffers, notes=notes)
-        try:
-            converted = diffusers.from_single_file(model, sources)
-        except HookParallelError:
-            raise
-        except Exception:  # it is not in that layout either, and the first reading's missing keys are reported
-            return
-        yield Reading(converted, constants, buffers, notes=notes)
-
-
-class Reshaping:
-    """The changes to a model's slots that a checkpoint calls for. A load that fails takes them back."""
-
-    def __init__(self) -> None:
-        self._replaced: list[tuple[dict[str, Any], str, Any]] = []
-
-    def apply(self, tensor_index: TensorIndex, reading: Reading) -> bool:
-        """Whether any slot holds another weight now."""
+    def _reshape(self, tensor_index: TensorIndex, reading: Reading) -> bool:
+        """Tie, untie and pack weights as the checkpoint has them. Returns whether any slot holds another now."""
         slots = {slot.full_name: slot for slots in tensor_index.slots.values() for slot in slots if slot.is_saved}
         for key, first in reading.ties.items():
             if key in slots and first in slots and _can_be_tied(slots[key].weight, slots[first].weight):
@@ -232,12 +154,78 @@ class Reshaping:
         self._replaced.append((holder, name, holder.get(name, _ABSENT)))
         holder[name] = value
 
-    def undo(self) -> None:
-        while self._replaced:
-            holder, name, value = self._replaced.pop()
-            holder[name] = value
-            if value is _ABSENT:
-                del holder[name]
+    def _keys_of(self, tensor_index: TensorIndex) -> ModelKeys:
+        if self._keys is None or self._keys[0] is not tensor_index:
+            self._keys = tensor_index, ModelKeys(tensor_index)
+        return self._keys[1]
+
+    def _read(self, tensor_index: TensorIndex) -> Reading:
+        """The first way of reading the checkpoint that finds every weight, or else the one that finds most."""
+        keys, tried = self._keys_of(tensor_index), []
+        for reading in self._readings(tensor_index):
+            if not keys.missing(reading):
+                return reading
+            tried.append(reading)
+        best = min(reversed(tried), key=lambda reading: (len(keys.missing(reading)), not reading.made_up))
+        return self._read(tensor_index) if self.checkpoint.add_siblings() else best
+
+    def _readings(self, tensor_index: TensorIndex) -> Iterator[Reading]:
+        model = tensor_index.modules[""]
+        sources = below(renamed(self.checkpoint.sources, self._rename), self._prefix or "")
+        if transformers.is_model_class(type(model)):
+            yield from self._by_transformers(tensor_index, sources)
+        elif diffusers.is_model_class(type(model)):
+            yield from self._by_diffusers(tensor_index, sources)
+        else:
+            yield Reading(self._without_prefix(tensor_index, sources))
+
+    def _without_prefix(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> dict[str, Source]:
+        known = self._keys_of(tensor_index).known
+        return below(sources, find_prefix(known, sources, self._where) if self._prefix is None else "")
+
+    def _model_dtype(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> torch.dtype:
+        """By the rule of ``Fitting``, for a library that takes one dtype for the whole model."""
+        declared, stored = tensor_index.usual_dtype(), usual_dtype(sources.values())
+        is_packed = any(source.packing is not None for source in sources.values())
+        return self._dtype or (declared if is_packed or declared.itemsize == 2 < stored.itemsize else stored)
+
+    def _by_transformers(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> Iterator[Reading]:
+        model, file = tensor_index.modules[""], self.checkpoint.files[0]
+        dtype = self._model_dtype(tensor_index, sources)
+        notes = []
+        try:
+            if isinstance(file, GGUFFile):
+                yield Reading(self._without_prefix(tensor_index, sources))
+                yield transformers.read_gguf(model, file.path, dtype)
+            elif not getattr(model.config, "quantization_config", None):
+                yield transformers.build(type(model), model.config, sources, dtype)[1]
+                if len(inner := self._without_prefix(tensor_index, sources)) and inner.keys() != sources.keys():
+                    yield transformers.build(type(model), model.config, inner, dtype)[1]
+        except HookParallelError:
+            raise
+        except Exception as error:
+            notes = [Diagnostic("read_by_name", {"library": "transformers", "reason": summary(error)})]
+        yield Reading(self._without_prefix(tensor_index, sources), notes=notes)
+
+    def _by_diffusers(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> Iterator[Reading]:
+        model: Any = tensor_index.modules[""]
+        unsaved = [slot for slots in tensor_index.slots.values() for slot in slots if not slot.is_saved]
+        dtype, constants, notes = self._model_dtype(tensor_index, sources), {}, []
+        try:
+            if not self._is_built and any(self._dtype or slot.weight.regions[0].tensor.is_meta for slot in unsaved):
+                constants = diffusers.constants(model, dtype)
+        except Exception as error:
+            notes = [Diagnostic("read_by_name", {"library": "diffusers", "reason": summary(error)})]
+        buffers = {key: held(buffer) for key, buffer in model.named_buffers() if is_in_ram(buffer)}
+        current = diffusers.with_current_names(model, self._without_prefix(tensor_index, sources))
+        yield Reading(current, constants, buffers, notes=notes)
+        try:
+            converted = diffusers.from_single_file(model, sources)
+        except HookParallelError:
+            raise
+        except Exception:  # it is not in that layout either, and the first reading's missing keys are reported
+            return
+        yield Reading(converted, constants, buffers, notes=notes)
 
 
 def _can_be_tied(weight: Weight, other: Weight) -> bool:

@@ -114,7 +114,7 @@ def _as_our_error(request: Request) -> Iterator[None]:
     except HookParallelError:
         raise
     except Exception as error:
-        path = Path(request.source, request.options.get("subfolder") or "")
+        path = Path(request.source, str(request.options.get("subfolder") or ""))
         fix = "Check the name or path, the class and its options."
         if os.path.exists(path) and (odd := list(_odd_sizes(config_beside(path)))):
             fix = f"Sizes and counts must be whole numbers above 0, and config.json has {', '.join(odd[:5])}. {fix}"
@@ -200,12 +200,8 @@ def _build_transformers(cls: Any, request: Request) -> Built:
     if request.options.get("gguf_file"):
         _open(request, transformers.find_weights).close()  # which refuses a bad file quickly
         raise OnlyByLibrary("it converts GGUF files as it loads them")
-    home = os.path.dirname(request.source) or "." if os.path.isfile(request.source) else str(request.source)
+    home = str(Path(request.source).parent if os.path.isfile(request.source) else request.source)
     where = request.given(*_FOR_FINDING)
-
-    def has(name: str) -> bool:
-        return bool(library.utils.cached_file(home, name, _raise_exceptions_for_missing_entries=False, **where))
-
     if library.utils.find_adapter_config_file(home, **where):
         raise OnlyByLibrary("it adds the adapter")
     config, options = request.options.get("config"), request.other_options()
@@ -228,11 +224,9 @@ def _build_transformers(cls: Any, request: Request) -> Built:
     model, reading = transformers.build(cls, config, sources, parse_dtype(request.dtype) or "auto", **options)
     model.config.name_or_path = model.name_or_path = home
     if model.can_generate() and "generation_config" not in options:
-        is_saved = has("generation_config.json")
-        older = {} if is_saved else {"config_file_name": "config.json", "_from_model_config": True}
-        if is_saved or has("config.json"):
-            overrides = request.other_options("trust_remote_code")
-            model.generation_config = library.GenerationConfig.from_pretrained(home, **where, **older, **overrides)
+        arguments = dict.fromkeys([*_FOR_FINDING, "trust_remote_code"]) | {"subfolder": ""} | where
+        with contextlib.suppress(OSError):  # a lone file, whose config was given
+            model.adjust_generation_fn(None, False, None, home, **arguments | request.other_options())
     return Built(model, Loader(checkpoint, model.dtype, reading=reading, is_built=True))
 
 

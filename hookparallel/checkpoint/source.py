@@ -96,7 +96,7 @@ def has_variant(folder: object, variant: str) -> bool:
 
 def _named_for(folder: Path, variant: str | None, *patterns: str) -> list[Path]:
     files = sorted(path for pattern in patterns for path in folder.glob(f"[!.]{pattern}"))
-    return [path for path in files if not variant or re.search(rf"\.{re.escape(variant)}[.-]", path.name)]
+    return [path for path in files if not variant or re.search(rf"\.{re.escape(str(variant))}[.-]", path.name)]
 
 
 def _entries_of(folder: Path, variant: str | None) -> list[Path]:

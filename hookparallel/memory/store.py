@@ -345,29 +345,27 @@ class WeightStore:
         else:
             fresh = [_empty_like(region.tensor, device) for region in move.regions]
         for region, tensor in zip(move.regions, fresh):
-            # A format may read its scales when it is rebuilt, and only a load can be undone if a read fails later.
-            source = self._loading.get(region)
-            can_wait = tensor.is_cpu and all(formats.is_plain(weight.value) for weight in region.weights)
-            if isinstance(source, TensorInfo) and can_wait and tensor.is_contiguous():
-                self._unread[source.file].append((source.offset, tensor))
-                self._unread_bytes += tensor.nbytes
-                self.transfers.count(DISK, backend.CPU, tensor.nbytes)
-            else:
-                self._fill(region, tensor)
-                if source is None:
-                    self.backings.note_copy(region.tensor, tensor)
+            self._fill(region, tensor)
+            if region not in self._loading:
+                self.backings.note_copy(region.tensor, tensor)
+        # A format may read its scales when it is rebuilt, and only a load can be undone if a read fails later.
+        are_plain = all(formats.is_plain(weight.value) for region in move.regions for weight in region.weights)
+        if not (are_plain and all(region in self._loading for region in move.regions)):
+            self._read_waiting()
         self._adopt(move.regions, fresh)
         if flat_buffer:
             self._flat_buffers[device, flat_buffer.flat.data_ptr()] = flat_buffer
 
     def _fill(self, region: Region, target: Tensor) -> None:
+        """Give a target the region's values. A plain read into RAM is left for ``_read_waiting``."""
         source = self._loading.get(region) or self.backings.readable(region.tensor)
         if source is None:
             saves_a_download = target.is_cpu and self.backings.is_lent
             backing = self.backings.unedited(region.tensor) if saves_a_download else None
             self.transfers.overwrite(region.tensor if backing is None else backing, target)
         elif isinstance(source, TensorInfo) and target.is_cpu and target.is_contiguous():
-            source.file.read_into(source.offset, target)
+            self._unread[source.file].append((source.offset, target))
+            self._unread_bytes += target.nbytes
         elif target.is_contiguous():
             for start, chunk in source.chunks():
                 self.transfers.overwrite(chunk, bytes_of(target)[start : start + len(chunk)])

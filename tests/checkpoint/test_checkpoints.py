@@ -533,6 +533,23 @@ VIEWS = {
 }
 
 
+@pytest.mark.parametrize("persistent", [False, True])
+def test_a_view_in_a_buffer_needs_no_key(persistent, tmp_path):
+    source, model = Toy(), empty()
+    model.register_buffer("flat", model.blocks[3].up.weight.detach().view(-1), persistent)
+    hp.install(model, "cpu", weights=save(source, tmp_path / "model.safetensors"))
+    assert torch.equal(model.flat, source.blocks[3].up.weight.flatten())
+
+
+def test_weights_that_are_parts_of_an_attribute_are_refused_with_the_reason(tmp_path):
+    model = empty()
+    model.fused = torch.empty(2, 64, 32, device="meta")
+    for block, part in zip(model.blocks, model.fused):
+        block.up.weight = nn.Parameter(part)
+    with pytest.raises(hp.HookParallelError, match=r"share memory.*load_state_dict"):
+        hp.install(model, "cpu", weights=save(Toy(), tmp_path / "model.safetensors"))
+
+
 @pytest.mark.parametrize("device", ["meta", "cpu"])
 @pytest.mark.parametrize("holder", ["blocks.3.up", "blocks.3", ""])
 @pytest.mark.parametrize("view", VIEWS)
