@@ -10,7 +10,7 @@ import torch
 
 import hookparallel as hp
 from benchmarks import common
-from hookparallel.cli import plan, subject
+from hookparallel.cli import plan
 from tests import vgpu
 
 FOLDER = Path(__file__).parents[1] / "docs" / "pictures"
@@ -45,7 +45,8 @@ def hollow_checkpoint(path):
 def draw_plan(folder):
     hollow_checkpoint(checkpoint := folder / "flux.safetensors")
     machine = {"cuda:0": CARD, "cuda:1": CARD, "cpu": {"memory": "32GiB"}}
-    lines = plan.run(subject.Source(checkpoint), "auto", machine, 2, None, None).text.splitlines()
+    built = plan.models_in(plan.request_for(checkpoint, "auto", None, []))
+    lines = plan.run(checkpoint, built, "auto", machine, 2, None, None).text.splitlines()
     shapes = [label(10, 22 + 17 * index, line) for index, line in enumerate(lines)]
     write_svg("plan.svg", 20 + 8 * max(map(len, lines)), 20 + 17 * len(lines), shapes)
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from hookparallel.cli import variants
+from hookparallel.cli import self_tests
 from tests.cli.running import run
 from tests.rig import A, B, vgpu
 
@@ -18,7 +18,7 @@ attention = functional.scaled_dot_product_attention
 def two_cards(monkeypatch):
     """And no weight format but the doctor's own, to save time."""
     monkeypatch.setattr("hookparallel.devices.backend.accelerators", lambda: [A, B])
-    monkeypatch.setattr(variants, "_KITCHEN", {})
+    monkeypatch.setattr(self_tests, "_KITCHEN", {})
 
 
 def pretend_installed(monkeypatch, name, **functions):
