@@ -12,8 +12,8 @@ from torch import nn
 
 from . import installation, installing
 from .checkpoint import pretrained
+from .checkpoint.keys import Rename
 from .checkpoint.loader import Loader
-from .checkpoint.names import Rename
 from .devices import backend
 from .engine import jobs
 from .engine.config import Config, StrPath
@@ -155,7 +155,7 @@ def _loaders(models: installing.Models, weights: Weights | None, *options: Any) 
         )
     if weights is not None:
         loaders = (
-            {models: Loader(weights, *options)}
+            {models: Loader.of(models, weights, *options)}
             if isinstance(models, nn.Module)
             else jobs.loaders_for(models, weights, *options)
         )

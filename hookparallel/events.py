@@ -14,7 +14,7 @@ from typing import Any
 import structlog
 import wrapt
 
-from .errors import HookParallelError, quoted
+from .errors import HookParallelError, printable, quoted
 
 Event = dict[str, Any]
 
@@ -71,6 +71,11 @@ CATALOGUE = {
         "warning",
         "The model has no place for {count} keys of the checkpoint: {first}. That is right for a head or a part that "
         "you left out; otherwise check the model's configuration.",
+    ),
+    "keys_missing": Kind(
+        "warning",
+        "The checkpoint lacks {count} keys, which got their library's initial values: {first}. That is right for a "
+        "part that only training uses; a new head must be trained before its output means anything.",
     ),
     "read_by_name": Kind(
         "warning",
@@ -210,7 +215,9 @@ class Listener:
 
     def deliver(self, event: Event) -> None:
         level = event["level"]
-        getattr(_logger, level)(event["event"], **{k: v for k, v in event.items() if k not in ("event", "level")})
+        shown = {name: printable(value) if isinstance(value, str) else value for name, value in event.items()}
+        del shown["level"]
+        getattr(_logger, level)(**shown)
         if level == "debug":
             return
         if level != "info":
@@ -237,9 +244,10 @@ class Events:
         kind = CATALOGUE[name]
         refused = self.listener.strict and kind.refusable
         level = "error" if refused else kind.level
-        message = self.listener.reword(kind.message.format(**fields))
+        message = self.listener.reword(printable(kind.message.format(**fields)))
         if self.listener.model is not None:
-            fields, message = {**fields, "model": self.listener.model}, f"{self.listener.model}: {message}"
+            fields["model"] = self.listener.model
+            message = f"{printable(self.listener.model)}: {message}"
         if once is None and kind.level == "warning":
             once = message
         if once is None or self.listener.is_new((name, once)):

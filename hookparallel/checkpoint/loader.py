@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+import contextlib
+import dataclasses
+import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from ..devices.transfer import same_bytes
 from ..errors import HookParallelError, quoted, summary
-from ..model.index import Region, TensorIndex
+from ..model import formats
+from ..model.index import Region, Slot, TensorIndex, Weight, is_in_ram
 from ..placement.rows import Diagnostic
-from . import names
-from .dtypes import Fitting
+from .computed import held
+from .dtypes import Fitting, parse_dtype, usual_dtype
 from .file import Source
-from .gguf import GGUFFile
-from .keys import ModelKeys
+from .headers import GGUFFile
+from .keys import ModelKeys, Reading, Rename, below, find_prefix, renamed
 from .libraries import diffusers, transformers
-from .reading import Reading, parse_dtype, usual_dtype
-from .reshaping import Reshaping
 from .source import Checkpoint
+
+_ABSENT = object()
 
 
 class Loader:
@@ -27,44 +32,64 @@ class Loader:
 
     def __init__(
         self,
-        weights: Any,
+        checkpoint: Checkpoint,
         dtype: object = None,
-        variant: str | None = None,
-        rename: names.Rename | None = None,
+        rename: Rename | None = None,
         prefix: str | None = None,
         reading: Reading | None = None,
-        builds_constants: bool = True,
+        is_built: bool = False,
     ) -> None:
-        """For a model that was built for this load: its library's ``reading``, and whether it lacks any buffers."""
-        self._builds_constants = builds_constants
+        """``is_built`` says that the model's library built it for this load, perhaps with a ``reading``."""
+        self.checkpoint = checkpoint
+        self._dtype = parse_dtype(dtype)
+        self._rename, self._prefix, self._reading, self._is_built = rename, prefix, reading, is_built
+        self._where = quoted(str(checkpoint.path))
+        self._is_prepared = False
+        self._replaced: list[tuple[dict[str, Any], str, Any]] = []  # in the model, with what was there
+        self._keys: tuple[TensorIndex, ModelKeys] | None = None
+
+    @staticmethod
+    def of(
+        model: nn.Module, weights: Any, dtype: object, variant: str | None, rename: Any, prefix: str | None
+    ) -> Loader:
+        """For ``weights=`` and its options. In a folder, the model's own library is the first to look."""
+        if not isinstance(weights, (str, os.PathLike)):
+            raise HookParallelError(f"weights= takes the path of a checkpoint's file or folder; got {quoted(weights)}.")
         for name, text in (("variant", variant), ("prefix", prefix)):
             if not isinstance(text, str | None):
                 raise HookParallelError(f"{name} is {quoted(text)}. Give text, or leave it out.")
-        self._dtype, self._rename, self._prefix, self._reading = parse_dtype(dtype), rename, prefix, reading
-        self.checkpoint = weights if isinstance(weights, Checkpoint) else Checkpoint(weights, variant)
-        self._where = quoted(str(self.checkpoint.path))
-        self._reshaping: Reshaping | None = None
-        self._keys: tuple[TensorIndex, ModelKeys] | None = None
+        path, files = os.path.expanduser(weights), None
+        for library in (transformers, diffusers):
+            if library.is_model_class(type(model)) and os.path.isdir(path):
+                with contextlib.suppress(Exception):  # weights= takes more names than the library does
+                    files = library.find_weights(path, variant or None)
+        return Loader(Checkpoint(path, variant, files), dtype, rename, prefix)
 
     def prepare(self, tensor_index: TensorIndex) -> bool:
         """Whether the model has changed, so that it must be indexed again."""
-        if self._reshaping:
+        if self._is_prepared:
             return False
         self._reading = self._reading or self._read(tensor_index)
-        self._reshaping = Reshaping()
-        return self._reshaping.apply(tensor_index, self._reading)
+        # Under weights=, a file that lacks most keys is more likely the wrong one, or in need of rename=.
+        self._keys_of(tensor_index).fill_in(self._reading, most=1 if self._is_built else 0.5)
+        self._is_prepared = True
+        return self._reshape(tensor_index, self._reading)
 
     def sources_for(self, model: nn.Module) -> dict[str, Source]:
         """Under the model's names."""
         return self._read(TensorIndex(model)).sources
 
     def undo(self) -> None:
-        if self._reshaping:
-            self._reshaping.undo()
+        while self._replaced:
+            holder, name, value = self._replaced.pop()
+            holder[name] = value
+            if value is _ABSENT:
+                del holder[name]
 
     def finish(self) -> None:
         """Let go of whatever was held in RAM for the load."""
-        self._reading = self._reshaping = self._keys = None
+        self._reading = self._keys = None
+        self._replaced.clear()
         self.checkpoint.forget_values()
 
     def match(self, tensor_index: TensorIndex) -> tuple[dict[Region, Source], list[Diagnostic]]:
@@ -79,6 +104,56 @@ class Loader:
             *fitting.notes(fitted),
         ]
 
+    def _reshape(self, tensor_index: TensorIndex, reading: Reading) -> bool:
+        """Tie, untie and pack weights as the checkpoint has them. Returns whether any slot holds another now."""
+        slots = {slot.full_name: slot for slots in tensor_index.slots.values() for slot in slots if slot.is_saved}
+        for key, first in reading.ties.items():
+            if key in slots and first in slots and _can_be_tied(slots[key].weight, slots[first].weight):
+                self._put(slots[key], slots[first].weight.value)
+        for weight in tensor_index.weights:
+            if len(weight.slots) > 1 and formats.is_plain(weight.value):
+                reading.notes += self._untie(weight, reading.sources)
+        for key, source in reading.sources.items():
+            if source.packing is not None and key in slots and diffusers.takes_gguf(slots[key].module):
+                self._put(slots[key], diffusers.gguf_parameter(source))
+        is_changed = bool(self._replaced)
+        for name, value in reading.attributes.items():
+            self._set(vars(tensor_index.modules[""]), name, value)
+        return is_changed
+
+    def _untie(self, weight: Weight, sources: Mapping[str, Source]) -> Iterator[Diagnostic]:
+        """A file that has other values under a tied name was saved from a model in which they were not tied."""
+        groups: list[list[Slot]] = []
+        for slot in weight.slots:
+            if slot.is_saved and (source := sources.get(slot.full_name)):
+                for group in groups:
+                    if _are_equal(source, sources[group[0].full_name]):
+                        group.append(slot)
+                        break
+                else:
+                    groups.append([slot])
+        owners: dict[tuple[nn.Module, str], Slot] = {}
+        for group in groups:
+            for slot in group:
+                if (first := owners.setdefault((slot.module, slot.name), group[0])) is not group[0]:
+                    raise HookParallelError(
+                        f"{quoted(first.full_name)} and {quoted(slot.full_name)} are one layer in the model, and "
+                        "differ in the checkpoint. Build the model with two layers."
+                    )
+        for group in groups[1:]:
+            own: Tensor = torch.empty(weight.value.shape, dtype=weight.value.dtype, device="meta")
+            own = nn.Parameter(own, weight.value.requires_grad) if isinstance(weight.value, nn.Parameter) else own
+            for slot in group:
+                self._put(slot, own)
+            yield Diagnostic("untied", {"block": group[0].full_name, "other": groups[0][0].full_name})
+
+    def _put(self, slot: Slot, value: Tensor) -> None:
+        self._set(slot.holder(), slot.name, value)
+
+    def _set(self, holder: dict[str, Any], name: str, value: Any) -> None:
+        self._replaced.append((holder, name, holder.get(name, _ABSENT)))
+        holder[name] = value
+
     def _keys_of(self, tensor_index: TensorIndex) -> ModelKeys:
         if self._keys is None or self._keys[0] is not tensor_index:
             self._keys = tensor_index, ModelKeys(tensor_index)
@@ -91,12 +166,12 @@ class Loader:
             if not keys.missing(reading):
                 return reading
             tried.append(reading)
-        best = min(reversed(tried), key=lambda reading: len(keys.missing(reading)))
+        best = min(reversed(tried), key=lambda reading: (len(keys.missing(reading)), not reading.made_up))
         return self._read(tensor_index) if self.checkpoint.add_siblings() else best
 
     def _readings(self, tensor_index: TensorIndex) -> Iterator[Reading]:
         model = tensor_index.modules[""]
-        sources = names.below(names.renamed(self.checkpoint.sources, self._rename), self._prefix or "")
+        sources = below(renamed(self.checkpoint.sources, self._rename), self._prefix or "")
         if transformers.is_model_class(type(model)):
             yield from self._by_transformers(tensor_index, sources)
         elif diffusers.is_model_class(type(model)):
@@ -106,7 +181,7 @@ class Loader:
 
     def _without_prefix(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> dict[str, Source]:
         known = self._keys_of(tensor_index).known
-        return names.below(sources, names.find_prefix(known, sources, self._where) if self._prefix is None else "")
+        return below(sources, find_prefix(known, sources, self._where) if self._prefix is None else "")
 
     def _model_dtype(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> torch.dtype:
         """By the rule of ``Fitting``, for a library that takes one dtype for the whole model."""
@@ -115,11 +190,8 @@ class Loader:
         return self._dtype or (declared if is_packed or declared.itemsize == 2 < stored.itemsize else stored)
 
     def _by_transformers(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> Iterator[Reading]:
-        model, dtype, file = (
-            tensor_index.modules[""],
-            self._model_dtype(tensor_index, sources),
-            self.checkpoint.files[0],
-        )
+        model, file = tensor_index.modules[""], self.checkpoint.files[0]
+        dtype = self._model_dtype(tensor_index, sources)
         notes = []
         try:
             if isinstance(file, GGUFFile):
@@ -140,17 +212,32 @@ class Loader:
         unsaved = [slot for slots in tensor_index.slots.values() for slot in slots if not slot.is_saved]
         dtype, constants, notes = self._model_dtype(tensor_index, sources), {}, []
         try:
-            if self._builds_constants and any(self._dtype or slot.weight.regions[0].tensor.is_meta for slot in unsaved):
+            if not self._is_built and any(self._dtype or slot.weight.regions[0].tensor.is_meta for slot in unsaved):
                 constants = diffusers.constants(model, dtype)
         except Exception as error:
             notes = [Diagnostic("read_by_name", {"library": "diffusers", "reason": summary(error)})]
-        yield Reading(
-            diffusers.with_current_names(model, self._without_prefix(tensor_index, sources)), constants, notes=notes
-        )
+        buffers = {key: held(buffer) for key, buffer in model.named_buffers() if is_in_ram(buffer)}
+        current = diffusers.with_current_names(model, self._without_prefix(tensor_index, sources))
+        yield Reading(current, constants, buffers, notes=notes)
         try:
             converted = diffusers.from_single_file(model, sources)
         except HookParallelError:
             raise
         except Exception:  # it is not in that layout either, and the first reading's missing keys are reported
             return
-        yield Reading(converted, constants, notes=notes)
+        yield Reading(converted, constants, buffers, notes=notes)
+
+
+def _can_be_tied(weight: Weight, other: Weight) -> bool:
+    are_plain = formats.is_plain(weight.value) and formats.is_plain(other.value)
+    return weight is not other and are_plain and weight.value.shape == other.value.shape
+
+
+def _are_equal(first: Source, second: Source) -> bool:
+    if dataclasses.replace(first, keys=second.keys) == second:
+        return True
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return False
+    if type(first) is not type(second):
+        return same_bytes(first.values(), second.values())
+    return all(torch.equal(one, other) for (_, one), (_, other) in zip(first.chunks(), second.chunks()))

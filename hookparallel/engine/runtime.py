@@ -21,7 +21,6 @@ from ..hooks.parallel.base import SplitChecks, Splitter
 from ..hooks.registration import Services
 from ..hooks.root import RootHooks
 from ..memory.manager import MANAGER
-from ..memory.moves import BackgroundReads
 from ..memory.prefetch import Prefetcher
 from ..memory.profile import CallProfile
 from ..memory.spill import Spill
@@ -108,23 +107,22 @@ class Runtime:
         yields = [name for name in layout.footprint if self.limits.is_hosted or session.tuner.strategy.yields(name)]
         spill = Spill(tensor_index, layout, self.store) if set(yields) - {CPU, DISK} else None
         try:
-            with BackgroundReads() as reads:
-                self.store.materialize(tensor_index, layout, ram, loading or {}, reads)
-                # Those that stream are watched too wherever their copies may be kept, or the card may be too small.
-                watched = layout.copied | set(layout.streamed if placement.pool or spill else ())
-                self.store.watch(tensor_index.regions[key] for key in watched)
-                if not placement.pool:  # or buffers and activations would be cut from what the weights have left
-                    backend.release_card_caches()
-                self.executors, self.splitter = build_ranks(
-                    plan,
-                    session.planner.machine,
-                    session.config,
-                    session.split_checks,
-                    self.store,
-                    self.services,
-                    None if placement._has_ranks else spill,
-                    self.spare,
-                )
+            self.store.materialize(tensor_index, layout, ram, loading or {})
+            # Those that stream are watched too wherever their copies may be kept, or the card may be too small.
+            watched = layout.copied | set(layout.streamed if placement.pool or spill else ())
+            self.store.watch(tensor_index.regions[key] for key in watched)
+            if not placement.pool:  # or buffers and activations would be cut from what the weights have left
+                backend.release_card_caches()
+            self.executors, self.splitter = build_ranks(
+                plan,
+                session.planner.machine,
+                session.config,
+                session.split_checks,
+                self.store,
+                self.services,
+                None if placement._has_ranks else spill,
+                self.spare,
+            )
             self._serve(plan)
             self.spill = spill
             self.movable = Counter({name: layout.footprint[name] for name in yields if spill})
@@ -147,6 +145,7 @@ class Runtime:
         primary, ranks = self.executors[0], [executor.weights for executor in self.executors]
         self.plan, self.session.placement = plan, plan.placement
         self.root.serve(primary, self.splitter)
+        self.root.refuse_forks(plan.placement.devices != [CPU])
         # The modules above the hooked ones are hooked too, since a user may call any of them by itself.
         paths = {above for hooked in primary.hooked.values() for above in ancestors(hooked.path)} - plan.spec.containers
         modules = plan.tensor_index.modules

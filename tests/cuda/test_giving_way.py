@@ -58,7 +58,10 @@ def test_a_call_that_cannot_fit_costs_only_itself(placement):
     card_of(400)
     with hp.install(model, placement):
         call()
-        with model[9].register_forward_hook(lambda _, args, y: y.new_empty(100 * MB)), pytest.raises(torch.OutOfMemoryError):
+        with (
+            model[9].register_forward_hook(lambda _, args, y: y.new_empty(100 * MB)),
+            pytest.raises(torch.OutOfMemoryError),
+        ):
             call()
         for _ in range(3):
             call()

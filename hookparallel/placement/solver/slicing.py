@@ -23,7 +23,9 @@ class Slicer:
 
     def __init__(self, groups: Groups, buffers: int) -> None:
         # Projections stream first, since fusing them takes as much again wherever they rest.
-        self._groups = [sorted(group, key=lambda unit: (not unit.members, -unit.packed_bytes)) for group in groups if group]
+        self._groups = [
+            sorted(group, key=lambda unit: (not unit.members, -unit.packed_bytes)) for group in groups if group
+        ]
         self._shapes = [tuple((unit.packed_bytes, unit.streamed_bytes) for unit in group) for group in self._groups]
         self._counts = Counter(self._shapes)
         self._buffers = buffers
