@@ -7,10 +7,10 @@ from .installation import Installation
 from .model.formats import register_format
 from .placement.plan import Placement
 from .placement.strategies.auto import Auto
-from .placement.strategies.device_map import from_device_map
 from .placement.strategies.offload import Offload
 from .placement.strategies.pipeline import Pipeline
 from .placement.strategies.replicate import Replicate
+from .placement.strategies.rules import from_device_map
 from .placement.strategies.sequence import SequenceParallel
 from .placement.token_plans import TokenBlocks, TokenPlan
 

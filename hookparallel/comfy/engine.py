@@ -10,12 +10,11 @@ import torch
 from torch import nn
 
 from ..checkpoint.source import Checkpoint
-from ..engine.activity import Activity
 from ..engine.config import Config
 from ..engine.engine import Engine
 from ..engine.planner import Plan, Planner
 from ..engine.runtime import Session
-from ..engine.usage import Usage
+from ..engine.usage import Activity, Usage
 from ..events import Listener
 from ..memory.store import Loading
 from ..model.index import TensorIndex

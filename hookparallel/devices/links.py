@@ -1,15 +1,72 @@
-"""Testing the link between two cards, and timing its two routes: the driver's own, and ours through RAM."""
+"""The two routes between cards, the driver's own and ours through pinned RAM: testing them, and timing them."""
 
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
+from ..placement.machine import CHUNK_SECONDS
+from ..utils.sizes import aligned
 from . import backend
-from .staging import StagingRing
+from .backend import StreamEvent
+
+Pin = Callable[[int], Tensor | None]  # so many bytes of pinned RAM, if the cap allows
+
+_SLOTS = 4
+_SMALLEST, _LARGEST = 2 << 10, 64 << 20  # bytes of a ring
+
+
+class StagingRing:
+    """The pinned slots that copies out of one card pass through. The host waits for none of them.
+
+    Note [The staging ring's events]
+
+        source's stream:  wait(slot is free)  download  record
+        target's stream:                                wait    upload  record(slot is free)
+    """
+
+    def __init__(self, slab: Tensor) -> None:
+        self.nbytes = len(slab)
+        self._slots = slab.chunk(_SLOTS)
+        self._free = [StreamEvent(None)] * _SLOTS
+        self._next = 0
+        self._lock = threading.RLock()
+
+    @staticmethod
+    def of_at_most(nbytes: int, pin: Pin) -> StagingRing | None:
+        size = 1 << min(max(nbytes, _SMALLEST), _LARGEST).bit_length() - 1  # torch pins powers of two
+        slabs = (pin(size >> halved) for halved in range(5) if size >> halved >= _SMALLEST)
+        return next((StagingRing(slab) for slab in slabs if slab is not None), None)
+
+    def copy(self, source: Tensor, target: Tensor, speed: float) -> None:
+        """Of bytes, on the current streams of both cards. ``speed`` is the link's, in bytes a second."""
+        most = int(min(len(self._slots[0]), max(speed * CHUNK_SECONDS, 1)))
+        size = aligned(-(-len(source) // -(-len(source) // most)))
+        sending, receiving = backend.current_stream(source.device), backend.current_stream(target.device)
+        with self._lock:
+            try:
+                for start in range(0, len(source), size):
+                    self._copy_chunk(source[start : start + size], target[start : start + size], sending, receiving)
+            except BaseException:
+                for card in (source.device, target.device):  # a copy may be in flight that no event records
+                    backend.synchronize(card)
+                raise
+
+    def _copy_chunk(
+        self, source: Tensor, target: Tensor, sending: torch.Stream | None, receiving: torch.Stream | None
+    ) -> None:
+        index, self._next = self._next, (self._next + 1) % _SLOTS
+        slot = self._slots[index][: len(source)]
+        self._free[index].make_wait(sending)
+        slot.copy_(source, non_blocking=True)
+        StreamEvent(sending).make_wait(receiving)
+        target.copy_(slot, non_blocking=True)
+        self._free[index] = StreamEvent(receiving)
 
 
 @dataclass

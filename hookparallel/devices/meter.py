@@ -1,13 +1,14 @@
-"""Measuring the peak of a call's activations, while weights come and go beside them."""
+"""Measuring the peak of a call's activations: by the allocator's statistics, or from the tensors that it makes."""
 
 from __future__ import annotations
 
 import contextlib
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import torch
+from torch import UntypedStorage
 
 from . import backend
 
@@ -65,3 +66,27 @@ def moving_weights(device: torch.device) -> Iterator[None]:
         for meter in meters:
             meter._floor += change
             meter._reserved_floor += change
+
+
+class Ledger:
+    """Unlike an allocator's statistics, it serves any device, meta included, and sees only what it is told of."""
+
+    def __init__(self) -> None:
+        self.held = self.peak = 0
+        self._counted: dict[int, weakref.ref[UntypedStorage]] = {}
+
+    def add(self, made: Iterable[UntypedStorage], given: Iterable[UntypedStorage]) -> None:
+        """After an operation. What it was ``given`` is not new, though a result may be a view of it."""
+        old = set(map(id, given))
+        for storage in made:
+            if id(storage) not in old and id(storage) not in self._counted:
+                self._count(storage, id(storage), storage.nbytes())
+        self.peak = max(self.peak, self.held)
+
+    def _count(self, storage: UntypedStorage, key: int, nbytes: int) -> None:
+        def release(_: object) -> None:
+            self.held -= nbytes
+            del self._counted[key]
+
+        self.held += nbytes
+        self._counted[key] = weakref.ref(storage, release)

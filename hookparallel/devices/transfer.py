@@ -17,8 +17,7 @@ from ..errors import summary
 from ..events import Events
 from ..utils import torch_compat
 from . import backend, links
-from .links import CardLink, CardLinks
-from .staging import Pin, StagingRing
+from .links import CardLink, CardLinks, Pin, StagingRing
 
 _PROBE_BYTES = 1 << 20
 SPAN_LIMIT = 16  # a slice keeps its strides while that moves at most this many times its own bytes

@@ -10,8 +10,7 @@ from torch import nn
 
 from ..devices import backend
 from ..errors import HookParallelError
-from ..hooks.reentrancy import ActiveForward
-from ..hooks.root import Watching
+from ..hooks.root import ActiveForward, Watching
 from ..memory.manager import MANAGER
 from ..memory.profile import CallProfile
 from ..model import traits
@@ -26,12 +25,12 @@ from ..placement.values import CPU, DISK
 from ..utils.arguments import Arguments
 from ..utils.fqn import display_name
 from . import foresight
-from .activity import Activity
 from .grants import Grantee
 from .planner import Plan
 from .ranks import build_slicer
 from .room import CallRoom, is_crowded
 from .runtime import Runtime
+from .usage import Activity
 
 _CLOSE = 0.8  # of the room; a traced peak above this may not fit
 

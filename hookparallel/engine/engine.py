@@ -25,11 +25,10 @@ from ..placement.strategies.chain import Chain
 from ..placement.strategies.shared import Spreadable
 from ..placement.values import DISK
 from . import checks, report
-from .autotune import AutoTuner, ChainTuner, Tuner
+from .autotune import AutoTuner, ChainTuner, JobTuner, Tuner
 from .call import Calls
 from .config import Config
 from .grants import Grantee
-from .job_tuner import JobTuner
 from .planner import Plan, Planner, prepare_load, resolve_strategy
 from .runtime import Runtime, Session
 from .usage import Usage

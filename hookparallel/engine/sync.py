@@ -13,7 +13,7 @@ from ..hooks.onload.rank_weights import RankWeights
 from ..hooks.root import Watching
 from ..memory.edits import Samples
 from ..memory.store import WeightStore
-from ..model import adapters, foreign_hooks, formats
+from ..model import foreign_hooks, formats
 from ..model.changes import Changes, ChangeTracker
 from ..model.index import Region, Slot, TensorIndex, attributes
 from ..utils import torch_compat, trees
@@ -45,8 +45,8 @@ class ModelSync:
         self._inactive = self._find_inactive()
         self._watched = self._choose_watched()
 
-    def _find_inactive(self) -> list[adapters.Adapter]:
-        return [adapter for module in self._paths for adapter in adapters.inactive(module)]
+    def _find_inactive(self) -> list[foreign_hooks.Adapter]:
+        return [adapter for module in self._paths for adapter in foreign_hooks.inactive_adapters(module)]
 
     def _choose_watched(self) -> list[Tensor] | None:
         compiled = {path for module, path in self._paths.items() if torch_compat.is_compiled(module)}
@@ -72,7 +72,7 @@ class ModelSync:
         changes = self._tracker.changes()
         if changes:
             self._inactive = self._find_inactive()
-        if adapters.parked(self._tensor_index.modules[""], self._inactive) != self._tensor_index.parked:
+        if foreign_hooks.parked_adapters(self._tensor_index.modules[""], self._inactive) != self._tensor_index.parked:
             return False
         if changes and (changes.weights or any(self._changes_a_weight(*each) for each in changes.fields.items())):
             return False

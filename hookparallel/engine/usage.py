@@ -1,18 +1,22 @@
-"""Counting what the calls of one installation do, and warning of hooks that take no part in them."""
+"""Counting and timing what a model's calls do, and warning of hooks and cards that take no part in them."""
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import nn
 
+from ..devices import backend
+from ..devices.backend import StreamEvent
+from ..devices.trace import Span, Tracer
 from ..devices.transfer import Link, TransferEngine
 from ..events import Events
 from ..hooks.executor import Executor
 from ..hooks.parallel.base import Splitter
-from ..hooks.reentrancy import ActiveForward
+from ..hooks.root import ActiveForward
 from ..memory.manager import MANAGER
 from ..model import traits
 from ..utils import torch_compat
@@ -101,3 +105,48 @@ class Usage:
         suspect = [block.path for block in blocks if not ran or parent(block.path) in active]
         if silent := [path for path in suspect if path not in ran and not traits.names_an_expert(path)]:
             self._events.emit("hook_never_fired", once=True, count=len(silent), block=display_name(silent[0]))
+
+
+_UNREAD = 2  # calls; reading a later one's events would wait for the card
+
+
+class _Call(NamedTuple):
+    start: StreamEvent
+    end: StreamEvent
+    spans: list[Span]
+
+
+class Activity:
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+        self._unread: deque[_Call] = deque()
+        self._busy: Counter[str] = Counter()
+        self._seconds = 0.0
+        self._spans: list[Span] = []
+        self._begun: tuple[torch.device, StreamEvent] | None = None
+
+    def clear(self) -> None:
+        self._unread, self._busy, self._seconds = deque(), Counter(), 0.0
+
+    def begin(self, device: torch.device) -> None:
+        self._tracer.stop(self._spans)
+        self._spans, self._begun = [], (device, backend.now(device, timed=True))
+        self._tracer.recordings.append(self._spans)
+
+    def end(self, counts: bool) -> None:
+        if self._tracer.stop(self._spans) and self._begun and counts:
+            self._unread.append(_Call(self._begun[1], backend.now(self._begun[0], timed=True), self._spans))
+        self._read(leave=_UNREAD)
+
+    def _read(self, leave: int) -> None:
+        while len(self._unread) > leave:
+            call = self._unread.popleft()
+            self._seconds += call.end.seconds_since(call.start)
+            for span in call.spans:
+                if span.track == "compute":
+                    self._busy[str(span.device)] += span.seconds  # type: ignore[assignment]
+
+    def totals(self) -> tuple[float, dict[str, float]]:
+        """The seconds that the calls took, and those that each device's blocks ran for."""
+        self._read(leave=0)
+        return self._seconds, dict(self._busy)

@@ -21,7 +21,7 @@ from .blocks import TECHNIQUES
 from .glue import AlignDevicesMode
 from .interface import BlockCall, ForwardState, HookedModule, RankPlan, Steps
 from .modes import remove_dead_modes
-from .stages.activations import StagedActivations
+from .stages.courier import StagedActivations
 
 
 class Executor:

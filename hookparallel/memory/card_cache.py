@@ -17,7 +17,7 @@ from ..devices.meter import moving_weights
 from ..placement.machine import MAX_WORKING_ROOM, WORKING_ROOM, driver_room
 from ..utils.sizes import ALIGNMENT
 from .arena import Arena
-from .copy_plan import CopyPlan
+from .buffer import CopyPlan
 from .flat import Piece
 from .prefetch import Prefetcher
 from .profile import UNKNOWN, CallHistory, CallProfile, Need

@@ -18,8 +18,7 @@ from ..devices.meter import moving_weights
 from ..devices.trace import Span, Tracer, labelled
 from ..placement.values import DISK
 from ..utils.fqn import ancestors, display_name
-from .buffer import PrefetchBuffer
-from .copy_plan import CopyPlan, Source
+from .buffer import CopyPlan, PrefetchBuffer, Source
 from .flat import Piece, allocate, view_in
 from .store import WeightStore
 

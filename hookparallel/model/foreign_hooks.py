@@ -1,14 +1,17 @@
-"""What other libraries' hooks do to a module, as far as placing it must know."""
+"""What other libraries' hooks and adapters do to a module, as far as placing it must know."""
 
 from __future__ import annotations
 
-from typing import Any
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+
+from . import formats
 
 
 def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
@@ -47,3 +50,34 @@ def offloader(module: nn.Module) -> tuple[str, str] | None:
     if any("offload" in name for name in diffusers_hooks(module)):
         return "diffusers' group offloading", "loading the model again without it"
     return None
+
+
+class Adapter(NamedTuple):
+    module: nn.Module  # one part of it, such as a LoRA's first matrix
+    base: nn.Module  # the layer that it adapts
+
+
+def inactive_adapters(layer: nn.Module) -> list[Adapter]:
+    """Those of one layer that its forward does not use."""
+    base = layer._modules.get("base_layer")
+    if base is None:
+        return []
+    tables = [layer._modules.get(name) for name in getattr(layer, "adapter_layer_names", ())]
+    active = getattr(layer, "active_adapters", ())
+    named = [item for table in tables if isinstance(table, nn.ModuleDict) for item in table.items()]
+    return [Adapter(module, base) for name, module in named if name not in active]
+
+
+def parked_adapters(model: nn.Module, adapters: Iterable[Adapter]) -> set[nn.Module]:
+    """Those that are in RAM, and not merely because they stream from there with their layer."""
+    found = set()
+    for module, base in adapters:
+        own, weight = next(module.parameters(), None), next(base.parameters(), None)
+        if own is None or weight is None or not own.is_cpu:
+            continue
+        # One that was added after install has not streamed yet. But a PeftModel's call may name any adapter.
+        is_new = formats.is_watched(weight) and not formats.is_watched(own) and not hasattr(model, "active_peft_config")
+        was_sent = type(own) is formats.SentToRam and type(weight) is not formats.SentToRam
+        if is_new or was_sent or not (weight.is_cpu or weight.is_meta):
+            found.add(module)
+    return found

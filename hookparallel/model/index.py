@@ -15,7 +15,7 @@ from ..errors import HookParallelError
 from ..placement.model_spec import ModelSpec, TensorSpec, Unit
 from ..utils import trees
 from ..utils.fqn import ancestors, display_name
-from . import adapters, aliases, foreign_hooks, formats, traits
+from . import aliases, foreign_hooks, formats, traits
 from .blocks import find_blocks, is_container
 
 MAX_MODULES = 1_000_000
@@ -197,7 +197,7 @@ class TensorIndex:
             )
         self.modules[path] = module
         self._children[path] = []
-        self.parked.update(adapters.parked(self.modules[""], adapters.inactive(module)))
+        self.parked.update(foreign_hooks.parked_adapters(self.modules[""], foreign_hooks.inactive_adapters(module)))
         if unit is None and traits.wraps_a_layer(module):
             unit = path
         home = path if unit is None else unit

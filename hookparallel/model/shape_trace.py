@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
-from ..devices.ledger import Ledger
+from ..devices.meter import Ledger
 from ..utils import torch_compat, trees
 from . import formats
 from .index import MODULE_FIELDS

@@ -9,14 +9,12 @@ import torch
 from torch import Tensor, nn
 
 from ...devices.transfer import TransferEngine
-from ...memory.buffer import PrefetchBuffer
-from ...memory.copy_plan import CopyPlan
+from ...memory.buffer import CopyPlan, PrefetchBuffer
 from ...memory.prefetch import Prefetcher
 from ...model import aliases, formats
 from ...model.index import attributes
 from ...utils import trees
-from .param_groups import BeforeWrite, BoundSlot, ParamGroup
-from .stand_ins import RingStandIns, StandIns
+from .param_groups import BeforeWrite, BoundSlot, ParamGroup, RingStandIns, StandIns
 
 
 class OffloadedGroup(ParamGroup):

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor, nn
 
 from ...devices.backend import CPU
+from ...memory.buffer import CopyPlan
 from ...memory.card_cache import CardCache
-from ...memory.copy_plan import CopyPlan
 from ...memory.prefetch import Prefetcher
 from ...memory.store import WeightStore, groups_of
 from ...model import formats

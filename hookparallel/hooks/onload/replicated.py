@@ -12,8 +12,7 @@ from torch import Tensor
 from ...devices.transfer import TransferEngine
 from ...model.formats import total_version
 from ...model.index import Region, Slot
-from .param_groups import BeforeWrite, BoundSlot, ParamGroup
-from .stand_ins import StandIns
+from .param_groups import BeforeWrite, BoundSlot, ParamGroup, StandIns
 
 Key = tuple[Region, torch.device]
 

@@ -29,10 +29,9 @@ from ..stages.courier import Couriers
 from .joining import ResultLayout
 from .replicate import can_reflect
 from .verify import compare
-from .verify.baseline import Baseline
 from .verify.signature import Settings, ambient_signature
 from .verify.state import ModelState, State, display
-from .verify.trial import Outcome, Trial, copied
+from .verify.trial import Baseline, Outcome, Trial, copied
 from .worker import Replica, worker_error
 
 _MAX_VERDICTS = 256

@@ -25,10 +25,9 @@ from .base import SHARED_WRITE, Ranks, Splitter, Verdict, raise_first
 from .data_check import BatchCheck
 from .joining import Joiner, Unjoinable
 from .verify import compare
-from .verify.baseline import Baseline
 from .verify.signature import signature
 from .verify.state import ModelState, State
-from .verify.trial import Outcome, Unsplittable, copied
+from .verify.trial import Baseline, Outcome, Unsplittable, copied
 from .worker import Replica, SharedWrite, worker_error
 
 

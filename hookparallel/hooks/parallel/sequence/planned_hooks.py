@@ -24,9 +24,7 @@ from ...executor import Executor
 from ...registration import Hooks, Services
 from .attention import Kernel, Redirect
 from .comm import Comm, Pending
-from .exchange import Exchange
-from .swap import KeyValueSwap
-from .ulysses import Ulysses
+from .exchange import Exchange, KeyValueSwap, Ulysses
 
 
 @functools.lru_cache(maxsize=256)

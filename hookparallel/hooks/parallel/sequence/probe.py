@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from ....devices.backend import CPU
-from ....devices.ledger import Ledger
+from ....devices.meter import Ledger
 from ....model import formats
 from ....utils import torch_compat, trees
 from ....utils.arguments import Arguments

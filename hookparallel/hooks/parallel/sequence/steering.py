@@ -1,8 +1,8 @@
-"""Deciding, for each block of a call, whether and how its tokens are dealt out."""
+"""Deciding, for each block of a call, how many tokens each rank computes, and in how many slices."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,20 +10,86 @@ import torch
 from torch import Tensor, nn
 
 from ....devices import backend
+from ....devices.backend import OutOfMemory
 from ....devices.meter import Meter
 from ....devices.trace import TRACING, Span
 from ....placement.values import AS_NEEDED
 from ....utils import trees
 from ....utils.arguments import Arguments
+from ....utils.shares import apportion
+from ....utils.sizes import readable
 from ...executor import Executor
 from ..base import Ranks
 from ..worker import Finished
-from . import sizing
 from .comm import Comm
 from .cuts import BlockCuts
-from .sizing import Room
 from .slices import Round, rounds_of
 from .tracer import BlockTracer
+
+_COUNTS = (2, 4, 8, 16, 32, 64)
+_MOST_TO_KEEP_WEIGHTS = 16  # rather than take more slices than this, weights give way
+_DOUBT = 0.8  # a call is refused only if even this part of the estimate is too much
+
+
+class Room(NamedTuple):
+    """On one rank's card, in bytes."""
+
+    free: int
+    sure: int  # once weights have given way, but for those that the model needs to stream
+    most: int  # once all have
+
+
+class Deal(NamedTuple):
+    counts: list[int]  # of tokens, by rank
+    slices: int
+
+
+def deal(cuts: BlockCuts, shares: Sequence[float], slices: int, rooms: Sequence[Room]) -> Deal | None:
+    """None if another rank than the first has room for no token."""
+    counts = apportion(cuts.tokens, shares, least=[1] * len(shares))
+    if slices != AS_NEEDED:
+        return Deal(counts, slices)
+
+    def fits(slices: int, limits: Sequence[int]) -> bool:
+        return all(need(cuts, own, slices) <= limit for own, limit in zip(counts, limits))
+
+    free, sure, _ = zip(*rooms)
+    if fits(1, sure):
+        return Deal(counts, 1)
+    for slices in _COUNTS:
+        if fits(slices, free if slices < _MOST_TO_KEEP_WEIGHTS else sure):
+            return Deal(counts, slices)
+    for rank in range(1, len(counts)):  # the first takes over what the others have no room for
+        while need(cuts, counts[rank], slices) > sure[rank]:
+            step = -(-counts[rank] // 16)
+            counts[0], counts[rank] = counts[0] + step, counts[rank] - step
+            if counts[rank] < 2 * slices:
+                return None
+    return Deal(counts, slices)
+
+
+def need(cuts: BlockCuts, own: int, slices: int) -> int:
+    is_whole = own == cuts.tokens and slices == 1
+    return cuts.memory.whole(own) if is_whole else cuts.memory.sliced(cuts.tokens, own, slices)
+
+
+def least_need(cuts: BlockCuts) -> int:
+    """Of a rank with a small share."""
+    return need(cuts, cuts.tokens // 4, _COUNTS[-1])
+
+
+def require_room(path: str, card: torch.device, cuts: BlockCuts, dealt: Deal, room: Room) -> None:
+    """For the first rank."""
+    needed = need(cuts, dealt.counts[0], dealt.slices)
+    if _DOUBT * needed <= room.most:
+        return
+    enough = next((count for count in _COUNTS if need(cuts, dealt.counts[0], count) <= room.most), None)
+    remedy = f"Use slices={enough}" if enough else "Use a shorter or smaller input or a smaller batch, or free memory"
+    raise OutOfMemory(
+        f"{path} needs about {readable(needed)} for {cuts.tokens} tokens in {dealt.slices} slices, and {card} has "
+        f"{readable(max(0, room.most))} left for it. {remedy}."
+    )
+
 
 _ROOMY = 40  # a block with room for this many of its largest argument is taken to fit
 
@@ -133,17 +199,17 @@ class Steering:
         return order, None if self.left_alone else comm
 
     def _order(self, path: str, card: torch.device, cuts: BlockCuts, rooms: list[Room]) -> Order | None:
-        dealt = sizing.deal(cuts, self.split.shares[: len(rooms)], self.split.slices, rooms)
+        dealt = deal(cuts, self.split.shares[: len(rooms)], self.split.slices, rooms)
         if dealt is None:
             self.left_alone = "another card has no room for a share"
             return self._order(path, card, cuts, rooms[:1])
         if backend.has_streams(card):
-            sizing.require_room(path, card, cuts, dealt, rooms[0])
+            require_room(path, card, cuts, dealt, rooms[0])
         if dealt.slices == len(dealt.counts) == 1:
             return None
-        if self.split.slices == AS_NEEDED and sizing.need(cuts, cuts.tokens, 1) > rooms[0].sure:
+        if self.split.slices == AS_NEEDED and need(cuts, cuts.tokens, 1) > rooms[0].sure:
             held = self._meters[card][0].held() if card in self._meters else 0
-            self.least_room = max(self.least_room, held + sizing.least_need(cuts))
+            self.least_room = max(self.least_room, held + least_need(cuts))
         rounds = rounds_of(dealt.counts, dealt.slices)
         if len(rounds) > 1:
             reason = "they would not fit whole" if self.split.slices == AS_NEEDED else "that was asked for"
