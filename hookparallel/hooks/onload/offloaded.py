@@ -8,29 +8,19 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...devices.transfer import TransferEngine
 from ...memory.buffer import CopyPlan, PrefetchBuffer
 from ...memory.prefetch import Prefetcher
 from ...model import aliases, formats
 from ...model.index import attributes
 from ...utils import trees
-from .param_groups import BeforeWrite, BoundSlot, ParamGroup, RingStandIns, StandIns
+from .param_groups import BoundSlot, ParamGroup, Rank, RingStandIns, StandIns
 
 
 class OffloadedGroup(ParamGroup):
     """``bind`` waits for the group's prefetch, and ``release`` hands the buffer on to the next."""
 
-    def __init__(
-        self,
-        slots: list[BoundSlot],
-        device: torch.device,
-        transfers: TransferEngine,
-        is_replica: bool,
-        before_write: BeforeWrite,
-        copy_plan: CopyPlan,
-        prefetcher: Prefetcher,
-    ) -> None:
-        super().__init__(slots, device, transfers, is_replica, before_write)
+    def __init__(self, slots: list[BoundSlot], rank: Rank, copy_plan: CopyPlan, prefetcher: Prefetcher) -> None:
+        super().__init__(slots, prefetcher.device, rank)
         self.copy_plan, self._prefetcher = copy_plan, prefetcher
         self._held: tuple[PrefetchBuffer, RingStandIns] | None = None
 

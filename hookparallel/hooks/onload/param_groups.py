@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -91,7 +91,12 @@ def _stand_in(weight: Weight, memory: Mapping[Region, Tensor], watched: bool) ->
     return value
 
 
-BeforeWrite = Callable[[Sequence[Tensor]], None]  # told of resting tensors that are about to be edited
+class Rank(NamedTuple):
+    """What all the groups of one rank share."""
+
+    transfers: TransferEngine
+    is_replica: bool
+    before_write: Callable[[Sequence[Tensor]], None]  # told of resting tensors that are about to be edited
 
 
 class ParamGroup:
@@ -105,17 +110,11 @@ class ParamGroup:
     stays_bound = False  # between calls too, so that no hook need bind it
     is_outdated = False  # a call has replaced one of its weights
 
-    def __init__(
-        self,
-        slots: list[BoundSlot],
-        device: torch.device,
-        transfers: TransferEngine,
-        is_replica: bool,
-        before_write: BeforeWrite,
-    ) -> None:
+    def __init__(self, slots: list[BoundSlot], device: torch.device, rank: Rank) -> None:
         self.device = device
         self.weights = list(dict.fromkeys(slot.weight for slot in slots if slot.weight))
-        self._slots, self._transfers, self._is_replica, self._before_write = slots, transfers, is_replica, before_write
+        self._slots = slots
+        self._transfers, self._is_replica, self._before_write = rank
         self._inner_tensors = [tensor for weight in self.weights for tensor in formats.inner_tensors(weight.value)]
         self._addresses = addresses(self._inner_tensors)
         self._version_sources = [tensor for weight in self.weights for tensor in weight.version_sources()]

@@ -22,7 +22,7 @@ from ...placement.layout import Layout
 from ...utils.fqn import ancestors
 from ..registration import Services
 from .offloaded import OffloadedGroup
-from .param_groups import ParamGroup, bound_slots
+from .param_groups import ParamGroup, Rank, bound_slots
 from .replicated import ReplicatedGroup, WeightCopies
 
 
@@ -59,17 +59,17 @@ class RankWeights:
             if cache:
                 cache.join(self.prefetchers[device], layout.footprint[str(device)] - layout.rings[str(device)])
         self._used: dict[torch.device, Prefetcher] = (leader or self).prefetchers
-        common = services.transfers, self.is_replica, self.before_write
+        common = Rank(services.transfers, self.is_replica, self.before_write)
         self._by_path: dict[str, list[ParamGroup]] = defaultdict(list)
         self._replicated: list[ReplicatedGroup] = []
         self._offloaded: list[OffloadedGroup] = []
         for (path, device), slots in copied.items():
-            self._replicated.append(ReplicatedGroup(bound_slots(slots, modules), device, *common, self._copies))
+            self._replicated.append(ReplicatedGroup(bound_slots(slots, modules), device, common, self._copies))
             self._by_path[path].append(self._replicated[-1])
         for (path, device), slots in streamed.items():
-            source = copy_plans[path], self._used[device]
-            self._offloaded.append(OffloadedGroup(bound_slots(slots, modules), device, *common, *source))
-            self._by_path[path].append(self._offloaded[-1])
+            group = OffloadedGroup(bound_slots(slots, modules), common, copy_plans[path], self._used[device])
+            self._offloaded.append(group)
+            self._by_path[path].append(group)
         self._store = store
         self._unprepared = [group for group in self._offloaded if group.device == CPU and not leader]
         self._is_led = leader is not None

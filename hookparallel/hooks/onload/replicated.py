@@ -12,7 +12,7 @@ from torch import Tensor
 from ...devices.transfer import TransferEngine
 from ...model.formats import total_version
 from ...model.index import Region, Slot
-from .param_groups import BeforeWrite, BoundSlot, ParamGroup, StandIns
+from .param_groups import BoundSlot, ParamGroup, Rank, StandIns
 
 Key = tuple[Region, torch.device]
 
@@ -71,16 +71,8 @@ class WeightCopies:
 class ReplicatedGroup(ParamGroup):
     """Its stand-ins lie over the rank's own copies, which are refreshed when the original's version changes."""
 
-    def __init__(
-        self,
-        slots: list[BoundSlot],
-        device: torch.device,
-        transfers: TransferEngine,
-        is_replica: bool,
-        before_write: BeforeWrite,
-        copies: WeightCopies,
-    ) -> None:
-        super().__init__(slots, device, transfers, is_replica, before_write)
+    def __init__(self, slots: list[BoundSlot], device: torch.device, rank: Rank, copies: WeightCopies) -> None:
+        super().__init__(slots, device, rank)
         self._copies = copies
         self._keys = [(region, device) for weight in self.weights for region in weight.regions]
         self._kept: StandIns | None = None
