@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NoReturn
 
+import torch
 from torch import Tensor
 
 from ..errors import HookParallelError
@@ -15,6 +16,8 @@ def refuse_backward(output: Any, since: int) -> None:
 
     The nodes drop what they saved, which may be views of a buffer that is about to hold other weights.
     """
+    if not torch.is_grad_enabled():
+        return
     nodes: list[Any] = [tensor.grad_fn for tensor in trees.tensors(output)]
     seen = set()
     while nodes:

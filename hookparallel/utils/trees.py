@@ -259,6 +259,20 @@ def map_tensors(node: Any, function: Callable[[Tensor], Any], *, fresh: bool = F
     return rebuild(node, lambda _, found: function(found) if isinstance(found, Tensor) else found, fresh=fresh)
 
 
+def deep_copy(node: Any, copy_tensor: Callable[[Tensor], Tensor]) -> tuple[Any, dict[int, Tensor]]:
+    """Copy every container and tensor. Also returns each tensor's copy, by the id of the original."""
+    made: dict[int, Tensor] = {}
+
+    def replace(path: Path, found: Any) -> Any:
+        if not isinstance(found, Tensor):
+            return found.copy() if is_flat_container(found) else found
+        if id(found) not in made:
+            made[id(found)] = copy_tensor(found)
+        return made[id(found)]
+
+    return rebuild(node, replace, fresh=True), made
+
+
 def dotted(path: Path) -> str:
     return ".".join(map(str, path))
 

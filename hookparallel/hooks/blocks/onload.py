@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import torch
-
 from ...utils.torch_compat import graph_position
 from ..backward import refuse_backward
 from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
@@ -22,9 +20,8 @@ class Onload(BlockHook):
 
     def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
         if not self._group.stays_bound:
-            call.saved[self] = (
-                graph_position()
-            )  # where the block's autograd nodes begin; it also marks the group as bound
+            # Where the block's autograd nodes begin. It also marks the group as bound.
+            call.saved[self] = graph_position()
             self._group.bind(state.watches)
 
     def release(self, call: BlockCall, state: ForwardState) -> None:
@@ -40,7 +37,6 @@ class _OnloadStreamed(Onload):
     def post_forward(self, call: BlockCall, state: ForwardState) -> None:
         if self not in call.saved:
             return
-        if torch.is_grad_enabled():
-            refuse_backward(call.output, call.saved[self])
+        refuse_backward(call.output, call.saved[self])
         containers = [*call.args, *call.kwargs.values()] if call.seen else None
         call.output = self._group.detach_views(call.module, containers, call.output)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 
 import torch
 
@@ -35,13 +35,11 @@ class RowBalancer:
     def discard_measurement(self) -> None:
         self._measured = None
 
-    @property
-    def has_measurement(self) -> bool:
-        return self._measured is not None
-
-    def adapt(self, busy_seconds: Mapping[str, float]) -> None:
-        """Follow the speed and the memory for each row that the measured call showed."""
-        assert self._measured is not None
+    def adapt(self, read_busy_seconds: Callable[[], Mapping[str, float]]) -> None:
+        """Follow the speed and the memory for each row that the measured call showed, if there was one."""
+        if self._measured is None:
+            return
+        busy_seconds = read_busy_seconds()
         (shapes, counts, floors), self._measured = self._measured, None
         seconds = {rank: busy_seconds.get(str(device), 0) for rank, device in enumerate(self._devices) if counts[rank]}
         if len(seconds) < 2 or min(seconds.values()) <= 0:

@@ -301,7 +301,9 @@ class Splitter:
                     return f"the model edits {trees.dotted(path)} from its share of the call"
         return None
 
-    def _undo(self, baseline: Baseline | None, reason: str) -> None:
+    def _undo(self, key: Hashable, baseline: Baseline | None, reason: str) -> None:
+        """Take back a call whose split was wrong, and split no more of its kind. See Note [Trusting a split]."""
+        self._checks.remember(key, Verdict(obstacle=reason))
         if baseline is None or not baseline.can_undo():
             raise HookParallelError(
                 f"The split of this call was wrong, because {reason}. The model has edited its weights or inputs, so "

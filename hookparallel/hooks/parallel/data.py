@@ -81,8 +81,7 @@ class DataParallel(Splitter):
         if self._waits_for_hooks():
             self._checks.observer(batch)
             return arguments
-        if self._balancer.has_measurement:
-            self._balancer.adapt(self.busy_seconds())
+        self._balancer.adapt(self.busy_seconds)
         counts = self._balancer.counts(batch, shapes)
         if batch < 2:
             return self._run_one_row(arguments, batch)
@@ -226,8 +225,7 @@ class DataParallel(Splitter):
             output = self._collect(flight, output)
         finally:
             trees.unswap(flight.swaps)
-        if torch.is_grad_enabled():
-            refuse_backward(output, flight.graph_position)
+        refuse_backward(output, flight.graph_position)
         return output
 
     def _collect(self, flight: InFlightSplit, output: Any) -> Any:
@@ -286,10 +284,9 @@ class DataParallel(Splitter):
 
     def _run_again_whole(self, flight: InFlightSplit, reason: str) -> Any:
         """See Note [Trusting a split]."""
-        self._checks.remember(flight.key, Verdict(obstacle=reason))
         self._checks.unsplittable.add("batch")
         self._balancer.discard_measurement()
-        self._undo(None if flight.verdict.edits_rows else flight.baseline, reason)
+        self._undo(flight.key, None if flight.verdict.edits_rows else flight.baseline, reason)
         trees.unswap(flight.swaps)
         return self._call_again(self._run_whole(flight.arguments, flight.batch, reason), flight.positional)
 

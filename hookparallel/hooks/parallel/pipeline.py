@@ -35,10 +35,8 @@ class MicroBatch(Replica):
 
     def receive(self, arguments: Arguments) -> tuple[Arguments, dict[int, torch.Tensor]]:
         """It computes on the caller's streams, so that the order of the turns is the order on the cards."""
-        self._stream, self._streams = (
-            backend.current_stream(self.device),
-            list(map(backend.current_stream, [*self.executor.computing, self.device])),
-        )
+        self._stream = backend.current_stream(self.device)
+        self._streams = list(map(backend.current_stream, [*self.executor.computing, self.device]))
         return super().receive(arguments)
 
     def on_stream(self) -> contextlib.AbstractContextManager[None]:

@@ -29,7 +29,7 @@ from .replicate import ReplicaTree
 from .verify.state import ModelState, plain_tensors
 from .verify.trial import copy_of
 
-_Scope = Callable[[], contextlib.AbstractContextManager[Any]]
+Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 class SharedWrite(Stopped):
@@ -162,29 +162,23 @@ class Replica:
         """
         self._caller_stream = backend.current_stream(self.device)
         StreamEvent(self._caller_stream).make_wait(self._stream)  # the weights were copied there
-        made: dict[int, Tensor] = {}
 
-        def bring(path: trees.Path, node: Any) -> Any:
-            if not isinstance(node, Tensor):
-                return node.copy() if trees.is_flat_container(node) else node
-            if id(node) not in made:
-                target = self.device if node.device == self._primary else node.device
-                made[id(node)] = copy_of(node, target, self._transfers)
-            return made[id(node)]
+        def bring(tensor: Tensor) -> Tensor:
+            return copy_of(tensor, self.device if tensor.device == self._primary else tensor.device, self._transfers)
 
         with self.on_stream():
-            return trees.rebuild(arguments, bring, fresh=True), made
+            return trees.deep_copy(arguments, bring)
 
     def on_stream(self) -> contextlib.AbstractContextManager[None]:
         return backend.using(self._stream)
 
-    def start(self, arguments: Arguments, positional: int, within: _Scope = contextlib.nullcontext) -> None:
+    def start(self, arguments: Arguments, positional: int, within: Scope = contextlib.nullcontext) -> None:
         """Call the replica on its thread, inside the context that ``within`` makes there."""
         self._stopping = False
         self._handed = [as_call(arguments, positional)]
         self._job = self._worker.submit(contextvars.copy_context().run, self._run, _caller_modes(self.device), within)
 
-    def _run(self, modes: _Scope, within: _Scope) -> None:
+    def _run(self, modes: Scope, within: Scope) -> None:
         (args, kwargs), root, completed = self._handed.pop(), self.modules[""], False
         with within(), modes(), self.on_stream():
             started, position = StreamEvent(self._stream, timed=True), graph_position()
@@ -193,8 +187,7 @@ class Replica:
                 self.executor.begin(root, by_name(root, args, kwargs), lambda: True, self._watches)
                 self._handed.append(root(*args, **kwargs))
                 completed = True
-                if torch.is_grad_enabled():  # positions in the graph count for each thread
-                    refuse_backward(self._handed[-1], position)
+                refuse_backward(self._handed[-1], position)  # positions in the graph count for each thread
             except Finished:
                 self._handed.append(None)
                 completed = True
@@ -251,7 +244,7 @@ def _refuse_shared_write() -> None:
     raise SharedWrite
 
 
-def _caller_modes(device: torch.device) -> _Scope:
+def _caller_modes(device: torch.device) -> Scope:
     """These belong to a thread, and a new one starts with none of them."""
     inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
     kinds = {"cpu", device.type, *(name.partition(":")[0] for name in itertools.islice(backend.accelerators(), 1))}

@@ -3,32 +3,30 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import nn
 
 from ....devices.backend import CPU
 from ....errors import HookParallelError, summary
 from ....utils import trees
 from ....utils.arguments import Arguments
 from ...backward import refuse_backward
-from ...executor import Executor
 from ..base import Ranks, Verdict
 from ..verify import compare
 from ..verify.signature import signature
 from ..verify.trial import Outcome, Unsplittable, copied
-from .comm import Comm
 from .planned_hooks import PlannedHooks
 from .split import ContextParallel
 
 
-class PlannedSplit(ContextParallel[PlannedHooks]):
-    def _new_hooks(
-        self, ranks: Ranks, modules: Mapping[str, nn.Module], executor: Executor, comm: Comm
-    ) -> PlannedHooks:
-        return PlannedHooks(modules, executor, self.split, comm, ranks.services)
+class PlannedSplit(ContextParallel):
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__(ranks)
+        self._hooks: list[PlannedHooks] = [
+            PlannedHooks(modules, executor, self.split, comm, ranks.services)
+            for modules, executor, comm in self._each_rank(ranks)
+        ]
 
     def scatter(self, arguments: Arguments, positional: int) -> Arguments:
         if self._waits_for_hooks():
@@ -125,12 +123,9 @@ class PlannedSplit(ContextParallel[PlannedHooks]):
             if flight or error:
                 self.abandon()
         if problem := self.replicas and self._divergence(flight.baseline, flight.working, ()):
-            # See Note [Trusting a split].
-            self._checks.remember(flight.key, Verdict(obstacle=problem))
-            self._undo(flight.baseline, problem)
+            self._undo(flight.key, flight.baseline, problem)
             return self._call_again(self._run_whole(flight.arguments, problem), flight.positional)
-        if torch.is_grad_enabled():
-            refuse_backward(output, flight.graph_position)
+        refuse_backward(output, flight.graph_position)
         return output
 
 

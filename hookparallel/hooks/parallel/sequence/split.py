@@ -5,9 +5,9 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Mapping
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Protocol
 
 from torch import nn
 
@@ -19,10 +19,8 @@ from ...executor import Executor
 from ..base import SHARED_WRITE, Ranks, Splitter, Verdict, raise_first
 from ..verify.state import State
 from ..verify.trial import Baseline, Unsplittable
-from ..worker import Replica, SharedWrite
+from ..worker import Replica, Scope, SharedWrite
 from .comm import Comm, Mailboxes, ProcessGroupComm, ThreadComm
-
-_Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
 class RankHooks(Protocol):
@@ -34,9 +32,6 @@ class RankHooks(Protocol):
         """On the rank's own thread."""
 
     def close(self) -> None: ...
-
-
-H = TypeVar("H", bound=RankHooks)
 
 
 @dataclass
@@ -51,26 +46,23 @@ class InFlight:
     working: list[tuple[Replica, State]]
 
 
-class ContextParallel(Splitter, Generic[H]):
+class ContextParallel(Splitter):
     """Every rank is given the whole call, and its blocks compute only its own tokens."""
 
     splits = "tokens"
+    _hooks: Sequence[RankHooks]  # of each rank in this process, which a subclass makes
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__(ranks)
         group, timeout, services = ranks.group, self.split.timeout, ranks.services
         self._mailboxes = Mailboxes(self.devices, timeout, services, self._why_stopped)
         self._processes = None if group is None else ProcessGroupComm(group, timeout, services.transfers)
-        module_trees = [ranks.tensor_index.modules, *(replica.modules for replica in self.replicas)]
-        executors = [self.primary, *(replica.executor for replica in self.replicas)]
-        self._hooks = [
-            self._new_hooks(ranks, modules, executor, self._processes or ThreadComm(self._mailboxes, rank))
-            for rank, (modules, executor) in enumerate(zip(module_trees, executors))
-        ]
         self._flight: InFlight | None = None
 
-    def _new_hooks(self, ranks: Ranks, modules: Mapping[str, nn.Module], executor: Executor, comm: Comm) -> H:
-        raise NotImplementedError
+    def _each_rank(self, ranks: Ranks) -> Iterator[tuple[Mapping[str, nn.Module], Executor, Comm]]:
+        yield ranks.tensor_index.modules, self.primary, self._processes or ThreadComm(self._mailboxes, 0)
+        for rank, replica in enumerate(self.replicas, 1):
+            yield replica.modules, replica.executor, self._processes or ThreadComm(self._mailboxes, rank)
 
     def _take_off(self, key: Hashable, arguments: Arguments, positional: int) -> None:
         baseline, position = self._baseline(arguments, tuple((name,) for name in arguments)), graph_position()
@@ -83,7 +75,7 @@ class ContextParallel(Splitter, Generic[H]):
         return arguments
 
     def _launch(
-        self, arguments: Arguments, positional: int, guard: _Scope = contextlib.nullcontext
+        self, arguments: Arguments, positional: int, guard: Scope = contextlib.nullcontext
     ) -> list[tuple[Replica, State]]:
         """Start the replicas. Returns each with the state of its arguments."""
         for replica in self.replicas:
@@ -97,7 +89,7 @@ class ContextParallel(Splitter, Generic[H]):
         return working
 
     @contextlib.contextmanager
-    def _on_worker(self, hooks: H, guard: _Scope) -> Iterator[None]:
+    def _on_worker(self, hooks: RankHooks, guard: Scope) -> Iterator[None]:
         hooks.begin()
         try:
             with guard():

@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from ....devices import backend
@@ -146,34 +145,26 @@ _MAIN = 0.5  # a block with this part of the largest one's activations or work i
 _MOSTLY = 0.5  # of the blocks' activations
 
 
-class TracedSplit(ContextParallel[TracedHooks]):
+class TracedSplit(ContextParallel):
     """Blocks are checked one by one, so no call ever has to run whole. See Note [Tracing a block].
 
     What remains to check is that every rank gives its blocks the same arguments, which the first call of a kind does.
     """
 
     def __init__(self, ranks: Ranks) -> None:
+        super().__init__(ranks)
         split, spec = ranks.split, ranks.spec
         plan = split.plan or token_plans.find(spec.classes)
         written = {path: run for run in (plan.blocks if plan else ()) for path in spec.children.get(run.path, ())}
-        self._paths = list(written) if split.plan else spec.blocks
+        paths = list(written) if split.plan else spec.blocks
         self._spare, self._weights = ranks.spare, Counter(spec.subtree_bytes)
         self._hook_state: HookState | None = None  # during a call that is being checked
         self._allowed = 0.0
-        tracer = BlockTracer(
-            ranks.primary.root.module,
-            written,
-            ranks.batch_spec,
-            ranks.streamed,
-            ranks.checks.findings,
-            ranks.services.transfers,
-        )
-        self._steering = Steering(ranks, tracer)
-        super().__init__(ranks)
-
-    def _new_hooks(self, ranks: Ranks, modules: Mapping[str, nn.Module], executor: Executor, comm: Comm) -> TracedHooks:
-        blocks = {path: modules[path] for path in self._paths}
-        return TracedHooks(blocks, executor, comm, self._steering, Hooks(ranks.services.owner))
+        self._steering = Steering(ranks, BlockTracer(ranks, written))
+        self._hooks: list[TracedHooks] = []
+        for modules, executor, comm in self._each_rank(ranks):
+            blocks = {path: modules[path] for path in paths}
+            self._hooks.append(TracedHooks(blocks, executor, comm, self._steering, Hooks(ranks.services.owner)))
 
     def scatter(self, arguments: Arguments, positional: int) -> Arguments:
         key, self._allowed = ("traced", signature(arguments), self._circumstances()), self._tolerance(arguments)
@@ -205,8 +196,7 @@ class TracedSplit(ContextParallel[TracedHooks]):
                 self._land()
                 problem = self._difference(flight)
             if flight and problem:
-                self._checks.remember(flight.key, Verdict(obstacle=problem))
-                self._undo(flight.baseline, problem)
+                self._undo(flight.key, flight.baseline, problem)
                 if self._hook_state:
                     self._hook_state.restore()
             elif not flight:
@@ -218,7 +208,7 @@ class TracedSplit(ContextParallel[TracedHooks]):
             return self.gather(self._call_again(arguments, flight.positional), None)
         if not error or backend.is_out_of_memory(error):
             self._report(None if error else flight, completed=not error)
-        if flight and not error and torch.is_grad_enabled():
+        if flight and not error:
             refuse_backward(output, flight.graph_position)
         return output
 

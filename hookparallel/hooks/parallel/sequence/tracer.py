@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Collection, Hashable, Mapping
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ....devices.transfer import TransferEngine
 from ....model import traits
-from ....model.batch_spec import BatchSpec
 from ....placement.token_plans import TokenBlocks
 from ....utils import torch_compat, trees
 from ....utils.arguments import Arguments
 from ....utils.trees import Path
+from ..base import Ranks
 from ..verify import compare
 from ..verify.signature import signature
 from ..verify.state import BlockState, display
@@ -34,22 +32,22 @@ Finding = BlockCuts | str  # or why the block must run whole
 Findings = dict[Hashable, dict[Hashable, Finding]]  # by the kind of call, and then by the block and its arguments
 
 
-@dataclass(eq=False)
 class BlockTracer:
     """See Note [Tracing a block]."""
 
-    model: nn.Module
-    written: Mapping[str, TokenBlocks]  # by block, what a plan says
-    spec: BatchSpec
-    streamed: Collection[Path]
-    findings: Findings
-    transfers: TransferEngine
-    # Of the present call:
-    traced: list[BlockCuts] = field(default_factory=list)  # what is new
-    is_conclusive: bool = True
-    _known: dict[Hashable, Finding] = field(default_factory=dict)
-    _alike: dict[Hashable, Finding] = field(default_factory=dict)  # the last finding for each kind of block
-    _allowed: float = 0.0
+    def __init__(self, ranks: Ranks, written: Mapping[str, TokenBlocks]) -> None:
+        self.model = ranks.primary.root.module
+        self.written = written  # by block, what a plan says
+        self.spec = ranks.batch_spec
+        self.streamed = ranks.streamed
+        self.findings: Findings = ranks.checks.findings
+        self.transfers = ranks.services.transfers
+        # Of the present call:
+        self.traced: list[BlockCuts] = []  # what is new
+        self.is_conclusive = True
+        self._known: dict[Hashable, Finding] = {}
+        self._alike: dict[Hashable, Finding] = {}  # the last finding for each kind of block
+        self._allowed = 0.0
 
     def begin(self, key: Hashable, allowed: float) -> None:
         self._known, self._alike, self.traced, self._allowed = self.findings.pop(key, {}), {}, [], allowed

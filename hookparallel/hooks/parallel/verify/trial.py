@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import random
 import sys
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -204,7 +203,8 @@ class Trial:
         ]
         hooks = HookState(state)
         try:
-            with _eagerly():
+            # Compiled code would skip the guard, and be compiled for shapes that no real call has.
+            with torch.compiler.set_stance("force_eager"), torch.no_grad():
                 output = call()
             if not only_weights and (hooked := hooks.counter()) is not None:
                 raise Unsplittable(f"a hook on {display_name(hooked)} counts its calls, and every card would call it")
@@ -214,7 +214,7 @@ class Trial:
             if not only_weights and baselines[0].random.was_used():
                 raise Unsplittable("the model draws random numbers, and each card would draw others")
             assigned, edited = self._on_cpu(given, given.assigned()), self._on_cpu(given, given.edited())
-            return Outcome(device, self._copy(output), self._on_cpu(state, changed), assigned, edited)
+            return Outcome(device, copied(output, self._transfers, CPU), self._on_cpu(state, changed), assigned, edited)
         finally:
             for baseline in baselines:
                 baseline.undo()
@@ -226,31 +226,12 @@ class Trial:
                     raise guard.refused
 
     def _on_cpu(self, state: State, paths: set[Path]) -> dict[Path, Any]:
-        return {path: self._copy(state.at(path)) for path in paths}
-
-    def _copy(self, value: Any) -> Any:
-        return copied(value, self._transfers, CPU)
-
-
-@contextlib.contextmanager
-def _eagerly() -> Iterator[None]:
-    """Compiled code would skip the guard, and be compiled for shapes that no real call has."""
-    with torch.compiler.set_stance("force_eager"), torch.no_grad():
-        yield
+        return {path: copied(state.at(path), self._transfers, CPU) for path in paths}
 
 
 def copied(value: Any, transfers: TransferEngine, device: torch.device | None = None) -> Any:
     """A copy that shares nothing that a model could edit. Its tensors are on ``device``, or each where it was."""
-    made: dict[int, Any] = {}
-
-    def copy(path: Path, node: Any) -> Any:
-        if isinstance(node, Tensor):
-            if id(node) not in made:
-                made[id(node)] = copy_of(node, device or node.device, transfers)
-            return made[id(node)]
-        return node.copy() if trees.is_flat_container(node) else node
-
-    return trees.rebuild(value, copy, fresh=True)
+    return trees.deep_copy(value, lambda tensor: copy_of(tensor, device or tensor.device, transfers))[0]
 
 
 def copy_of(tensor: Any, device: torch.device, transfers: TransferEngine) -> Any:
