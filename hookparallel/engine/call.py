@@ -150,9 +150,7 @@ class Calls:
         strategy, checks = session.tuner.strategy, session.split_checks
         is_root = module is runtime.model and not traits.can_tile(module)
         if is_root and strategy.may_slice and not (runtime.splitter or is_compiled):
-            runtime.splitter = build_slicer(
-                self._plan, primary, session.config, checks, runtime.services, runtime.spare
-            )
+            runtime.splitter = build_slicer(self._plan, primary, session.config, checks, runtime.services)
             runtime.root.serve(primary, runtime.splitter)
         # Rows that are split take less, and Windows pages out what does not fit.
         if peaks and not (split and split.kind != "tokens") and not backend.PAGES_OUT:

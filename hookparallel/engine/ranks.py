@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 
 import torch
 from torch import nn
@@ -24,7 +24,6 @@ from ..hooks.registration import Services
 from ..hooks.stages.courier import Couriers
 from ..memory.manager import MANAGER
 from ..memory.spill import Spill
-from ..memory.store import WeightStore
 from ..model import traits
 from ..placement.machine import Machine
 from ..placement.plan import Placement
@@ -52,21 +51,15 @@ class ReplicaDoesNotFit(Exception):
 
 
 def build_ranks(
-    plan: Plan,
-    machine: Machine,
-    options: Options,
-    checks: SplitChecks,
-    store: WeightStore,
-    services: Services,
-    spill: Spill | None,
-    spare: Callable[[torch.device], int],
+    plan: Plan, machine: Machine, options: Options, checks: SplitChecks, services: Services, spill: Spill | None
 ) -> tuple[list[Executor], Splitter | None]:
     """An executor for the model and for each replica, and what splits a call between them."""
     placement, tensor_index, layout = plan.placement, plan.tensor_index, plan.layout
     capabilities = {name: device.capability for name, device in machine.devices.items()}
     caches = traits.declared_caches(tensor_index.modules.values())
     count = len(layout.hook_points)
-    spare_ram = dict(placement.budgets).get(CPU, math.inf) - layout.footprint[CPU] - store.unused_pinned_bytes()
+    taken = layout.footprint[CPU] + services.store.unused_pinned_bytes()
+    spare_ram = dict(placement.budgets).get(CPU, math.inf) - taken
     cache = None
     if (pool := placement.pool) and backend.has_streams(card := torch.device(pool.card)):
         cache = MANAGER.card(card).cache(pool, machine[pool.card].link)
@@ -77,7 +70,7 @@ def build_ranks(
 
     def build(index: int, modules: Mapping[str, nn.Module]) -> Executor:
         rank, leader = (0, built[0]) if couriers and index else (index, None)
-        weights = RankWeights(rank, modules, tensor_index, layout, store, spare_ram / count, services, cache, leader)
+        weights = RankWeights(rank, modules, tensor_index, layout, spare_ram / count, services, cache, leader)
         built.append(weights)
         undo.callback(weights.close)
         shared = capabilities, caches, options, services, spill
@@ -97,21 +90,14 @@ def build_ranks(
                 raise ReplicaDoesNotFit(placement, rank) from None
             undo.callback(replicas[-1].close)
         if split and (replicas or placement.group is not None or split.slices != 1):
-            shared = options, checks, services, spare, couriers
+            shared = options, checks, services, couriers
             ranks = Ranks(split, placement.group, plan.spec, tensor_index, primary, replicas, *shared)
             splitter = (TracedSplit if split.is_traced else _SPLITTERS[split.kind])(ranks)
         undo.pop_all()
     return [primary, *(replica.executor for replica in replicas)], splitter
 
 
-def build_slicer(
-    plan: Plan,
-    executor: Executor,
-    options: Options,
-    checks: SplitChecks,
-    services: Services,
-    spare: Callable[[torch.device], int],
-) -> Splitter:
+def build_slicer(plan: Plan, executor: Executor, options: Options, checks: SplitChecks, services: Services) -> Splitter:
     """For a plan with no split: what runs its blocks in slices, in a call that would not fit otherwise."""
     split = Split("tokens", (1.0,), slices=AS_NEEDED)
-    return TracedSplit(Ranks(split, None, plan.spec, plan.tensor_index, executor, [], options, checks, services, spare))
+    return TracedSplit(Ranks(split, None, plan.spec, plan.tensor_index, executor, [], options, checks, services))

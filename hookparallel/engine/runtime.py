@@ -77,8 +77,8 @@ class Runtime:
         self.measurements = MANAGER.measurements()
         self.events = Events(listener)
         self.transfers = TransferEngine(self.events, self.measurements.links)
-        self.services = Services(owner, self.events, self.transfers, Tracer())
         self.store = WeightStore(model, self.transfers, MANAGER.pinned, self.events)
+        self.services = Services(owner, self.events, self.transfers, Tracer(), self.store, self.spare)
         self.root = RootHooks(model, owner, self.store)
         self.limits = Limits()
         self.checkpoint: Checkpoint | None = None
@@ -113,15 +113,9 @@ class Runtime:
             self.store.watch(tensor_index.regions[key] for key in watched)
             if not placement.pool:  # or buffers and activations would be cut from what the weights have left
                 backend.release_card_caches()
+            own_spill = None if placement._has_ranks else spill
             self.executors, self.splitter = build_ranks(
-                plan,
-                session.planner.machine,
-                session.config,
-                session.split_checks,
-                self.store,
-                self.services,
-                None if placement._has_ranks else spill,
-                self.spare,
+                plan, session.planner.machine, session.config, session.split_checks, self.services, own_spill
             )
             self._serve(plan)
             self.spill = spill

@@ -15,6 +15,7 @@ from ..devices.trace import Tracer
 from ..devices.transfer import TransferEngine
 from ..errors import HookParallelError
 from ..events import Events
+from ..memory.store import WeightStore
 from ..utils import torch_compat
 from ..utils.fqn import display_name
 from ..utils.torch_compat import frame_compiler, is_tracing
@@ -28,6 +29,8 @@ class Services:
     events: Events
     transfers: TransferEngine
     tracer: Tracer
+    store: WeightStore
+    spare: Callable[[torch.device], int]  # the bytes of the weights that would give way in the coming call
 
 
 class Hook:

@@ -35,13 +35,13 @@ class RankWeights:
         modules: Mapping[str, nn.Module],
         tensor_index: TensorIndex,
         layout: Layout,
-        store: WeightStore,
         spare_ram: float,
         services: Services,
         cache: CardCache | None,
         leader: RankWeights | None = None,
     ) -> None:
         """A micro-batch has a ``leader``, the model itself, whose prefetchers and copies it uses in its turn."""
+        store = self._store = services.store
         self.is_replica = rank > 0 or leader is not None
         self.on_shared_write: Callable[[], None] = lambda: None  # a weight that some rank streams is about to be edited
         self.shares_its_card = cache is not None
@@ -70,7 +70,6 @@ class RankWeights:
             group = OffloadedGroup(bound_slots(slots, modules), common, copy_plans[path], self._used[device])
             self._offloaded.append(group)
             self._by_path[path].append(group)
-        self._store = store
         self._unprepared = [group for group in self._offloaded if group.device == CPU and not leader]
         self._is_led = leader is not None
 

@@ -89,7 +89,6 @@ class Ranks:
     options: Options
     checks: SplitChecks
     services: Services
-    spare: Callable[[torch.device], int]  # the bytes of the weights that would give way in the coming call
     couriers: Couriers | None = None
 
     @functools.cached_property

@@ -157,7 +157,7 @@ class TracedSplit(ContextParallel):
         plan = split.plan or token_plans.find(spec.classes)
         written = {path: run for run in (plan.blocks if plan else ()) for path in spec.children.get(run.path, ())}
         paths = list(written) if split.plan else spec.blocks
-        self._spare, self._weights = ranks.spare, Counter(spec.subtree_bytes)
+        self._spare, self._weights = ranks.services.spare, Counter(spec.subtree_bytes)
         self._hook_state: HookState | None = None  # during a call that is being checked
         self._allowed = 0.0
         self._steering = Steering(ranks, BlockTracer(ranks, written))
