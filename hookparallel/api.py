@@ -15,7 +15,6 @@ from .checkpoint import pretrained
 from .checkpoint.keys import Rename
 from .checkpoint.loader import Loader
 from .devices import backend
-from .engine import jobs
 from .engine.config import Config, StrPath
 from .engine.planner import collector_paused, resolve_strategy
 from .errors import HookParallelError
@@ -24,7 +23,6 @@ from .installation import Installation
 from .placement import values
 from .placement.machine import described
 from .placement.strategies.parse import saved_job
-from .utils import torch_compat
 
 Weights = StrPath | Mapping[str, StrPath]
 _INSTALL_OPTIONS = ("strict", "on_event", "extras", "pin", "log", "widen_fp8", "safe_attention", "send_home")
@@ -96,7 +94,7 @@ def install(
         safe_attention=safe_attention,
         send_home=send_home,
     )
-    models = _models_of(model)
+    models = installing.models_of(model)
     with _loaders(models, weights, dtype, variant, rename, prefix) as loaders:
         return installing.install(models, placement, config, loaders)
 
@@ -129,36 +127,25 @@ def from_pretrained(
     """
     config = Config(**{name: options.pop(name) for name in _INSTALL_OPTIONS if name in options})
     request = pretrained.checked(pretrained.Request(name_or_folder, dtype, variant, rename, options))
-    resolve_strategy(
-        "auto" if isinstance(placement, Mapping) or saved_job(placement) else placement
-    )  # before a download
+    # A bad placement is refused before a download.
+    resolve_strategy("auto" if isinstance(placement, Mapping) or saved_job(placement) else placement)
     made, built = pretrained.build(cls, request)
     for name, each in built.items():
         if each.reason:
             Events(dataclasses.replace(config, name=name).listener).emit("loaded_by_library", reason=each.reason)
     loaders = {each.model: each.loader for each in built.values() if each.loader}
-    installing.install(_models_of(made), placement, config, loaders)
+    installing.install(installing.models_of(made), placement, config, loaders)
     return made
-
-
-def _models_of(given: object) -> installing.Models:
-    return torch_compat.uncompiled(given) if isinstance(given, nn.Module) else jobs.models_of(given)
 
 
 @contextlib.contextmanager
 def _loaders(models: installing.Models, weights: Weights | None, *options: Any) -> Iterator[dict[nn.Module, Loader]]:
     """Whatever a loader has done to its model is undone at the end, unless the load is complete."""
-    loaders: dict[nn.Module, Loader] = {}
     if weights is None and any(option is not None for option in options[:3]):
         raise HookParallelError(
             "dtype=, variant= and rename= say how to read weights=. Pass that too, or leave them out."
         )
-    if weights is not None:
-        loaders = (
-            {models: Loader.of(models, weights, *options)}
-            if isinstance(models, nn.Module)
-            else jobs.loaders_for(models, weights, *options)
-        )
+    loaders = {} if weights is None else installing.loaders_for(models, weights, *options)
     try:
         yield loaders
     finally:
@@ -218,7 +205,7 @@ def plan(
     Returns:
         A ``Placement``, which can be printed, saved, and passed to ``install``. For a job, a dict of them.
     """
-    given, models = None if machine is None else described(machine), _models_of(model)
+    given, models = None if machine is None else described(machine), installing.models_of(model)
     with _loaders(models, weights, dtype, variant, rename, prefix) as loaders:
         plans = installing.plan(
             models, placement, loaders, lambda name: Events(Listener(on_event, strict, model=name)), given
@@ -243,4 +230,5 @@ def installation_of(module: object) -> Installation | None:
 
 
 def _models_in(given: object) -> list[nn.Module]:
-    return [torch_compat.uncompiled(given)] if isinstance(given, nn.Module) else list(jobs.models_of(given).values())
+    models = installing.models_of(given)
+    return [models] if isinstance(models, nn.Module) else list(models.values())

@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Mapping
-from types import TracebackType
 from typing import Any
 
 import torch
@@ -75,9 +74,7 @@ class Installation:
     def __enter__(self) -> Installation:
         return self
 
-    def __exit__(
-        self, kind: type[BaseException] | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
+    def __exit__(self, *_: object) -> None:
         for engine in self._current():
             engine.make_idle("uninstalled")
         uninstall(list(self._current()), None, isinstance(self, JobInstallation))
