@@ -27,8 +27,7 @@ from ..placement.layout import Layout
 from ..placement.limits import Limits
 from ..placement.machine import Machine
 from ..placement.model_spec import ModelSpec
-from ..placement.plan import Placement
-from ..placement.printing import by_device
+from ..placement.plan import Placement, by_device
 from ..placement.solver import validate
 from ..placement.strategies.base import Host, Strategy
 from ..placement.strategies.parse import as_strategy

@@ -28,8 +28,7 @@ from ..memory.store import Loading, WeightStore
 from ..model.index import TensorIndex
 from ..placement.layout import Layout
 from ..placement.limits import Limits
-from ..placement.plan import Placement
-from ..placement.printing import by_device
+from ..placement.plan import Placement, by_device
 from ..placement.solver.validate import within_budgets
 from ..placement.values import CPU, DISK
 from ..utils.fqn import ancestors

@@ -1,21 +1,28 @@
-"""The finished plan, which is what every strategy produces."""
+"""The finished plan that every strategy produces, its text, and its file: versioned JSON that a person can edit."""
 
 from __future__ import annotations
 
 import dataclasses
 import functools
+import itertools
+import json
 import os
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..errors import HookParallelError, quoted
-from ..utils.fqn import ancestors
-from ..utils.sizes import parse_size
-from ..utils.text import write_file
-from . import plan_file, printing, values
+from ..utils.fqn import ancestors, parent
+from ..utils.sizes import parse_size, readable
+from ..utils.text import columns, parse_json, write_file
+from . import values
 from .rows import CardPool, Diagnostic, Prediction, Row, Split, Where
 from .values import CPU, DISK, MAX_BUFFERS, MAX_MICRO_BATCHES
+
+# It adds "pool", "models" for a job, micro-batches, slices, and token splits with no plan. A file that needs none of
+# these is written as version 1.
+VERSION = 2
 
 
 @dataclass(frozen=True, repr=False)
@@ -68,7 +75,7 @@ class Placement:
 
     def to_json(self) -> str:
         """The text of a placement file."""
-        return plan_file.dumps(_as_data(self))
+        return _dumps(_as_data(self))
 
     @staticmethod
     def from_json(text: str | bytes) -> Placement:
@@ -85,31 +92,53 @@ class Placement:
         write_file(path, self.to_json())
 
     def __repr__(self) -> str:
-        text = printing.describe(self.mode, self._tables, self.split, self.prediction)
-        return text + (f"\nStreamed weights stay on {self.pool.card} while there is room." if self.pool else "")
+        split = self.split
+        lines = [line for rows in self._tables for line in _lines(rows)]
+        text = [f"Placement: {self.mode}", columns(("modules", "compute", "weights rest"), lines)]
+        if split and split.kind == "micro-batches":
+            text.append(f"Micro-batches: {len(split.shares)}")
+        elif split:
+            text.append("Shares: " + " : ".join(f"{share:.3g}" for share in split.shares))
+            text += [f"Slices: {split.slices or 'as needed'}"] if split.slices != 1 else []
+        if found := self.prediction:
+            text.append(f"Chose {found.choice}: {found.seconds:.3g} s a step predicted, limited by {found.bottleneck}.")
+            text += [f"  Not {choice}: {reason}." for choice, reason in found.alternatives]
+        if self.pool:
+            text.append(f"Streamed weights stay on {self.pool.card} while there is room.")
+        return "\n".join(text)
 
 
 def _as_data(placement: Placement) -> dict[str, Any]:
     if placement.group is not None:
         raise HookParallelError("A placement over a process group cannot be saved. Build it in each process instead.")
-    pool = plan_file.Pool(placement.pool.card, placement.pool.limit) if placement.pool else None
+    pool = Pool(placement.pool.card, placement.pool.limit) if placement.pool else None
     budgets: dict[str, int | str] = dict(placement.budgets)
     split = placement.split
     version = 2 if pool or (split and (split.kind == "micro-batches" or split.is_traced)) else 1
-    return plan_file.as_data(
-        plan_file.Content(version, placement.rows, placement.split, budgets, placement.buffers, pool)
-    )
+    content = Content(version, placement.rows, split, budgets, placement.buffers, pool)
+    data = {key: value for key, value in dataclasses.asdict(content).items() if key != "pool" or value}
+    if split and split.slices == 1:
+        del data["split"]["slices"]
+    return data
 
 
 def job_to_json(placements: Mapping[str, Placement]) -> str:
-    return plan_file.dumps({"version": 2, "models": {name: _as_data(each) for name, each in placements.items()}})
+    return _dumps({"version": 2, "models": {name: _as_data(each) for name, each in placements.items()}})
 
 
 def read(text: str | bytes) -> Placement | dict[str, Placement]:
     """The placement in a file's text, or a job's by name."""
+    data = parse_json(text, "The placement")
+    version = data.get("version") if isinstance(data, dict) else None
+    if type(version) is not int or version < 1:
+        raise HookParallelError('This is not a placement: it needs an object with "version": 1 and "rows".')
+    if version > VERSION:
+        raise HookParallelError(
+            f"The placement has version {version}, and this release reads up to {VERSION}. Upgrade hookparallel."
+        )
     pool_of = functools.cache(CardPool)  # models that name the same card and limit share one
 
-    def placement_of(content: plan_file.Content) -> Placement:
+    def placement_of(content: Content) -> Placement:
         budgets = {
             values.device_name(name, storage=True): parse_size(size, "budget") for name, size in content.budgets.items()
         }
@@ -119,10 +148,10 @@ def read(text: str | bytes) -> Placement | dict[str, Placement]:
             pool = pool_of(values.device_name(content.pool.card), limit)
         return checked(Placement(content.rows, content.split, tuple(budgets.items()), content.buffers, pool=pool))
 
-    found = plan_file.loads(text)
-    return (
-        {name: placement_of(each) for name, each in found.items()} if isinstance(found, dict) else placement_of(found)
-    )
+    if data.keys() == {"version", "models"} and isinstance(data["models"], dict):
+        contents = {name: _validated(each) for name, each in data["models"].items()}
+        return {name: placement_of(content) for name, content in contents.items()}
+    return placement_of(_validated(data))
 
 
 def checked(placement: Placement) -> Placement:
@@ -169,3 +198,69 @@ def _checked_rows(rows: tuple[Row, ...]) -> tuple[Row, ...]:
     if "" not in by_module:
         raise HookParallelError('The placement has no row for the whole model. Add one with "module": "".')
     return (by_module.pop(""), *by_module.values())
+
+
+@dataclasses.dataclass
+class Pool:
+    card: str
+    limit: int | str | None = None
+
+
+@dataclasses.dataclass
+class Content:
+    version: int
+    rows: tuple[Row, ...]
+    split: Split | None = None
+    budgets: dict[str, int | str] = dataclasses.field(default_factory=dict)
+    buffers: int = 2
+    pool: Pool | None = None
+
+    __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
+
+
+@functools.cache
+def _schema() -> Any:
+    import pydantic
+
+    return pydantic.TypeAdapter(Content)
+
+
+def _dumps(data: Mapping[str, Any]) -> str:
+    return json.dumps(data, indent=1, ensure_ascii=False) + "\n"
+
+
+def _validated(data: object) -> Content:
+    import pydantic
+
+    try:
+        return _schema().validate_python(data)
+    except pydantic.ValidationError as error:
+        first = error.errors()[0]
+        problem = "this key is unknown" if first["type"] == "unexpected_keyword_argument" else first["msg"]
+        spot = quoted(".".join(map(str, first["loc"])))
+        raise HookParallelError(f"In the placement, at {spot}: {problem}. Correct or remove it.") from None
+
+
+def by_device(sizes: Mapping[str, int]) -> str:
+    return ", ".join(f"{readable(nbytes)} on {device}" for device, nbytes in sizes.items() if nbytes) or "no weights"
+
+
+def _lines(rows: Sequence[Row]) -> Iterable[tuple[str, str, str]]:
+    """One line for each run of neighbouring blocks that are placed alike."""
+    heads: dict[str, tuple[Row, Counter[str]]] = {}
+    for row in rows:
+        head = next((heads[path] for path in ancestors(row.module) if path in heads and heads[path][0].block), None)
+        if head is None or head[0].compute != row.compute:
+            head = heads[row.module] = row, Counter()
+        head[1][row.store] += row.nbytes
+
+    def likeness(head: tuple[Row, Counter[str]]) -> object:
+        row, sizes = head
+        numbered = row.block and row.module.rpartition(".")[2].isdigit()
+        return (parent(row.module), row.compute, set(+sizes)) if numbered else row
+
+    for _, group in itertools.groupby(heads.values(), likeness):
+        run = list(group)
+        first, last = run[0][0], run[-1][0]
+        name = first.module + ("-" + last.module.rpartition(".")[2] if len(run) > 1 else "")
+        yield name or "(the rest)", first.compute, by_device(sum((sizes for _, sizes in run), Counter()))

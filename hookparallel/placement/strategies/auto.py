@@ -124,8 +124,7 @@ class Auto(Strategy):
         return self._choose(spec, machine, budgets)
 
     def candidates(self, spec: ModelSpec, machine: Machine) -> list[Candidate]:
-        costs = Costs(spec, machine, self._usable(spec, machine), self.workload)
-        return _candidates(costs)
+        return _candidates(Costs(spec, machine, self._usable(spec, machine), self.workload))
 
     def break_even(self, present: Placement, spec: ModelSpec, machine: Machine) -> float:
         """After how many calls this strategy's plan would have saved the time that it takes to change to it."""

@@ -12,8 +12,7 @@ from ..machine import Machine
 from ..model_spec import ModelSpec
 from ..plan import Placement
 from ..rows import Diagnostic
-from ..solver.fit import inherit, loads_of, table_of
-from ..solver.slicing import Slicer, take
+from ..solver.fit import Slicer, inherit, loads_of, table_of, take
 from ..values import CPU, DISK, device_name
 from .base import Host, Strategy
 

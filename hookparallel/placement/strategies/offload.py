@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Mapping
 from typing import Any
 
 from ...utils.sizes import readable
@@ -15,22 +14,6 @@ from ..rows import Diagnostic
 from ..solver.fit import fit
 from ..values import CPU, DISK
 from .base import Budgets, Strategy, with_notes
-
-
-def _idle_stores(placement: Placement, asked: Mapping[str, object]) -> list[Diagnostic]:
-    used = placement.devices
-    return [
-        Diagnostic("donor_idle", {"device": name, "reason": _why_idle(budget)})
-        for name, budget in placement.budgets
-        if name not in (*used, CPU, DISK) and name in asked
-    ]
-
-
-def _why_idle(budget: int) -> str:
-    return (
-        f"the budgets before it hold the whole model, or no layer fits its {readable(budget)}. "
-        "Lower an earlier budget to use it"
-    )
 
 
 class Offload(Strategy):
@@ -60,4 +43,10 @@ class Offload(Strategy):
             ahead -= sum(unit.packed_bytes - unit.streamed_bytes for unit in spec.units.values())
             ahead -= max((unit.packed_bytes for unit in spec.units.values()), default=0)
         placement = fit(spec, [{"": self.compute}], budgets, ahead=max(ahead, 0))
-        return with_notes(placement, _idle_stores(placement, self.budgets))
+        used, notes = placement.devices, []
+        for name, budget in placement.budgets:
+            if name not in (*used, CPU, DISK) and name in self.budgets:
+                reason = f"the budgets before it hold the whole model, or no layer fits its {readable(budget)}"
+                fields = {"device": name, "reason": f"{reason}. Lower an earlier budget to use it"}
+                notes.append(Diagnostic("donor_idle", fields))
+        return with_notes(placement, notes)
