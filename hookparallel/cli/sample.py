@@ -17,8 +17,7 @@ from torch.nn import functional
 from ..api import install
 from ..devices import backend
 from ..engine.report import Report
-from ..hooks.parallel.sequence.attention import exchanging_attention
-from ..hooks.parallel.sequence.exchange import Kernel
+from ..hooks.parallel.sequence.attention import Kernel, exchanging_attention
 from ..hooks.parallel.verify import compare
 from ..model.index import TensorIndex
 from ..placement.strategies.base import Strategy

@@ -17,9 +17,9 @@ from ..hooks.onload.rank_weights import RankWeights
 from ..hooks.parallel.base import Ranks, SplitChecks, Splitter
 from ..hooks.parallel.data import DataParallel
 from ..hooks.parallel.pipeline import InterleavedPipeline, MicroBatch
+from ..hooks.parallel.replicate import Replica
 from ..hooks.parallel.sequence.planned import PlannedSplit
 from ..hooks.parallel.sequence.traced import TracedSplit
-from ..hooks.parallel.worker import Replica
 from ..hooks.registration import Services
 from ..hooks.stages.courier import Couriers
 from ..memory.manager import MANAGER

@@ -22,8 +22,7 @@ from ...placement.layout import Layout
 from ...utils.fqn import ancestors
 from ..registration import Services
 from .offloaded import OffloadedGroup
-from .param_groups import ParamGroup, Rank, bound_slots
-from .replicated import ReplicatedGroup, WeightCopies
+from .param_groups import ParamGroup, Rank, ReplicatedGroup, WeightCopies, bound_slots
 
 
 class RankWeights:

@@ -27,12 +27,11 @@ from ..interface import Options
 from ..registration import Services, make_innermost
 from ..stages.courier import Couriers
 from .joining import ResultLayout
-from .replicate import can_reflect
+from .replicate import Replica, can_reflect, worker_error
 from .verify import compare
 from .verify.signature import Settings, ambient_signature
 from .verify.state import ModelState, State, display
 from .verify.trial import Baseline, Outcome, Trial, copied
-from .worker import Replica, worker_error
 
 _MAX_VERDICTS = 256
 SHARED_WRITE = "the model edits a weight that the cards stream from one copy"

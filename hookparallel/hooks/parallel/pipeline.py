@@ -17,9 +17,9 @@ from ...utils import torch_compat, trees
 from ...utils.arguments import Arguments
 from .base import Ranks, Verdict
 from .data import DataParallel, InFlightSplit
+from .replicate import Replica
 from .verify.state import ModelState, display
 from .verify.trial import Outcome, Unsplittable, copy_of
-from .worker import Replica
 
 
 class MicroBatch(Replica):

@@ -19,7 +19,7 @@ from ....devices.transfer import TransferEngine
 from ....errors import HookParallelError, Stopped, summary
 from ....placement.machine import DeviceSpec
 from ...registration import Services
-from ..worker import Finished
+from ..replicate import Finished
 
 Pending = Callable[[], list[Tensor]]  # waits, and returns a tensor from each rank
 

@@ -17,9 +17,9 @@ from ....utils.arguments import Arguments
 from ....utils.torch_compat import graph_position
 from ...executor import Executor
 from ..base import SHARED_WRITE, Ranks, Splitter, Verdict, raise_first
+from ..replicate import Replica, Scope, SharedWrite
 from ..verify.state import State
 from ..verify.trial import Baseline, Unsplittable
-from ..worker import Replica, Scope, SharedWrite
 from .comm import Comm, Mailboxes, ProcessGroupComm, ThreadComm
 
 

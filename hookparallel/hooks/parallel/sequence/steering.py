@@ -20,11 +20,11 @@ from ....utils.shares import apportion
 from ....utils.sizes import readable
 from ...executor import Executor
 from ..base import Ranks
-from ..worker import Finished
+from ..replicate import Finished
 from .comm import Comm
 from .cuts import BlockCuts
 from .slices import Round, rounds_of
-from .tracer import BlockTracer
+from .tracing import BlockTracer
 
 _COUNTS = (2, 4, 8, 16, 32, 64)
 _MOST_TO_KEEP_WEIGHTS = 16  # rather than take more slices than this, weights give way

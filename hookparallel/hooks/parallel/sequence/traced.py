@@ -23,17 +23,16 @@ from ...backward import refuse_backward
 from ...executor import Executor
 from ...registration import Hooks, make_innermost
 from ..base import Ranks, Verdict
+from ..replicate import Finished
 from ..verify import compare
-from ..verify.hook_state import HookState
 from ..verify.signature import signature
-from ..worker import Finished
+from ..verify.trial import HookState
 from .attention import Kernel, Redirect
 from .comm import Comm
-from .slices import SlicedCall
+from .slices import Arriving, SlicedCall, Whole
 from .split import ContextParallel, InFlight
 from .steering import Steering
-from .tracer import BlockTracer
-from .whole import Arriving, Whole
+from .tracing import BlockTracer
 
 _SAMPLED = 4  # entries on each axis
 

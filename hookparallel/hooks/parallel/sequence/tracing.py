@@ -14,19 +14,34 @@ tokens with its attention left out, and everything that it returns, edits or han
 from __future__ import annotations
 
 import dataclasses
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from ....devices import backend
 from ....devices.backend import CPU
 from ....errors import HookParallelError, summary
-from ....utils.trees import Path
+from ....model import traits
+from ....placement.token_plans import TokenBlocks
+from ....utils import torch_compat, trees
+from ....utils.arguments import Arguments
+from ....utils.trees import Path, is_below
+from ..base import Ranks
 from ..verify import compare
+from ..verify.signature import signature
+from ..verify.state import BlockState, display
+from ..verify.trial import Trial, Unsplittable
 from .cuts import AttentionCuts, BlockCuts, BlockMemory, TokenAxis, tensors_by_path
 from .probe import Observation, Probe, Refused
+
+_MOST_LENGTHS = 3
+_MOST_GUESSES = 48  # for each length
 
 _POISONED = (1, 1, 0, 1, 0, 0, 0, 1, 1, 0, 1, 0, 1)  # in no regular pattern, which a stride might follow
 _LEAST_PART = 16  # the large probe has at least this part of the tokens
@@ -34,6 +49,89 @@ _LEAST_PART = 16  # the large probe has at least this part of the tokens
 Axes = dict[Path, TokenAxis]
 
 MIXES = "it mixes tokens outside attention, or its attention does not go through scaled_dot_product_attention"
+
+_MOST_KINDS = 8  # of calls whose findings are kept
+_ONE_BLOCK = 0.5  # of the rounding that is allowed for a whole model
+
+Finding = BlockCuts | str  # or why the block must run whole
+Findings = dict[Hashable, dict[Hashable, Finding]]  # by the kind of call, and then by the block and its arguments
+
+
+@dataclass(frozen=True)
+class Hints:
+    """What a plan, a model or a host says about a block's arguments."""
+
+    axes: Mapping[str, int]  # by name, the token axis
+    per_frame: Collection[Path]  # on axis 1, these have an entry for each of some equal runs of tokens
+    notes: Collection[Path]  # the block may write there what it alone reads
+
+
+def guesses(tensors: Mapping[Path, Tensor], hints: Hints) -> Iterator[BlockCuts]:
+    """The ways in which a block's arguments might hold tokens, likeliest first. Tracing decides between them.
+
+    One run of tokens is cut, the longest if it can be. Others, such as a prompt or a sound track, stay whole.
+    """
+    tensors = {path: tensor for path, tensor in tensors.items() if not is_below(path, hints.notes)}
+    streams = {
+        path: tensor
+        for path, tensor in sorted(tensors.items(), key=lambda item: -item[1].numel())
+        if tensor.is_floating_point() and tensor.dim() > 1 and tensor.numel() and path not in hints.per_frame
+    }
+    longest = {path: max(tensor.shape[:-1]) for path, tensor in streams.items()}
+    # A block's first argument is nearly always one of its streams, where a larger one may be a table or a context.
+    first = next((path for path in tensors if path in streams), None)
+    if first is None:
+        return
+    like = [path for path, tensor in streams.items() if tensor.shape[-1] == streams[first].shape[-1]]
+    lengths: dict[int, Path] = {}
+    for path in [*like, *streams]:
+        lengths.setdefault(longest[path], path)
+        if streams[path].dim() == 3:
+            lengths.setdefault(streams[path].shape[1], path)
+    others = {tensor.shape[1] for tensor in streams.values() if tensor.dim() > 2} | set(longest.values())
+    others |= {a + b for a, b in itertools.combinations(others, 2)}
+    for tokens in [length for length in lengths if length > 1][:_MOST_LENGTHS]:
+        choices: dict[tuple[object, ...], list[Path]] = defaultdict(list)  # a table's cosines and sines go together
+        for path, tensor in tensors.items():
+            options = _options(path, tensor, tokens, others, streams[lengths[tokens]], hints)
+            choices[path[0], tensor.shape, tuple(options)].append(path)
+        menus: list[tuple[TokenAxis | None, ...]] = [key[-1] for key in choices]  # type: ignore[misc]
+        for chosen in itertools.islice(_by_likelihood(menus), _MOST_GUESSES):
+            axes = {path: where for paths, where in zip(choices.values(), chosen) if where for path in paths}
+            if not streams.keys().isdisjoint(axes):
+                yield BlockCuts(tokens, axes)
+
+
+def _options(
+    path: Path, tensor: Tensor, tokens: int, others: Collection[int], stream: Tensor, hints: Hints
+) -> list[TokenAxis | None]:
+    if path in hints.per_frame and 1 < tensor.shape[1] < tokens:
+        return [TokenAxis(1, repeats=-(-tokens // tensor.shape[1]))]
+    likely: list[TokenAxis] = []
+    unlikely: list[TokenAxis] = []
+    hinted = hints.axes.get(path[0], 1) % max(1, tensor.dim())
+    for axis in sorted(range(tensor.dim()), key=lambda axis: axis != hinted):
+        size, extra = tensor.shape[axis], tensor.shape[axis] - tokens
+        is_last = axis == tensor.dim() - 1
+        is_width = is_last and tensor.is_floating_point() and (size == stream.shape[-1] or tokens in tensor.shape[:-1])
+        is_batch = axis == 0 and stream.dim() > 2 and size == stream.shape[0] and tokens in stream.shape[1:-1]
+        found = unlikely if is_width or is_batch else likely
+        if not extra:
+            found.append(TokenAxis(axis))
+        elif extra in others:
+            found += [TokenAxis(axis, before=extra), TokenAxis(axis, after=extra)]
+    likely.sort(key=lambda where: where.before + where.after > 0)
+    return [*likely, None, *unlikely]
+
+
+def _by_likelihood(menus: list[tuple[TokenAxis | None, ...]]) -> Iterator[list[TokenAxis | None]]:
+    """The first of each menu, then with one other choice, then with two, and so on."""
+    unsure = [index for index, menu in enumerate(menus) if len(menu) > 1][::-1]
+    for count in range(len(unsure) + 1):
+        for changed in itertools.combinations(unsure, count):
+            for others in itertools.product(*(menus[index][1:] for index in changed)):
+                chosen = dict(zip(changed, others))
+                yield [chosen.get(index, menu[0]) for index, menu in enumerate(menus)]
 
 
 class Inconclusive(Refused):
@@ -208,3 +306,104 @@ def _memory(probe: Probe, cuts: BlockCuts, more: Observation, fewer: Observation
     given = sum(each_token(arguments[path], where) for path, where in cuts.arguments.items())
     result = of("output", cuts.outputs.keys() - cuts.returned.keys())
     return BlockMemory(steps, gathered * min(2, len(gathering)) + kept, result, given)
+
+
+class BlockTracer:
+    """Traces each block of a model once for each kind of call, and leaves no trace. See Note [Tracing a block]."""
+
+    def __init__(self, ranks: Ranks, written: Mapping[str, TokenBlocks]) -> None:
+        self.model = ranks.primary.root.module
+        self.written = written  # by block, what a plan says
+        self.spec = ranks.batch_spec
+        self.streamed = ranks.streamed
+        self.findings: Findings = ranks.checks.findings
+        self.transfers = ranks.services.transfers
+        # Of the present call:
+        self.traced: list[BlockCuts] = []  # what is new
+        self.is_conclusive = True
+        self._known: dict[Hashable, Finding] = {}
+        self._alike: dict[Hashable, Finding] = {}  # the last finding for each kind of block
+        self._allowed = 0.0
+
+    def begin(self, key: Hashable, allowed: float) -> None:
+        self._known, self._alike, self.traced, self._allowed = self.findings.pop(key, {}), {}, [], allowed
+        self.findings[key], self.is_conclusive = self._known, True
+        if len(self.findings) > _MOST_KINDS:
+            del self.findings[next(iter(self.findings))]
+
+    def per_token(self, path: str, arguments: Arguments) -> tuple[Arguments, set[Path]]:
+        """The arguments to cut, and which of them have an entry for each frame."""
+        arguments, per_frame = self.spec.per_frame(arguments)
+        for name, dims in self.written[path].modulation.items() if path in self.written else ():
+            if isinstance(tensor := arguments.get(name), Tensor) and tensor.dim() == dims:
+                per_frame.add((name,))
+        return arguments, per_frame
+
+    def find(
+        self,
+        path: str,
+        block: nn.Module,
+        arguments: Arguments,
+        forward: Callable[[Arguments], Any],
+        is_live: Callable[[], bool],
+        free: Callable[[], int],
+    ) -> Finding:
+        arguments, per_frame = self.per_token(path, arguments)
+        given = signature(arguments), tuple(tensor.shape for tensor in trees.tensors(arguments))
+        if (path, given) in self._known:
+            return self._known[path, given]
+        kind: Any = type(block), tuple(name for name, _ in block.named_parameters()), given[1]
+        alike = self._alike.get(kind)
+        probe = Probe(forward, arguments, self.spec.notes, is_live, self._allowed >= compare.QUANTIZED)
+        candidates = guesses(tensors_by_path(arguments), Hints(self._hints(path), per_frame, self.spec.notes))
+
+        def room(cuts: BlockCuts) -> int:
+            return 0 if isinstance(alike, BlockCuts) and alike.arguments == cuts.arguments else max(1, free())
+
+        if isinstance(alike, BlockCuts):
+            candidates = itertools.chain([BlockCuts(alike.tokens, alike.arguments)], candidates)
+        elif alike:  # every guess has failed for a block like it
+            candidates = itertools.islice(candidates, 1)
+        try:
+            self._require_unrefused(path, arguments)
+            search = functools.partial(trace, probe, candidates, _ONE_BLOCK * self._allowed, room)
+            finding: Finding = self._without_effects(path, block, arguments, search)
+        except Inconclusive as reason:
+            self.is_conclusive = False
+            return str(reason)
+        except (Refused, Unsplittable) as reason:
+            finding = str(reason)
+        if isinstance(finding, BlockCuts):
+            self.traced.append(finding)
+        self._known[path, given] = self._alike[kind] = finding
+        return finding
+
+    def _hints(self, path: str) -> dict[str, int]:
+        if run := self.written.get(path):
+            return {**dict.fromkeys(run.tokens, 1), **run.tables}
+        return traits.declared_token_axes(self.model)
+
+    def _require_unrefused(self, path: str, arguments: Arguments) -> None:
+        for name in self.written[path].refused if path in self.written else ():
+            if arguments.get(name) is not None:
+                raise Refused(f"it was given {name}, which cannot be split")
+        if any(traits.is_cache(value) for value in arguments.values()):
+            raise Refused("it is given a cache")
+        if torch_compat.has_global_forward_hooks():
+            raise Inconclusive("a global forward hook would see only one of its slices")
+
+    def _without_effects(
+        self, path: str, block: nn.Module, arguments: Arguments, search: Callable[[], BlockCuts]
+    ) -> BlockCuts:
+        state, found = BlockState(block, path, self.streamed), []
+        devices = list({tensor.device for tensor in trees.tensors(arguments)}) or [torch.device("cpu")]
+        trial = Trial(state, devices, self.transfers)
+
+        def call() -> None:
+            with trial.guard(must_fit=False):
+                found.append(search())
+
+        if changed := trial.run(state, devices[0], {}, call).state:
+            # It may be setting itself up, which the real call will then do for good.
+            raise Inconclusive(f"it sets {display(next(iter(changed)))}, and each slice would do so again")
+        return found[0]
