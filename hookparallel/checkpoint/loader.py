@@ -1,11 +1,12 @@
-"""One load of a checkpoint into one model."""
+"""One load of a checkpoint into one model, and the dtype and the shape in which each tensor is loaded."""
 
 from __future__ import annotations
 
 import contextlib
 import dataclasses
 import os
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -13,16 +14,15 @@ from torch import Tensor, nn
 
 from ..devices.transfer import same_bytes
 from ..errors import HookParallelError, quoted, summary
-from ..model import formats
+from ..model import formats, traits
+from ..model.aliases import Window
 from ..model.index import Region, Slot, TensorIndex, Weight, is_in_ram
 from ..placement.rows import Diagnostic
-from .computed import held
-from .dtypes import Fitting, parse_dtype, usual_dtype
+from .computed import Cast, cast, held, view_of
 from .file import Source
-from .headers import GGUFFile
-from .keys import ModelKeys, Reading, Rename, below, find_prefix, renamed
+from .keys import ModelKeys, Reading, Rename, below, covers, find_prefix, overlap_error, renamed, some
 from .libraries import diffusers, transformers
-from .source import Checkpoint
+from .source import Checkpoint, GGUFFile, unpacked
 
 _ABSENT = object()
 
@@ -241,3 +241,112 @@ def _are_equal(first: Source, second: Source) -> bool:
     if type(first) is not type(second):
         return same_bytes(first.values(), second.values())
     return all(torch.equal(one, other) for (_, one), (_, other) in zip(first.chunks(), second.chunks()))
+
+
+def is_wide_float(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1
+
+
+def usual_dtype(sources: Iterable[Source]) -> torch.dtype:
+    """The one that a model with these weights most likely computes in."""
+    sizes: Counter[torch.dtype] = Counter()
+    for source in sources:
+        if is_wide_float(source.dtype):
+            sizes[source.dtype] += source.nbytes // source.dtype.itemsize
+    return sizes.most_common(1)[0][0] if sizes else torch.float32
+
+
+def parse_dtype(dtype: object) -> torch.dtype | None:
+    """None for "auto", which leaves the choice to the checkpoint."""
+    if dtype is None or dtype == "auto":
+        return None
+    short = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}
+    name = str(dtype).strip().lower().removeprefix("torch.")
+    found = vars(torch).get(short.get(name, name))
+    if not (isinstance(found, torch.dtype) and is_wide_float(found)):
+        raise HookParallelError(
+            f"dtype is {quoted(dtype)}. Give torch.bfloat16, torch.float16, torch.float32 or 'auto'."
+        )
+    return found
+
+
+class Fitting:
+    """Fits sources to the model's tensors, and notes what that took."""
+
+    def __init__(self, tensor_index: TensorIndex, dtype: torch.dtype | None, has_dtypes: bool, where: str) -> None:
+        """``dtype`` is the user's. With ``has_dtypes``, the model's library has applied it already."""
+        self._dtype, self._has_dtypes, self._where = dtype, has_dtypes, where
+        self._quantized = tensor_index.quantized
+        self._kept_in_float32 = traits.kept_in_float32(tensor_index.modules[""])
+        self._noted: dict[str, list[tuple[Region, Source]]] = defaultdict(list)
+
+    def fit(self, region: Region, source: Source) -> Source:
+        """The source in the region's shape, and in the dtype that it is loaded in."""
+        value, shape, declared = region.weights[0].value, tuple(region.tensor.shape), region.tensor.dtype
+        is_float = formats.is_plain(value) and declared.is_floating_point
+        is_free = is_float and is_wide_float(declared) and not self._is_a_scale(region)
+        if isinstance(source, Cast) and not is_free:
+            source = source.original  # the library did not know that this layer is quantized
+        if source.packing is not None and is_float:
+            source = cast(unpacked(source), self._wanted(region, declared))
+            self._noted["dequantized"].append((region, source))
+        if any(each.window and covers(each, region) and each.value.shape == source.shape for each in region.weights):
+            source = view_of(source, Window(0, region.tensor.shape, region.tensor.stride(), source.dtype))
+        name = quoted(source.keys[0] if len(source.keys) == 1 else region.weights[0].name)
+        if shape != source.shape:
+            raise HookParallelError(
+                f"{name} has the shape {source.shape} in {self._where}, and the model needs {shape}. "
+                "Check the model's configuration."
+            )
+        if source.packing is not None and traits.gguf_type(value) not in (None, source.packing):
+            raise HookParallelError(
+                f"{name} is quantized otherwise in {self._where} than in the model. Build the model for this file."
+            )
+        if is_free and source.dtype.is_floating_point and not self._has_dtypes:
+            source = cast(source, self._wanted(region, source.dtype))
+        if declared == source.dtype:
+            return source
+        if any(weight.window for weight in region.weights):
+            raise overlap_error(region)
+        if is_float and source.dtype.is_floating_point:
+            if self._dtype is None and not self._stays_float32(region):
+                self._noted["dtype_differs"].append((region, source))
+            return source
+        if declared.itemsize == source.dtype.itemsize == 1 and not source.dtype.is_signed:
+            return dataclasses.replace(source, dtype=declared)  # fp8 scales are often saved as their bytes
+        raise HookParallelError(
+            f"{name} is {source.dtype} in {self._where}, and the model needs {declared}. "
+            "Build the layer in the checkpoint's format."
+        )
+
+    def _wanted(self, region: Region, stored: torch.dtype) -> torch.dtype:
+        """Without ``dtype=``, a weight is narrowed to a 16-bit model's dtype and otherwise keeps the file's.
+
+        float32 is torch's default, so a model that declares it may have asked for nothing.
+        """
+        declared = region.tensor.dtype
+        if self._dtype is None and not declared.itemsize == 2 < stored.itemsize:
+            return stored
+        return torch.float32 if self._stays_float32(region) else self._dtype or declared
+
+    def _stays_float32(self, region: Region) -> bool:
+        return bool(self._kept_in_float32) and not self._kept_in_float32.isdisjoint(region.weights[0].name.split("."))
+
+    def _is_a_scale(self, region: Region) -> bool:
+        slot = region.weights[0].slots[0]
+        return slot.path in self._quantized and traits.names_a_scale(slot.name)
+
+    def notes(self, fitted: Mapping[Region, Source]) -> Iterator[Diagnostic]:
+        if found := self._noted["dtype_differs"]:
+            region, source = found[0]
+            fields = {"block": region.weights[0].name, "found": str(source.dtype), "declared": str(region.tensor.dtype)}
+            yield Diagnostic("dtype_differs", {"count": len(found), **fields})
+        if found := self._noted["dequantized"]:
+            yield Diagnostic("dequantized", {"count": len(found), "block": found[0][0].weights[0].name})
+        converted = {r: source for r, source in fitted.items() if source.is_converted}
+        if converted:
+            region, source = next(iter(converted.items()))
+            how = f"cast to {source.dtype}" if isinstance(source, Cast) else f"made from {some(source.keys)}"
+            yield Diagnostic(
+                "weights_converted", {"count": len(converted), "block": region.weights[0].name, "how": how}
+            )

@@ -17,10 +17,9 @@ from torch import nn
 
 from ..errors import HookParallelError, quoted, summary
 from ..utils.text import parse_json, read_file
-from .dtypes import parse_dtype, usual_dtype
 from .keys import Rename, renamed, some
 from .libraries import diffusers, transformers
-from .loader import Loader
+from .loader import Loader, parse_dtype, usual_dtype
 from .source import Checkpoint, Files, has_variant
 
 # Options that only the library's own loader can honour, and those that ask it to place the model.

@@ -1,17 +1,241 @@
-"""What ``weights=`` names: one file, an index of several, or a folder."""
+"""What ``weights=`` names: one file, an index of several, or a folder. A format says only where tensors' bytes lie."""
 
 from __future__ import annotations
 
+import json
 import os
 import re
-from collections.abc import Mapping
+import struct
+import zipfile
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from ..errors import HookParallelError, quoted
+import safetensors
+import torch
+from torch import Tensor
+
+from ..errors import HookParallelError, quoted, summary
+from ..model.aliases import Window
+from ..utils import torch_compat
 from ..utils.text import parse_json, read_file
+from .computed import Computed, held, view_of
 from .file import CheckpointFile, Source, TensorInfo
-from .headers import GGUFFile, PickledFile, SafetensorsFile
+
+_PLAIN = {  # GGUF has these too, by the same names
+    **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
+    **{f"I{bits}": getattr(torch, f"int{bits}") for bits in (8, 16, 32, 64)},
+    "BF16": torch.bfloat16,
+}
+_DTYPES = {
+    **_PLAIN,
+    "BOOL": torch.bool,
+    "C64": torch.complex64,
+    "F4": torch.float4_e2m1fn_x2,
+    **{f"U{bits}": getattr(torch, f"uint{bits}") for bits in (8, 16, 32, 64)},
+    "F8_E4M3": torch.float8_e4m3fn,
+    "F8_E4M3FNUZ": torch.float8_e4m3fnuz,
+    "F8_E8M0": torch.float8_e8m0fnu,
+    "F8_E5M2": torch.float8_e5m2,
+    "F8_E5M2FNUZ": torch.float8_e5m2fnuz,
+}
+# In a GGUF header. Large models have some thousand tensors, and their vocabularies under 1.5 million items.
+_GGUF_LIMITS = {"tensors": 1 << 15, "fields": 1 << 15, "items": 4_000_000, "bytes": 64 << 20}
+_MAX_NESTING = 16
+_MAX_ENTRIES = 1_000_000
+
+
+class SafetensorsFile(CheckpointFile):
+    FORMAT = "safetensors"
+
+    def sources(self) -> dict[str, TensorInfo]:
+        """safetensors validates the header, but does not tell the offsets in it.
+
+        For torch it would map the whole file writable, which fails for one that is larger than RAM.
+        """
+        try:
+            with safetensors.safe_open(str(self.path), framework="numpy"):
+                length = int.from_bytes(self.read_bytes(0, 8), "little")
+        except safetensors.SafetensorError as error:
+            raise ValueError(error) from None
+        header = json.loads(self.read_bytes(8, length))
+        header.pop("__metadata__", None)
+        infos = {}
+        for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
+            name, shape = entry["dtype"], entry["shape"]
+            if name not in _DTYPES:
+                raise HookParallelError(f"{quoted(key)} has the dtype {name}, which torch lacks. Convert the file.")
+            if name == "F4":
+                shape[-1] //= 2  # torch counts pairs
+            infos[key] = TensorInfo(
+                (key,), tuple(shape), _DTYPES[name], None, self, 8 + length + entry["data_offsets"][0]
+            )
+        return infos
+
+
+def _package() -> Any:
+    try:
+        import gguf
+    except ImportError:
+        raise HookParallelError('GGUF files need the gguf package. Run: pip install "hookparallel[gguf]"') from None
+    return gguf
+
+
+def _read_header(path: Path) -> Any:
+    gguf = _package()
+
+    counts: Counter[str] = Counter()
+
+    def note(what: str, count: int) -> None:
+        counts[what] += int(count)
+        if counts[what] > _GGUF_LIMITS[what]:
+            raise ValueError(f"its header has over {_GGUF_LIMITS[what]:,} {what}")
+
+    class Reader(gguf.GGUFReader):  # type: ignore[name-defined]
+        """The package believes any length, and makes arrays for each item of a list, which nothing here needs."""
+
+        def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
+            found = super()._get(offset, dtype, count, override_order)
+            if len(found) != count:
+                raise ValueError("it ends too early")
+            if "data_offset" not in vars(self):
+                note("bytes", found.nbytes)
+            return found
+
+        def _build_fields(self, offset: int, count: int) -> Any:
+            if self.byte_order != "I":
+                raise ValueError("it was written for a big-endian machine")
+            note("tensors", self._get(8, "uint64")[0])
+            note("fields", count)
+            return super()._build_fields(offset, count)
+
+        def _get_field_parts(self, offset: int, raw_type: int) -> Any:
+            if raw_type != gguf.GGUFValueType.ARRAY:
+                return super()._get_field_parts(offset, raw_type)
+            kind, count = struct.unpack_from("<IQ", self.data, offset)
+            if kind == gguf.GGUFValueType.ARRAY:
+                note("fields", count)
+                return super()._get_field_parts(offset, raw_type)
+            note("items", count)
+            end, data = offset + 12, memoryview(self.data)
+            if kind == gguf.GGUFValueType.STRING:
+                for _ in range(count):
+                    end += 8 + struct.unpack_from("<Q", data, end)[0]
+            else:
+                end += count * self.gguf_scalar_to_np[kind]().itemsize
+            note("bytes", end - offset)
+            return end - offset, [], [], [gguf.GGUFValueType.ARRAY]
+
+    try:
+        return Reader(path)
+    except (KeyError, IndexError, OverflowError, RecursionError, TypeError, struct.error) as error:
+        raise ValueError(summary(error)) from None
+
+
+class GGUFFile(CheckpointFile):
+    FORMAT = "GGUF"
+
+    def sources(self) -> dict[str, TensorInfo]:
+        infos = {}
+        for tensor in _read_header(self.path).tensors:
+            dtype = _PLAIN.get(tensor.tensor_type.name)
+            shape = tuple(reversed(tensor.shape.tolist())) if dtype else tensor.data.shape
+            packing = None if dtype else int(tensor.tensor_type)
+            infos[tensor.name] = TensorInfo(
+                (tensor.name,), shape, dtype or torch.uint8, packing, self, tensor.data_offset
+            )
+        return infos
+
+
+def unpacked(source: Source) -> Source:
+    """The values that quantized blocks stand for."""
+    gguf = _package()
+    kind = gguf.GGMLQuantizationType(source.packing)
+
+    def unpack() -> Tensor:
+        try:
+            return torch.from_numpy(gguf.dequantize(source.values().numpy(), kind))
+        except NotImplementedError:
+            raise HookParallelError(
+                f"The gguf package cannot unpack {quoted(source.keys[0])}, which is {kind.name}. Use another file."
+            ) from None
+
+    return Computed(source.keys, gguf.quant_shape_from_byte_shape(source.shape, kind), torch.float32, None, unpack)
+
+
+class PickledFile(CheckpointFile):
+    FORMAT = "a torch checkpoint"
+
+    def sources(self) -> dict[str, Source]:
+        """The format from before torch 1.6, and an archive that was packed again, must be read into RAM whole."""
+        is_archive = zipfile.is_zipfile(self.path)
+        records = self._records() if is_archive else {}
+        tensors = self._load(map_location="meta") if records else {}
+        offsets = {key: torch_compat.offset_in_file(tensor) for key, tensor in tensors.items()}
+        if not records or any(offset not in records for offset in offsets.values()):
+            return {key: held(tensor, (key,)) for key, tensor in self._load(map_location="cpu").items()}
+        sources = {}
+        for key, tensor in tensors.items():
+            storage = TensorInfo((key,), (records[offsets[key]],), torch.uint8, None, self, offsets[key])
+            if tensor.untyped_storage().nbytes() > storage.nbytes:
+                raise ValueError(f"{quoted(key)} is larger than its storage")
+            start = int(tensor.storage_offset()) * tensor.element_size()
+            sources[key] = view_of(storage, Window(start, tensor.shape, tensor.stride(), tensor.dtype))
+        return sources
+
+    def _records(self) -> dict[int, int]:
+        """The size of each record by its offset, if they all lie in the file as they would in RAM."""
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                entries = archive.infolist()
+                if any(entry.compress_type != zipfile.ZIP_STORED for entry in entries):
+                    if sum(entry.file_size for entry in entries) > 100 * self.size:
+                        raise ValueError("it would unpack to over 100 times its size")
+                    return {}
+                if any(entry.filename.endswith("/byteorder") and archive.read(entry) != b"little" for entry in entries):
+                    return {}
+            sizes = {entry.filename.partition("/")[2]: entry.file_size for entry in entries}
+            records = {offset: sizes[name] for name, offset in torch_compat.record_offsets(self.path).items()}
+        except (zipfile.BadZipFile, RuntimeError, KeyError) as error:
+            raise ValueError(summary(error)) from None
+        if any(offset + size > self.size for offset, size in records.items()):
+            raise ValueError("a record ends after the file does")
+        return records
+
+    def _load(self, map_location: str) -> dict[str, Tensor]:
+        try:
+            content = torch.load(self.path, map_location=map_location, weights_only=True)
+        except Exception as error:  # an unpickler may raise anything
+            if "GLOBAL" in str(error):
+                raise HookParallelError(
+                    f"{quoted(str(self.path))} holds Python objects, and loading them could run any code. If you trust "
+                    "it, load it yourself, and save its state_dict() as safetensors."
+                ) from None
+            if "not in the zipfile format" in str(error):
+                raise ValueError("this torch cannot safely load the format from before torch 1.6") from None
+            raise ValueError("torch cannot load it") from error
+        tensors = dict(_tensors_in(content, (), iter(range(_MAX_ENTRIES))))
+        if not tensors:
+            raise ValueError("it holds no dict of tensors")
+        return tensors
+
+
+def _tensors_in(node: Any, route: tuple[str, ...], allowance: Iterator[int]) -> Iterator[tuple[str, Tensor]]:
+    """A trainer's file nests the weights, as under "state_dict". That becomes a prefix of their keys."""
+    if len(route) > _MAX_NESTING or next(allowance, None) is None:
+        raise ValueError(f"it has over {_MAX_ENTRIES} entries, or nests them over {_MAX_NESTING} deep")
+    if isinstance(node, Mapping):
+        for key, child in node.items():
+            yield from _tensors_in(child, (*route, str(key)), allowance)
+    elif route and isinstance(node, Tensor):
+        if hasattr(node, "__tensor_flatten__") or node.layout is not torch.strided or node.is_quantized:
+            raise HookParallelError(
+                f"{quoted('.'.join(route))} is no plain tensor. Load the file with torch.load(mmap=True) and "
+                "load_state_dict(assign=True), and install without weights=."
+            )
+        yield ".".join(route), node
+
 
 _PICKLE_SUFFIXES = (".bin", ".pt", ".pth", ".ckpt")
 # By suffix; any other is tried as safetensors.

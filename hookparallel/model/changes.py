@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from ..utils import trees
-from ..utils.snapshot import Snapshot, Table, tables_in
+from ..utils.trees import Snapshot, Table, tables_in
 from . import formats
 from .formats import addresses
 from .index import ATTRIBUTE_DEPTH, MODULE_FIELDS, TensorIndex, weights_below

@@ -14,8 +14,7 @@ from torch import Tensor
 from ....devices import backend
 from ....model.batch_spec import Cuts
 from ....utils import trees
-from ....utils.snapshot import GONE
-from ....utils.trees import is_below
+from ....utils.trees import GONE, is_below
 from .state import ModelState, display
 from .trial import Outcome
 

@@ -19,8 +19,7 @@ from ....model.formats import addresses
 from ....model.index import MODULE_FIELDS
 from ....utils import trees
 from ....utils.fqn import ancestors
-from ....utils.snapshot import GONE, Snapshot, Table, tables_in
-from ....utils.trees import Path
+from ....utils.trees import GONE, Path, Snapshot, Table, tables_in
 from ...registration import ours
 from .signature import ModelFeatures
 

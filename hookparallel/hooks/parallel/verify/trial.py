@@ -23,8 +23,7 @@ from ....model.formats import storages_of
 from ....utils import torch_compat, trees
 from ....utils.arguments import Arguments
 from ....utils.fqn import display_name
-from ....utils.snapshot import Snapshot, Table, tables_in
-from ....utils.trees import Path
+from ....utils.trees import Path, Snapshot, Table, tables_in
 from ...registration import ours
 from .signature import CODE, held_by
 from .state import HOOK_TABLES, ModelState, State, display, plain_tensors
