@@ -135,10 +135,8 @@ def demo(timeline: Path | None) -> Result:
         strategy, how = Pipeline(dict.fromkeys(cards[:4], 1)), f"as a pipeline over {', '.join(cards[:4])}"
     else:
         store = CPU if cards else DISK
-        strategy, how = (
-            Offload(primary, {primary: budget, store: "*"}),
-            f"with {readable(budget)} on {primary}, streaming from {store}",
-        )
+        strategy = Offload(primary, {primary: budget, store: "*"})
+        how = f"with {readable(budget)} on {primary}, streaming from {store}"
     expected = plain_result(PLAIN, primary)
     problem, same_bits, report = check(strategy, expected, from_disk=not cards, timeline=timeline)
     verdict = (

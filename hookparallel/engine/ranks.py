@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import functools
 import math
 from collections.abc import Mapping
 
@@ -83,7 +84,7 @@ def build_ranks(
         for rank in range(1, len(couriers.of) if couriers else count):
             try:
                 kind = MicroBatch if couriers else Replica
-                replicas.append(kind(rank, tensor_index, build, primary.root.device, services))
+                replicas.append(kind(tensor_index, functools.partial(build, rank), primary.root.device, services))
             except RuntimeError as error:
                 if couriers or not backend.is_out_of_memory(error):
                     raise

@@ -94,8 +94,8 @@ class Slot:
         """The container that the last step of the route indexes."""
         return trees.get_at(vars(self.module), self.route[:-1])
 
-    def put(self, value: Any, module: nn.Module | None = None) -> None:
-        trees.put_at(vars(self.module if module is None else module), self.route, value)
+    def put(self, value: Any) -> None:
+        trees.put_at(vars(self.module), self.route, value)
 
 
 def attributes(module: nn.Module) -> Iterator[tuple[trees.Path, Any]]:

@@ -73,10 +73,6 @@ def _slots(cls: type) -> list[str]:
     return copyreg._slotnames(cls)  # type: ignore[attr-defined]
 
 
-def has_slots(node: Any) -> bool:
-    return bool(_slots(type(node)))
-
-
 def is_container(node: Any) -> bool:
     """Whether entries can be written into it."""
     return kind_of(type(node)) in (LIST, DICT, OBJECT)
@@ -300,7 +296,7 @@ def tables_in(node: Any) -> list[Any]:
     if isinstance(node, (UserDict, UserList)):
         return [node.data]
     if kind is OBJECT:
-        return [node] if has_slots(node) else [vars(node)]
+        return [node] if _slots(type(node)) else [vars(node)]
     return [node] if kind is DICT or kind is LIST or is_flat_container(node) else []
 
 

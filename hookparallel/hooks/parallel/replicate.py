@@ -35,6 +35,7 @@ from ..registration import Hooks, Services, is_inner, ours
 from .verify.state import HOOK_FLAGS, HOOK_TABLES, ModelState, is_generator, plain_tensors
 from .verify.trial import copy_of
 
+_Build = Callable[[Mapping[str, nn.Module]], Executor]  # given a rank's own modules, by path
 Scope = Callable[[], contextlib.AbstractContextManager[Any]]
 
 
@@ -189,18 +190,11 @@ class Replica:
 
     state: ModelState  # of its own module tree, as ``follow`` left it
 
-    def __init__(
-        self,
-        rank: int,
-        tensor_index: TensorIndex,
-        build: Callable[[int, Mapping[str, nn.Module]], Executor],
-        primary: torch.device,
-        services: Services,
-    ) -> None:
+    def __init__(self, tensor_index: TensorIndex, build: _Build, primary: torch.device, services: Services) -> None:
         self._primary, self._transfers = primary, services.transfers
         self.tree = ReplicaTree(tensor_index.modules[""])
         self.modules = {path: self.tree.of[module] for path, module in tensor_index.modules.items()}
-        self.executor = build(rank, self.modules)
+        self.executor = build(self.modules)
         self.device, self._weights = self.executor.root.device, self.executor.weights
         self._weights.on_shared_write = _refuse_shared_write
         self.busy: tuple[StreamEvent, StreamEvent] | None = None  # in its last call

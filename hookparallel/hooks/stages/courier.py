@@ -160,9 +160,8 @@ class Courier:
         return self._shared.services.transfers.move(tensor, device)
 
     def before_write(self, tensors: Iterable[Tensor]) -> None:
-        for tensor in tensors:
-            for storage in storages_of([tensor]):
-                self.stop_trusting(storage)
+        for storage in storages_of(tensors):
+            self.stop_trusting(storage)
 
     def stop_trusting(self, storage: torch.UntypedStorage) -> None:
         """It is written out of turn."""

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 
 from ....devices.backend import CPU
 from ....errors import HookParallelError, summary
+from ....events import Events
 from ....placement.rows import Split
 from ....placement.token_plans import TokenBlocks
 from ....utils import trees
@@ -23,7 +24,7 @@ from ....utils.arguments import Arguments, as_call, by_name
 from ....utils.shares import apportion, ranges
 from ...backward import refuse_backward
 from ...executor import Executor
-from ...registration import Hooks, Services
+from ...registration import Hooks
 from ..base import Ranks, Verdict
 from ..verify import compare
 from ..verify.signature import signature
@@ -50,16 +51,22 @@ class PlannedHooks:
     """One rank's hooks: around each block they cut and fill in tokens, and inside it they redirect attention."""
 
     def __init__(
-        self, modules: Mapping[str, nn.Module], executor: Executor, split: Split, comm: Comm, services: Services
+        self,
+        modules: Mapping[str, nn.Module],
+        executor: Executor,
+        split: Split,
+        comm: Comm,
+        events: Events,
+        hooks: Hooks,
     ) -> None:
         assert split.plan is not None
         self.active = False
         self.is_live = lambda: self.active and executor.is_live()
         self.tokens = 0
         self.split_every_list = False  # in its last call; if not, that call says nothing about the plan
-        self._split, self._comm, self._events, self._executor = split, comm, services.events, executor
+        self._split, self._comm, self._events, self._executor = split, comm, events, executor
         self._redirect = Redirect(self._attend, self.is_live, sdpa=split.plan.kernel == "sdpa")
-        self._hooks = Hooks(services.owner)
+        self._hooks = hooks
         self._heads: dict[str, int] = {}
         executor.weights.expect_exchanges()
         self._reset()
@@ -108,9 +115,6 @@ class PlannedHooks:
             self.split_every_list = False
             reason = "none of the planned blocks ran through its hooks"
             self._events.emit("tokens_not_split", block="the model", reason=reason)
-
-    def close(self) -> None:
-        self._hooks.remove()
 
     def _shard(self, run: TokenBlocks, path: str, block: nn.Module, args: Any, kwargs: Any) -> Any:
         if not self.active:
@@ -255,7 +259,7 @@ class PlannedSplit(ContextParallel):
     def __init__(self, ranks: Ranks) -> None:
         super().__init__(ranks)
         self._hooks: list[PlannedHooks] = [
-            PlannedHooks(modules, executor, self.split, comm, ranks.services)
+            PlannedHooks(modules, executor, self.split, comm, self._events, self._registered)
             for modules, executor, comm in self._each_rank(ranks)
         ]
 

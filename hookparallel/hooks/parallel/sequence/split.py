@@ -16,6 +16,7 @@ from ....errors import HookParallelError, Stopped
 from ....utils.arguments import Arguments
 from ....utils.torch_compat import graph_position
 from ...executor import Executor
+from ...registration import Hooks
 from ..base import SHARED_WRITE, Ranks, Splitter, Verdict, raise_first
 from ..replicate import Replica, Scope, SharedWrite
 from ..verify.state import State
@@ -30,8 +31,6 @@ class RankHooks(Protocol):
 
     def end(self, completed: bool) -> None:
         """On the rank's own thread."""
-
-    def close(self) -> None: ...
 
 
 @dataclass
@@ -57,6 +56,7 @@ class ContextParallel(Splitter):
         group, timeout, services = ranks.group, self.split.timeout, ranks.services
         self._mailboxes = Mailboxes(self.devices, timeout, services, self._why_stopped)
         self._processes = None if group is None else ProcessGroupComm(group, timeout, services.transfers)
+        self._registered = Hooks(services.owner)  # on the blocks of all those ranks
         self._flight: InFlight | None = None
 
     def _each_rank(self, ranks: Ranks) -> Iterator[tuple[Mapping[str, nn.Module], Executor, Comm]]:
@@ -139,6 +139,5 @@ class ContextParallel(Splitter):
         self._flight = None
 
     def close(self) -> None:
-        for hooks in self._hooks:
-            hooks.close()
+        self._registered.remove()
         super().close()

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from ....devices import backend
 from ....devices.backend import OutOfMemory
@@ -24,7 +24,7 @@ from ..replicate import Finished
 from .comm import Comm
 from .cuts import BlockCuts
 from .slices import Round, rounds_of
-from .tracing import BlockTracer
+from .tracing import BlockRun, BlockTracer
 
 _COUNTS = (2, 4, 8, 16, 32, 64)
 _MOST_TO_KEEP_WEIGHTS = 16  # rather than take more slices than this, weights give way
@@ -71,11 +71,6 @@ def deal(cuts: BlockCuts, shares: Sequence[float], slices: int, rooms: Sequence[
 def need(cuts: BlockCuts, own: int, slices: int) -> int:
     is_whole = own == cuts.tokens and slices == 1
     return cuts.memory.whole(own) if is_whole else cuts.memory.sliced(cuts.tokens, own, slices)
-
-
-def least_need(cuts: BlockCuts) -> int:
-    """Of a rank with a small share."""
-    return need(cuts, cuts.tokens // 4, _COUNTS[-1])
 
 
 def require_room(path: str, card: torch.device, cuts: BlockCuts, dealt: Deal, room: Room) -> None:
@@ -152,15 +147,7 @@ class Steering:
         most -= meter.held() if meter else 0
         return Room(free, max(free, most - self._least_weights), max(free, most))
 
-    def decide(
-        self,
-        path: str,
-        block: nn.Module,
-        arguments: Arguments,
-        forward: Callable[[Arguments], Any],
-        comm: Comm | None,
-        executor: Executor,
-    ) -> tuple[Order | None, Comm | None]:
+    def decide(self, run: BlockRun, comm: Comm | None, executor: Executor) -> tuple[Order | None, Comm | None]:
         """On every rank. Returns None for a block that runs whole, and ``comm`` unless the first is now alone."""
         card = executor.calls[-1].device
         try:
@@ -178,22 +165,20 @@ class Steering:
             # Each process keeps its own verdicts, and they must all be the same.
             self.outcomes.append(told.outcome)
             self.left_alone, self.tracer.is_conclusive = told.left_alone, told.is_conclusive
-            return (
-                self.decide(path, block, arguments, forward, None, executor) if told.left_alone else (told.order, comm)
-            )
-        size = max((tensor.nbytes for tensor in self.data(arguments) if tensor.is_floating_point()), default=0)
+            return self.decide(run, None, executor) if told.left_alone else (told.order, comm)
+        size = max((tensor.nbytes for tensor in self.data(run.arguments) if tensor.is_floating_point()), default=0)
         if not (comm or self.split.slices > 1 or (self.split.slices == AS_NEEDED and _ROOMY * size > rooms[0].sure)):
             return None, None
         start = backend.now(card, timed=True) if self._timeline.recordings else None
-        found = self.tracer.find(path, block, arguments, forward, executor.is_live, lambda: self._room(card).free)
+        found = self.tracer.find(run, executor.is_live, lambda: self._room(card).free)
         if start:
-            self._timeline.add(Span(TRACING, path, card, start, backend.now(card, timed=True)))
+            self._timeline.add(Span(TRACING, run.path, card, start, backend.now(card, timed=True)))
         if isinstance(found, BlockCuts) and found.tokens < len(rooms):
             found = "there are fewer of them than cards"
         elif isinstance(found, BlockCuts) and not comm and len(rounds_of([found.tokens], 2)) < 2:
             found = "there are too few of them to slice"
-        self.outcomes.append(Outcome(path, size, found if isinstance(found, str) else None))
-        order = self._order(path, card, found, rooms) if isinstance(found, BlockCuts) else None
+        self.outcomes.append(Outcome(run.path, size, found if isinstance(found, str) else None))
+        order = self._order(run.path, card, found, rooms) if isinstance(found, BlockCuts) else None
         if comm:
             comm.tell(_Word(order, self.outcomes[-1], self.left_alone, self.tracer.is_conclusive))
         return order, None if self.left_alone else comm
@@ -209,7 +194,8 @@ class Steering:
             return None
         if self.split.slices == AS_NEEDED and need(cuts, cuts.tokens, 1) > rooms[0].sure:
             held = self._meters[card][0].held() if card in self._meters else 0
-            self.least_room = max(self.least_room, held + least_need(cuts))
+            least = need(cuts, cuts.tokens // 4, _COUNTS[-1])  # of a rank with a small share
+            self.least_room = max(self.least_room, held + least)
         rounds = rounds_of(dealt.counts, dealt.slices)
         if len(rounds) > 1:
             reason = "they would not fit whole" if self.split.slices == AS_NEEDED else "that was asked for"

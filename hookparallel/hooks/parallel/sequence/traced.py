@@ -32,7 +32,7 @@ from .comm import Comm
 from .slices import Arriving, SlicedCall, Whole
 from .split import ContextParallel, InFlight
 from .steering import Steering
-from .tracing import BlockTracer
+from .tracing import BlockRun, BlockTracer
 
 _SAMPLED = 4  # entries on each axis
 
@@ -45,7 +45,7 @@ class TracedHooks:
     ) -> None:
         self.tokens = 0
         self.samples: list[Any] | None = None  # of what each block was given, if they are wanted
-        self._executor, self._steering, self._hooks, self._team = executor, steering, hooks, comm
+        self._executor, self._steering, self._team = executor, steering, comm
         self._blocks = {block: path for path, block in reversed(list(blocks.items()))}
         self._comm: Comm | None = None  # while other ranks take part
         self._active = self._is_announced = False
@@ -71,9 +71,6 @@ class TracedHooks:
         self._active, self._call, self._comm = False, None, None
         self._redirect.switch(False)
 
-    def close(self) -> None:
-        self._hooks.remove()
-
     def _before(self, path: str, block: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._is_live():
             return None
@@ -92,7 +89,7 @@ class TracedHooks:
             self._comm.announce(goes_on=True)
         elif self._comm and not self._is_announced:
             self._follow(self._comm)
-        order, self._comm = self._steering.decide(path, block, arguments, forward, self._comm, self._executor)
+        order, self._comm = self._steering.decide(BlockRun(path, block, arguments, forward), self._comm, self._executor)
         if order is None:
             self._arriving.finish()
             return None
@@ -160,10 +157,10 @@ class TracedSplit(ContextParallel):
         self._hook_state: HookState | None = None  # during a call that is being checked
         self._allowed = 0.0
         self._steering = Steering(ranks, BlockTracer(ranks, written))
-        self._hooks: list[TracedHooks] = []
-        for modules, executor, comm in self._each_rank(ranks):
-            blocks = {path: modules[path] for path in paths}
-            self._hooks.append(TracedHooks(blocks, executor, comm, self._steering, Hooks(ranks.services.owner)))
+        self._hooks: list[TracedHooks] = [
+            TracedHooks({path: modules[path] for path in paths}, executor, comm, self._steering, self._registered)
+            for modules, executor, comm in self._each_rank(ranks)
+        ]
 
     def scatter(self, arguments: Arguments, positional: int) -> Arguments:
         key, self._allowed = ("traced", signature(arguments), self._circumstances()), self._tolerance(arguments)

@@ -19,7 +19,7 @@ import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -308,6 +308,15 @@ def _memory(probe: Probe, cuts: BlockCuts, more: Observation, fewer: Observation
     return BlockMemory(steps, gathered * min(2, len(gathering)) + kept, result, given)
 
 
+class BlockRun(NamedTuple):
+    """A block that is about to run."""
+
+    path: str
+    block: nn.Module
+    arguments: Arguments
+    forward: Callable[[Arguments], Any]
+
+
 class BlockTracer:
     """Traces each block of a model once for each kind of call, and leaves no trace. See Note [Tracing a block]."""
 
@@ -339,15 +348,8 @@ class BlockTracer:
                 per_frame.add((name,))
         return arguments, per_frame
 
-    def find(
-        self,
-        path: str,
-        block: nn.Module,
-        arguments: Arguments,
-        forward: Callable[[Arguments], Any],
-        is_live: Callable[[], bool],
-        free: Callable[[], int],
-    ) -> Finding:
+    def find(self, run: BlockRun, is_live: Callable[[], bool], free: Callable[[], int]) -> Finding:
+        path, block, arguments, forward = run
         arguments, per_frame = self.per_token(path, arguments)
         given = signature(arguments), tuple(tensor.shape for tensor in trees.tensors(arguments))
         if (path, given) in self._known:

@@ -111,9 +111,6 @@ class State:
             node = dict(trees.children(node)).get(key, GONE)
         return node
 
-    def put(self, path: Path, value: Any) -> None:
-        trees.put_at(self._roots, path, value)
-
     def restore(self) -> None:
         """Put back what was assigned. Edited values stay as they are."""
         self._snapshot.restore()
