@@ -15,8 +15,7 @@ from ..errors import HookParallelError, quoted
 from ..model import formats, traits
 from ..model.index import Region, Slot, TensorIndex, Weight
 from ..placement.rows import Diagnostic
-from .computed import Computed, held
-from .file import Source, TensorInfo
+from .file import Computed, Source, TensorInfo, held
 
 _MOST_NAMED = 1000  # keys in one event
 Rename = Mapping[str, str] | Callable[[str], str | None]

@@ -18,8 +18,7 @@ from ..model import formats, traits
 from ..model.aliases import Window
 from ..model.index import Region, Slot, TensorIndex, Weight, is_in_ram
 from ..placement.rows import Diagnostic
-from .computed import Cast, cast, held, view_of
-from .file import Source
+from .file import Cast, Source, cast, held, view_of
 from .keys import ModelKeys, Reading, Rename, below, covers, find_prefix, overlap_error, renamed, some
 from .libraries import diffusers, transformers
 from .source import Checkpoint, GGUFFile, unpacked

@@ -20,8 +20,7 @@ from ..errors import HookParallelError, quoted, summary
 from ..model.aliases import Window
 from ..utils import torch_compat
 from ..utils.text import parse_json, read_file
-from .computed import Computed, held, view_of
-from .file import CheckpointFile, Source, TensorInfo
+from .file import CheckpointFile, Computed, Source, TensorInfo, held, view_of
 
 _PLAIN = {  # GGUF has these too, by the same names
     **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},

@@ -19,8 +19,7 @@ from ..hooks.parallel.verify.compare import QUANTIZED
 from ..placement.strategies.auto import Auto
 from ..placement.strategies.offload import Offload
 from ..placement.strategies.pipeline import Pipeline
-from ..placement.strategies.replicate import Replicate
-from ..placement.strategies.sequence import SequenceParallel
+from ..placement.strategies.replicate import Replicate, SequenceParallel
 from ..placement.values import CPU, DISK
 from . import sample
 from .sample import PLAIN, Variant

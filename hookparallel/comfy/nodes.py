@@ -12,8 +12,7 @@ from ..placement.strategies.chain import Chain, chain_shares
 from ..placement.strategies.distorch import Allocation
 from ..placement.strategies.offload import Offload
 from ..placement.strategies.pipeline import Pipeline
-from ..placement.strategies.replicate import Replicate
-from ..placement.strategies.sequence import SequenceParallel
+from ..placement.strategies.replicate import Replicate, SequenceParallel
 from ..placement.values import ALL, CPU, DISK
 from . import host, runs
 from .placing import all_placed, placement_of

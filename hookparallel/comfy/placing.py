@@ -21,7 +21,7 @@ from ..placement.solver.cost_model import Workload
 from ..placement.strategies.auto import Auto
 from ..placement.strategies.base import Strategy
 from ..placement.strategies.offload import Offload
-from ..placement.strategies.sequence import SequenceParallel
+from ..placement.strategies.replicate import SequenceParallel
 from ..placement.values import ALL, CPU, DISK
 from ..utils.sizes import parse_size
 from . import host, loading

@@ -16,7 +16,7 @@ from ..placement.model_spec import ModelSpec, TensorSpec, Unit
 from ..utils import trees
 from ..utils.fqn import ancestors, display_name
 from . import aliases, foreign_hooks, formats, traits
-from .blocks import find_blocks, is_container
+from .traits import find_blocks, is_container
 
 MAX_MODULES = 1_000_000
 MAX_NESTING = 100

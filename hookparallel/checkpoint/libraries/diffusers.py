@@ -13,8 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from ...model.index import TensorIndex
-from ..computed import Deferred, held
-from ..file import Source
+from ..file import Deferred, Source, held
 from ..source import Files
 
 

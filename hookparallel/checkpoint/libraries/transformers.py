@@ -17,8 +17,7 @@ from torch.overrides import TorchFunctionMode
 
 from ...errors import HookParallelError, quoted
 from ...placement.rows import Diagnostic
-from ..computed import Computed, Deferred, held
-from ..file import Source
+from ..file import Computed, Deferred, Source, held
 from ..keys import Reading
 from ..source import Files
 

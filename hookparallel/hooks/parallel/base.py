@@ -29,8 +29,7 @@ from ..stages.courier import Couriers
 from .joining import ResultLayout
 from .replicate import Replica, can_reflect, worker_error
 from .verify import compare
-from .verify.signature import Settings, ambient_signature
-from .verify.state import ModelState, State, display
+from .verify.state import ModelState, Settings, State, ambient_signature, display
 from .verify.trial import Baseline, Outcome, Trial, copied
 
 _MAX_VERDICTS = 256

@@ -25,8 +25,7 @@ from .base import SHARED_WRITE, Ranks, Splitter, Verdict, raise_first
 from .joining import Joiner, RowBalancer, Unjoinable, layout_of
 from .replicate import Replica, SharedWrite, worker_error
 from .verify import compare
-from .verify.signature import signature
-from .verify.state import ModelState, State
+from .verify.state import ModelState, State, signature
 from .verify.trial import Baseline, Outcome, Unsplittable, copied
 
 _REMEDY = "If it can be split, name the per-row arguments with per_row="

@@ -1,1 +1,1 @@
-"""The ways to ask for a placement, one to a file."""
+"""The ways to ask for a placement, one kind to a file."""

@@ -1,19 +1,22 @@
-"""A replica on each device, for a split of the batch."""
+"""A replica on each device, for a split of the batch or of the tokens."""
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Iterable, Mapping
+from typing import Any, Literal
 
 from ...errors import DoesNotFit, HookParallelError, quoted
 from ...utils.sizes import readable
-from .. import values
+from .. import token_plans, values
 from ..machine import Machine
 from ..model_spec import ModelSpec
 from ..plan import Placement
 from ..rows import Diagnostic, Split
 from ..solver.fit import fit
-from .base import Budgets, Shares, Strategy, overflow_budgets, with_notes
+from ..token_plans import TokenPlan
+from .base import Budgets, Host, Shares, Strategy, overflow_budgets, with_notes
 
 
 def replicate(
@@ -91,3 +94,82 @@ class Replicate(Strategy):
     def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
         split = Split("batch", (), per_row=self.per_row, adapt=self.adapt)
         return replicate(spec, machine, self.shares, machine.bytes_of(self.budgets), split)
+
+
+class SequenceParallel(Strategy):
+    """Each device computes some of one sample's tokens, all at once or in slices, and attention sees them all.
+
+    Args:
+        shares: Each device's relative speed, like ``{"cuda:0": 1, "cuda:1": 1}``. With ``group``, a list with a number
+            for each rank.
+        group: A ``torch.distributed`` process group, to split over processes rather than in this one.
+        device: With ``group``, this rank's card. By default it is the current one.
+        budgets: As for ``Replicate``.
+        slices: Run each block on so many slices of a device's tokens in turn, which takes less memory. With ``"auto"``,
+            only a call that would not fit is sliced, and as finely as it takes.
+        plan: Where the model's tokens and attention are. By default that is known, or found by tracing.
+        overlap: Run the exchanges beside the projections and the attention.
+        timeout: The seconds that a rank waits for another before it ends the call with an error.
+    """
+
+    def __init__(
+        self,
+        shares: Any = None,
+        *,
+        group: Any = None,
+        device: Any = None,
+        budgets: Budgets | None = None,
+        slices: int | Literal["auto"] = 1,
+        plan: TokenPlan | None = None,
+        overlap: bool = True,
+        timeout: float = 60.0,
+    ) -> None:
+        if group is None:
+            self.shares = rank_shares(shares)
+        else:
+            self.ranks = _group_shares(shares, group.size())
+            self.shares = {values.device_name(device): 1.0} if device is not None else {}
+        if not (isinstance(timeout, (int, float)) and 0 < timeout < 1e6):
+            raise HookParallelError(f"The timeout is {quoted(timeout)}. Give seconds, above zero and below a million.")
+        if slices != "auto" and not (type(slices) is int and 0 < slices <= values.MAX_SLICES):
+            raise HookParallelError(
+                f"slices is {quoted(slices)}. Give a whole number from 1 to {values.MAX_SLICES}, or 'auto'."
+            )
+        self.slices = slices
+        self.group, self.plan, self.overlap, self.timeout = group, plan, overlap, timeout
+        self.budgets = values.budgets(budgets) if budgets else None
+
+    def resolve(self, host: Host) -> SequenceParallel:
+        bound = copy.copy(self)
+        bound.shares = self.shares or {host.current_card(): 1.0}
+        return bound
+
+    def yields(self, card: str) -> bool:
+        budgets = overflow_budgets(self.budgets, self.shares)
+        return self.group is None and budgets.get(card) == budgets.get(values.CPU) == values.ALL
+
+    def device_names(self) -> list[str]:
+        return [*self.shares, *overflow_budgets(self.budgets, self.shares)]
+
+    def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
+        slices = values.AS_NEEDED if self.slices == "auto" else self.slices
+        plan = self.plan or (token_plans.find(spec.classes) if slices == 1 else None)
+        if plan:
+            plan.check(spec)
+        budgets = machine.bytes_of(overflow_budgets(self.budgets, self.shares))
+        split = Split("tokens", (), overlap=self.overlap, plan=plan, timeout=float(self.timeout), slices=slices)
+        placement = replicate(spec, machine, self.shares, budgets, split)
+        if self.group is None:
+            return placement
+        return dataclasses.replace(placement, split=dataclasses.replace(split, shares=self.ranks), group=self.group)
+
+
+def _group_shares(shares: Any, world: int) -> tuple[float, ...]:
+    given = [1] * world if shares is None else shares
+    if (
+        not isinstance(given, (list, tuple))
+        or len(given) != world
+        or not all(isinstance(share, (int, float)) and 0 < share < 1e9 for share in given)
+    ):
+        raise HookParallelError(f"With a group, shares list one positive number for each of its {world} ranks.")
+    return tuple(map(float, given))

@@ -27,7 +27,7 @@ from ...executor import Executor
 from ...registration import Hooks
 from ..base import Ranks, Verdict
 from ..verify import compare
-from ..verify.signature import signature
+from ..verify.state import signature
 from ..verify.trial import Outcome, Unsplittable, copied
 from .attention import Exchange, Kernel, KeyValueSwap, Redirect, Ulysses
 from .comm import Comm, Pending

@@ -25,7 +25,7 @@ from ...registration import Hooks, make_innermost
 from ..base import Ranks, Verdict
 from ..replicate import Finished
 from ..verify import compare
-from ..verify.signature import signature
+from ..verify.state import signature
 from ..verify.trial import HookState
 from .attention import Kernel, Redirect
 from .comm import Comm

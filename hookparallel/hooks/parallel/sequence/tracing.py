@@ -34,8 +34,7 @@ from ....utils.arguments import Arguments
 from ....utils.trees import Path, is_below
 from ..base import Ranks
 from ..verify import compare
-from ..verify.signature import signature
-from ..verify.state import BlockState, display
+from ..verify.state import BlockState, display, signature
 from ..verify.trial import Trial, Unsplittable
 from .cuts import AttentionCuts, BlockCuts, BlockMemory, TokenAxis, tensors_by_path
 from .probe import Observation, Probe, Refused

@@ -25,8 +25,7 @@ from ....utils.arguments import Arguments
 from ....utils.fqn import display_name
 from ....utils.trees import Path, Snapshot, Table, tables_in
 from ...registration import ours
-from .signature import CODE, held_by
-from .state import HOOK_TABLES, ModelState, State, display, plain_tensors
+from .state import CODE, HOOK_TABLES, ModelState, State, display, held_by, plain_tensors
 
 _DEPTH = 4
 
