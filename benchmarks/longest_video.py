@@ -7,7 +7,7 @@ import torch
 from diffusers import LTX2VideoTransformer3DModel, WanTransformer3DModel
 
 from benchmarks import common
-from hookparallel.hooks.parallel.sequence import attention, cuts, probe, slices, tracing
+from hookparallel.hooks.parallel.sequence import attention, probe, slices, tracing
 from hookparallel.model import shape_trace
 from hookparallel.model.index import TensorIndex
 from hookparallel.utils.arguments import as_call, by_name
@@ -75,7 +75,7 @@ def traced_cuts(family):
     def trace(block, args, kwargs):
         given, hints = by_name(block, args, kwargs), tracing.Hints({}, (), ())
         tried = probe.Probe(forward_of(block, len(args)), given, (), lambda: True, is_quantized=False)
-        found.append(tracing.trace(tried, tracing.guesses(cuts.tensors_by_path(given), hints), 1e-4, lambda _: 0))
+        found.append(tracing.trace(tried, tracing.guesses(slices.tensors_by_path(given), hints), 1e-4, lambda _: 0))
 
     model, found = family.cls(**family.narrow).eval(), []
     next(iter(common.blocks_of(model).values())).register_forward_pre_hook(trace, with_kwargs=True)

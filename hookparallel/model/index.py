@@ -16,7 +16,6 @@ from ..placement.model_spec import ModelSpec, TensorSpec, Unit
 from ..utils import trees
 from ..utils.fqn import ancestors, display_name
 from . import aliases, foreign_hooks, formats, traits
-from .traits import find_blocks, is_container
 
 MAX_MODULES = 1_000_000
 MAX_NESTING = 100
@@ -310,7 +309,7 @@ class TensorIndex:
             self._children,
             {path: self._unit(path, slots, on_disk) for path, slots in self.slots.items()},
             [],
-            frozenset(path for path, module in self.modules.items() if path and is_container(module)),
+            frozenset(path for path, module in self.modules.items() if path and traits.is_container(module)),
             later_paths,
             frozenset(above for path in attention for above in ancestors(path)),
             tuple(f"{cls.__module__.partition('.')[0]}.{cls.__name__}" for cls in type(self.modules[""]).__mro__),
@@ -332,7 +331,7 @@ class TensorIndex:
             for names in traits.fused_together(module):
                 bundle = tuple(below for name in names if (below := f"{path}.{name}".lstrip(".")) in spec.units)
                 spec.bundles.update(dict.fromkeys(bundle, bundle))
-        spec.blocks = find_blocks(spec, self.modules)
+        spec.blocks = traits.find_blocks(spec, self.modules)
         return spec
 
     def _unit(self, path: str, slots: list[Slot], on_disk: Callable[[Region], bool]) -> Unit:

@@ -21,7 +21,7 @@ from ...modes import HookMode
 from ..verify import compare
 from ..verify.state import State
 from .attention import Kernel, Redirect
-from .cuts import BlockCuts, TokenAxis, cut_arguments, tensors_by_path, unexpanded
+from .slices import BlockCuts, TokenAxis, cut_arguments, tensors_by_path, unexpanded
 
 _SAMPLE_TOKENS = 8  # that a kernel is tried on
 _BY_INDEXES = frozenset({"index", "index_put", "index_put_"})

@@ -36,8 +36,8 @@ from ..base import Ranks
 from ..verify import compare
 from ..verify.state import BlockState, display, signature
 from ..verify.trial import Trial, Unsplittable
-from .cuts import AttentionCuts, BlockCuts, BlockMemory, TokenAxis, tensors_by_path
 from .probe import Observation, Probe, Refused
+from .slices import AttentionCuts, BlockCuts, BlockMemory, TokenAxis, tensors_by_path
 
 _MOST_LENGTHS = 3
 _MOST_GUESSES = 48  # for each length
