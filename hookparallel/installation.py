@@ -207,7 +207,7 @@ def _install_job(models: Mapping[str, nn.Module], placement: object, config: Con
     _refuse_shared_weights(models)
     for model in models.values():
         checks.refuse_other_owners(TensorIndex(model), idle_engine_of(model, "placed again"))
-    strategies, engines = _strategies_for(models, placement, loaders, Events(config.listener)), {}
+    strategies, engines = _strategies_for(models, placement, loaders, Events(config.listener), None), {}
     first_shared = next((strategy for strategy in strategies.values() if isinstance(strategy, Shared)), None)
     with contextlib.ExitStack() as undo:
         for name, strategy in strategies.items():
@@ -295,11 +295,7 @@ def loaders_for(
 
 
 def _strategies_for(
-    models: Mapping[str, nn.Module],
-    placement: object,
-    loaders: Mapping[nn.Module, Loader],
-    events: Events,
-    described: Machine | None = None,
+    models: Mapping[str, nn.Module], placement: object, loaders: Loaders, events: Events, given: Machine | None
 ) -> dict[str, Strategy]:
     """Those with a fixed plan come first, since the others take what memory is left."""
     groups: dict[int, tuple[object, list[str]]] = {}
@@ -307,12 +303,12 @@ def _strategies_for(
         groups.setdefault(id(request), (request, []))[1].append(name)
     found: dict[str, Strategy] = {}
     for request, names in groups.values():
-        strategy, group = resolve_strategy(request, described), {}
+        strategy, group = resolve_strategy(request, given), {}
         for name in names:
             with _naming(name):
                 group[name] = _describe(models[name], strategy, loaders.get(models[name]))
         specs = {name: each.spec for name, each in group.items()}
-        machine = functools.cache(functools.partial(_machine_for, list(group.values()), strategy, events, described))
+        machine = functools.cache(functools.partial(_machine_for, list(group.values()), strategy, events, given))
         if (cards := cards_to_share(strategy, specs.values())) and not any(machine()[card].is_ram for card in cards):
             found |= deal_models(specs, strategy, cards, machine())
         else:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections import Counter
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -60,16 +60,14 @@ class BatchCheck:
         problems = []
         for cuts in candidates:
             try:
-                return self._try(arguments, counts, cuts, whole, allowed, conclusive)
+                return replace(self._try(arguments, counts, cuts, whole, allowed), conclusive=conclusive)
             except (Unjoinable, Unsplittable) as error:
                 problems.append(str(error).rstrip("."))
             except Exception as error:
                 problems.append(f"a share fails with {summary(error)}")
         return Verdict(obstacle=f"no way of cutting it matches the unsplit result ({problems[0]}). {_REMEDY}")
 
-    def _try(
-        self, arguments: Arguments, counts: list[int], cuts: Cuts, whole: Outcome, allowed: float, conclusive: bool
-    ) -> Verdict:
+    def _try(self, arguments: Arguments, counts: list[int], cuts: Cuts, whole: Outcome, allowed: float) -> Verdict:
         parts = [
             self._trial(rank, self._batch_spec.shard(arguments, cuts, rows, sum(counts)))
             for rank, rows in enumerate(ranges(counts))
@@ -87,7 +85,7 @@ class BatchCheck:
             if problem := compare.effects(whole, part, self._state, cuts, self._batch_spec.notes, between):
                 raise Unsplittable(f"{problem} from the whole batch")
         edits_rows = any(is_below(path, cuts) for path in whole.edited)
-        return Verdict(cuts, layout, edits_rows, conclusive=conclusive)
+        return Verdict(cuts, layout, edits_rows)
 
 
 def _make_rows_differ(per_row: list[object]) -> bool:

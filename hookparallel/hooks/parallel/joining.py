@@ -1,4 +1,4 @@
-"""Dealing a batch's rows to the ranks, and making one result from theirs, verifying at every call what is cheap to."""
+"""Dealing a batch's rows to the ranks and joining their results, with what is cheap to verify at every call."""
 
 from __future__ import annotations
 

@@ -1,7 +1,6 @@
 """From anything that may be given as a placement to a strategy.
 
-That includes rule tables, like ``{"": "cuda:0", "blocks.20-39": "cuda:1"}``, and accelerate's device maps, which become
-one.
+A rule table is like ``{"": "cuda:0", "blocks.20-39": "cuda:1"}``. One of accelerate's device maps becomes one.
 """
 
 from __future__ import annotations

@@ -45,6 +45,9 @@ _COUNTS = (2, 4, 8, 16, 32, 64)
 _MOST_TO_KEEP_WEIGHTS = 16  # rather than take more slices than this, weights give way
 _DOUBT = 0.8  # a call is refused only if even this part of the estimate is too much
 
+_ROOMY = 40  # a block with room for this many of its largest argument is taken to fit
+_MAIN = 0.5  # a block with this part of the largest one's activations or work is worth a warning if it runs whole
+_MOSTLY = 0.5  # of the blocks' activations
 _SAMPLED = 4  # entries on each axis
 
 
@@ -101,9 +104,6 @@ def require_room(path: str, card: torch.device, cuts: BlockCuts, dealt: Deal, ro
         f"{path} needs about {readable(needed)} for {cuts.tokens} tokens in {dealt.slices} slices, and {card} has "
         f"{readable(max(0, room.most))} left for it. {remedy}."
     )
-
-
-_ROOMY = 40  # a block with room for this many of its largest argument is taken to fit
 
 
 class Order(NamedTuple):
@@ -321,10 +321,6 @@ class TracedHooks:
 
 def _sample(tensor: Tensor) -> Tensor:
     return tensor[tuple(slice(None, None, max(1, size // _SAMPLED)) for size in tensor.shape)].detach().clone()
-
-
-_MAIN = 0.5  # a block with this part of the largest one's activations or work is worth a warning if it runs whole
-_MOSTLY = 0.5  # of the blocks' activations
 
 
 class TracedSplit(ContextParallel):
