@@ -110,11 +110,7 @@ def measured_here(name, how):
         if failure:
             found["seconds"][-1] = math.inf
             found["failure"] = found["failure"] or failure
-    return found | {
-        "refused_total": after.get("refused", 0),
-        "pinned": after.get("pinned", 0),
-        "peak": torch.cuda.max_memory_allocated(CARD),
-    }
+    return found | {"refused_total": after.get("refused", 0), "pinned": after.get("pinned", 0)}
 
 
 def failure_of(run, subject):
@@ -142,8 +138,8 @@ def measured(name, how, allocator="", *, gib=None, flops=None, link=None):
     Returns:
         ``seconds``, ``refused`` (allocations) and ``frees`` (calls of cudaFree), each a list with an entry for each
         run. A run that failed took infinite seconds, and ``failure`` describes the first, or is None. Also
-        ``refused_total``, which includes the set-up; ``warnings``, the names of such events; and ``pinned`` and
-        ``peak``, in bytes. If the process itself failed, the counts are NaN.
+        ``refused_total``, which includes the set-up; ``warnings``, the names of such events; and ``pinned``, in
+        bytes. If the process itself failed, the counts are NaN.
     """
     gib = HOLDS_EVERYTHING if how == "resident" else gib or JOBS[name].gib
     card = f"{gib * GIB}:{flops or FLOPS}:{link or LINK}"
@@ -160,13 +156,13 @@ def measured(name, how, allocator="", *, gib=None, flops=None, link=None):
         "frees": [math.nan] * count,
         "failure": f"exit status {done.returncode}: {last_line[:200]}",
         "warnings": [],
-        **dict.fromkeys(("refused_total", "pinned", "peak"), math.nan),
+        **dict.fromkeys(("refused_total", "pinned"), math.nan),
     }
 
 
 HEADER = (
     *("Job", "Set-up", "Target", "Ratio", "Seconds of each run", "Refused in all", "Refused in the last run"),
-    *("Frees in the last run", "Peak GiB", "Pinned GB", "Notes"),
+    *("Frees in the last run", "Pinned GB", "Notes"),
 )
 
 
@@ -178,7 +174,6 @@ def cells(found, ratio):
         f"{found['refused_total']:.0f}",
         f"{found['refused'][-1]:.0f}",
         f"{found['frees'][-1]:.0f}",
-        f"{found['peak'] / GIB:.1f}",
         f"{found['pinned'] / 1e9:.0f}",
         "; ".join(filter(None, [*found["warnings"], found["failure"]])),
     )

@@ -45,7 +45,19 @@ class RetryMode(torch_compat.TorchDispatchMode):
         self.is_live, self._make_room, self._headrooms = lambda: False, lambda *_: False, {}
         remove_dead_retries()
 
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch's own wrapper for that takes a quarter of the time that the mode adds to an operation."""
+        return False
+
+    @torch.compiler.disable
+    def _dispatch_uncompiled(self, *args: Any) -> Any:
+        return self.__torch_dispatch__(*args)
+
+    @torch_compat.never_compile
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if torch_compat.frame_compiler():
+            return self._dispatch_uncompiled(func, types, args, kwargs)
         kwargs = kwargs or {}
         headroom = self._prepare(func, args, kwargs) if self._headrooms else None
         while True:

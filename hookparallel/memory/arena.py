@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ..utils import torch_compat
 from .flat import Piece, allocate, share
 
 
@@ -39,7 +40,8 @@ class _Slab:
             start = end
 
     def cut(self, start: int, nbytes: int) -> Tensor:
-        stretch = share(self.memory)[start : start + nbytes]
+        with torch_compat.without_subclass_dispatch():
+            stretch = share(self.memory)[start : start + nbytes]
         self.taken[stretch.untyped_storage()] = start, start + nbytes
         return stretch
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 import weakref
 from collections import Counter
 from collections.abc import Sequence
@@ -18,6 +19,7 @@ from ..utils import torch_compat
 from .flat import allocate, share
 
 _LARGEST_SLAB = 2 << 30
+_MOST_IN_A_SLAB = 64  # flat buffers, so that choosing one takes no longer in a model of thousands
 _WELL_FILLED = 0.95
 _FOR_ALL_CARDS = 1  # cudaHostRegisterPortable
 
@@ -126,7 +128,7 @@ class PinnedAllocator:
         return taken, unused
 
     def _new_slab(self, sizes: Sequence[int], waste: float) -> tuple[Tensor | None, int]:
-        room = self.cap - self._pool.used()
+        room, sizes = self.cap - self._pool.used(), list(itertools.islice(sizes, _MOST_IN_A_SLAB))
         lengths = [sizes[0]] if _can_register() else _powers(sizes[0], _filled(_LARGEST_SLAB, sizes))
         options = [(size, _filled(size, sizes)) for size in lengths if size <= room and not self.failed]
         options = [(size, full) for size, full in options if size - full <= waste]

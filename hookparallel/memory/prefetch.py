@@ -17,6 +17,7 @@ from ..devices.backend import CPU, StreamEvent
 from ..devices.meter import moving_weights
 from ..devices.trace import Span, Tracer, labelled
 from ..placement.values import DISK
+from ..utils import torch_compat
 from ..utils.fqn import ancestors, display_name
 from .buffer import CopyPlan, PrefetchBuffer, Source
 from .flat import Piece, allocate, view_in
@@ -355,7 +356,8 @@ class Prefetcher:
         if self._copier and copy_plan in self._blocking:
             buffer.pending = self._copier.submit(self._copy, buffer, copy_plan)
         else:
-            self._copy(buffer, copy_plan)
+            with torch_compat.without_subclass_dispatch():  # it allocates nothing, so no mode need slow it
+                self._copy(buffer, copy_plan)
         buffer.copy_plan = copy_plan
 
     def _copy(self, buffer: PrefetchBuffer, copy_plan: CopyPlan) -> None:

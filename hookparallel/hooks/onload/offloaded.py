@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Collection
 from typing import Any
 
@@ -13,7 +14,7 @@ from ...memory.buffer import CopyPlan, PrefetchBuffer
 from ...memory.prefetch import Prefetcher
 from ...model import aliases, formats
 from ...model.index import attributes
-from ...utils import trees
+from ...utils import torch_compat, trees
 from .param_groups import BeforeWrite, BoundSlot, ParamGroup, RingStandIns, StandIns
 
 
@@ -33,16 +34,22 @@ class OffloadedGroup(ParamGroup):
         super().__init__(slots, device, transfers, is_replica, before_write)
         self.copy_plan, self._prefetcher = copy_plan, prefetcher
         self._held: tuple[PrefetchBuffer, RingStandIns] | None = None
+        self._is_plain = all(formats.is_plain(weight.value) for weight in self.weights)
+
+    def _past_modes(self) -> contextlib.AbstractContextManager[object]:
+        """Making stand-ins allocates nothing, and takes several times as long under a dispatch mode."""
+        return torch_compat.without_subclass_dispatch() if self._is_plain else contextlib.nullcontext()
 
     def _acquire(self, watches: bool) -> StandIns:
         buffer = self._prefetcher.acquire(self.copy_plan)
-        self._held = buffer, self._stand_ins_in(buffer, watches)
-        self._held[1].enter_buffer()
+        with self._past_modes():
+            self._held = buffer, self._stand_ins_in(buffer, watches)
+            self._held[1].enter_buffer()
         return self._held[1]
 
     def prepare(self, watches: bool) -> None:
         """Made between a CPU's activations, these small lasting objects would keep the heap from reusing them."""
-        if all(formats.is_plain(weight.value) for weight in self.weights):
+        if self._is_plain:
             self._stand_ins_in(self._prefetcher.likely_buffer(self.copy_plan), watches and self.may_watch)
 
     def _stand_ins_in(self, buffer: PrefetchBuffer, watches: bool) -> RingStandIns:
