@@ -163,7 +163,8 @@ class Prefetcher:
         """Give a kept block other memory, or with None drop it. Call ``follow_copies`` first."""
         old = self.kept.pop(copy_plan)
         if pieces and old.copy_plan and not old.pending:
-            self.kept[copy_plan] = old.copied_to(pieces, self._transfers)
+            with torch_compat.without_subclass_dispatch():
+                self.kept[copy_plan] = old.copied_to(pieces, self._transfers)
 
     def drop(self, copy_plan: CopyPlan) -> None:
         with self._lock:
