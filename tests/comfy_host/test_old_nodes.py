@@ -168,6 +168,6 @@ def test_the_suite_runs_in_a_checkout_that_has_the_packages_name(tmp_path):
     if not (ROOT / ".git").exists():
         pytest.skip("this is no git checkout")
     clone(tmp_path / "hookparallel")
-    command = [sys.executable, "-m", "pytest", "-q", "tests/memory/test_forecast.py"]
+    command = [sys.executable, "-m", "pytest", "-q", "tests/memory/test_profile.py"]
     done = subprocess.run(command, cwd=tmp_path / "hookparallel", capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-2000:]
