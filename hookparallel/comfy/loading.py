@@ -92,9 +92,9 @@ def prepare_layers(patcher: Any, device: torch.device) -> None:
         model._apply(lambda tensor: tensor.to(device), recurse=False)
 
 
-def mode_of_the_weights(patcher: Any) -> torch.inference_mode:
+def mode_of_the_weights(model: nn.Module, backup: dict[str, Any]) -> torch.inference_mode:
     """ComfyUI wraps each weight anew when it unloads. In the other mode, that copies a quantized one or fails."""
-    weights = [*patcher.model.parameters(), *(backup.weight for backup in patcher.backup.values())]
+    weights = [*model.parameters(), *(each.weight for each in backup.values())]
     quantized = [weight.is_inference() for weight in weights if not formats.is_plain(weight)]
     return torch.inference_mode(all(quantized) if quantized else torch.is_inference_mode_enabled())
 

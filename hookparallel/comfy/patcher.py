@@ -11,7 +11,8 @@ from ..errors import HookParallelError
 from ..hooks.retry import never_silently_short
 from . import loading
 from .arguments import splits_rows
-from .placed_model import PlacedModel, loaded_placement
+from .claim import loaded_placement
+from .placed_model import PlacedModel
 from .wording import errors_for_nodes
 
 KEY = "hookparallel"
@@ -48,6 +49,11 @@ class Placed:
     def _placed(self) -> PlacedModel:
         return self._patcher.get_attachment(KEY)
 
+    @property
+    def _is_loaded(self) -> bool:
+        loaded = loaded_placement(self.model)
+        return loaded is not None and loaded.owner == id(self)
+
     def clone(self, *args: Any, **kwargs: Any) -> Any:
         own_class = type(self)
         clone = self._stock.clone(*args, **kwargs)
@@ -73,7 +79,7 @@ class Placed:
         if loaded is None:  # a stock sibling may have left the weights on the card
             is_there = getattr(self.model, "device", None) == self.load_device
             return getattr(self.model, "model_loaded_weight_memory", 0) if is_there else 0
-        return max(1, loaded.held(str(self.load_device))) if loaded is self._placed else 0
+        return max(1, loaded.held(str(self.load_device)))  # another branch's placement gives way to this one
 
     def get_free_memory(self, device: Any) -> float:
         """The sampler asks this to decide whether cond and uncond go into one batch, which a split needs."""
@@ -83,8 +89,8 @@ class Placed:
         return max(free, _PAIRS_AT * self._placed.room_for_a_batch())
 
     def model_patches_models(self) -> Any:
-        """ComfyUI asks this first in a load, and then detaches the loaded clone, even if it is this one."""
-        return [*self._placed.begin_load(self.load_device), *self._stock.model_patches_models()]
+        """ComfyUI asks this in a load, but also of every cached output."""
+        return [*self._placed.shares(self.load_device), *self._stock.model_patches_models()]
 
     def partially_load(self, device_to: Any, extra_memory: float = 0, *args: Any, **kwargs: Any) -> int:
         patcher, before = self._patcher, self.loaded_size()
@@ -112,33 +118,31 @@ class Placed:
         loading.reset_layers(self.model)
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True, **kwargs: Any) -> None:
-        with loading.mode_of_the_weights(self):
-            if unpatch_weights and (loaded := loaded_placement(self.model)):
-                loaded.unload(self)
-                loading.reset_layers(self.model)
-        with loading.mode_of_the_weights(self):
+        if unpatch_weights and (loaded := loaded_placement(self.model)):
+            with loading.mode_of_the_weights(self.model, self._patcher.backup):
+                self.unpatch_hooks()
+            loaded.unload()
+        with loading.mode_of_the_weights(self.model, self._patcher.backup):
             self._stock.unpatch_model(device_to, unpatch_weights=unpatch_weights, **kwargs)
 
     def detach(self, unpatch_all: bool = True, **kwargs: Any) -> Any:
-        # Every clone is detached when it is collected, so only the one that is loaded may end the placement.
-        loaded = loaded_placement(self.model)
-        if loaded and loaded.owner == id(self):
-            if loaded.is_in_a_call:  # see Note [Loads within a call]
-                loaded.is_unlisted, loaded.is_reloading, unpatch_all = True, False, False
-            elif loaded.is_reloading and not unpatch_all:
-                loaded.is_reloading = False
-            else:
-                self.unload()
+        """Without ``unpatch_all`` the placement stays, for the next load to judge. See Note [Plain branches]."""
+        if self._is_loaded:
+            self._placed.engine.recover()
+            if self._placed.is_in_a_call:  # see Note [Loads within a call]
+                self._placed.is_unlisted = True
+                unpatch_all = False
         return self._stock.detach(unpatch_all, **kwargs)
 
     def __del__(self) -> None:
         """ComfyUI goes on with the parent of a loaded clone that is dropped, as one is when its LoRA changes."""
         self._is_collected = True
-        loaded, parent = self._placed, getattr(self, "parent", None)
-        if loaded and loaded.owner == id(self):
-            loaded.is_reloading = False
-            if isinstance(parent, Placed) and parent._placed is loaded and not parent._is_collected:
-                loaded.owner = id(parent)
+        parent = getattr(self, "parent", None)
+        if self._is_loaded:
+            if isinstance(parent, Placed) and parent._placed is self._placed and not parent._is_collected:
+                self._placed.owner = id(parent)
+            elif not self._placed.is_in_a_call:
+                self.unload()
         getattr(self._stock, "__del__", lambda: None)()
 
     def patch_hooks(self, hooks: Any) -> None:
@@ -163,4 +167,5 @@ class Placed:
     def _note_edits(self) -> None:
         """A LoRA on the conditioning edits weights in place, which their second copies do not show."""
         if loaded := loaded_placement(self.model):
+            loaded.engine.recover()
             loaded.patches.note_edits(self._patcher.hook_backup)

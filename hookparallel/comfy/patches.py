@@ -17,7 +17,7 @@ from ..model import formats
 from ..utils import trees
 
 
-class _Backup(NamedTuple):
+class Backup(NamedTuple):
     """As in ``ModelPatcher.backup``, from which ComfyUI restores the weight at unload."""
 
     weight: Any
@@ -115,7 +115,7 @@ class MergedPatches:
         if key not in patcher.backup:
             original = getattr(layer, name)
             _put(layer, name, self._set_aside(original))
-            patcher.backup[key] = _Backup(original)
+            patcher.backup[key] = Backup(original)
         return getattr(layer, name)
 
     def _set_aside(self, weight: Any) -> Any:
@@ -190,10 +190,10 @@ class MergedPatches:
                 if not self._overwrite(live, live):
                     setattr(layer, name, self._moved_to(live, backend.CPU))
 
-    def undo(self, patcher: Any) -> None:
+    def undo(self, backup: dict[str, Any]) -> None:
         """Before the model is unloaded, so that no merged weight is downloaded only to be dropped."""
-        for key in [key for key, backup in patcher.backup.items() if not getattr(backup, "inplace_update", False)]:
-            _put(*self._slot(key), patcher.backup.pop(key).weight)
+        for key in [key for key, each in backup.items() if not getattr(each, "inplace_update", False)]:
+            _put(*self._slot(key), backup.pop(key).weight)
         self._merged = {}
 
     def forget_deferred(self) -> None:

@@ -4,12 +4,11 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import weakref
+import uuid
 from collections import Counter
 from typing import Any
 
 import torch
-from torch import nn
 
 from ..devices import backend
 from ..engine.config import Config
@@ -25,7 +24,7 @@ from ..placement.strategies.base import Strategy
 from ..placement.strategies.chain import Chain
 from ..placement.strategies.replicate import Replicate
 from ..placement.values import CPU, DISK
-from . import host, loading
+from . import claim, host, loading
 from .arguments import ComfyBatchSpec
 from .engine import HostedEngine
 from .patches import MergedPatches
@@ -33,8 +32,6 @@ from .share import Share
 
 _NO_LIMIT = 1e30  # ComfyUI says 1e32
 _ALL_FIT = 0.85  # of the cards
-
-LOADED: weakref.WeakKeyDictionary[nn.Module, weakref.ref[PlacedModel]] = weakref.WeakKeyDictionary()
 
 # The warnings that speak of calls, and so hold for one run. The others speak of the plan.
 _OF_ONE_RUN = (
@@ -64,24 +61,26 @@ class PlacedModel:
     ComfyUI loads the shares first and the patcher last, and offers each some memory. ``load`` then fills every card.
     """
 
-    def __init__(self, model: nn.Module, strategy: Strategy, options: dict[str, Any], reserve: int) -> None:
-        self.model: Any = model
-        self.network, self.options = loading.network_of(model), options
+    def __init__(self, patcher: Any, home: str, strategy: Strategy, options: dict[str, Any], reserve: int) -> None:
+        self.model = patcher.model
+        self.backup = patcher.backup
+        self.home = home  # where a plain branch would be loaded
+        self.network, self.options = loading.network_of(self.model), options
         self.owner = 0  # the id of the patcher that ComfyUI has loaded
-        self.is_reloading = False
+        self._offload_device = patcher.offload_device
         self.is_unlisted = False  # ComfyUI may have dropped it, or a share, in the middle of a call
         self.last_report: Report | None = None
         self.run, self.name = Run(), type(self.network).__name__
         self._reserve, self._events = reserve, Events(listener_of(options))
         self.engine = HostedEngine(self.network, strategy, self._events.listener)
-        self.patches = MergedPatches(model, self.engine.runtime, self.engine.grantee)
+        self.patches = MergedPatches(self.model, self.engine.runtime, self.engine.grantee)
         self.engine.runtime.store.lend(loading.mapped_tensors(self.network))
         self._cards = [name for name in dict.fromkeys(strategy.device_names()) if name not in (CPU, DISK)]
         self._shares = {card: Share(self, card) for card in self._cards}
         self._offers: dict[str, tuple[int, int] | None] = {}  # in this load: each card's cap, and its room
         self._rooms: Counter[str] = Counter()  # of the last load
         self._structure: object = None  # of the patcher that it was installed for
-        self._loads = 0
+        self._crowded: list[str] = []  # the cards where loading it would evict another model
         self._estimate()
         self._asks = Counter(self._footprint)
 
@@ -127,18 +126,16 @@ class PlacedModel:
     def wanted(self, card: str) -> int:
         return self._asks[card]
 
-    def begin_load(self, load_device: torch.device) -> list[Share]:
-        """Before ComfyUI frees anything. Returns the shares that it should load too."""
-        self.is_reloading, self._offers, self._asks = self.is_loaded, {}, Counter(self._footprint)
+    def shares(self, load_device: torch.device) -> list[Share]:
+        """Those that a load should include. What it notes of the cards takes effect only if one follows."""
+        self._offers, self._asks = {}, Counter(self._footprint)
         others = [card for card in self._cards if card != str(load_device)]
         if self.is_in_a_call:
             return [self._shares[card] for card in others if self.held(card)]
-        if self._loads and not self.is_loaded:
-            # It was evicted and must evict in its turn, so that will go on. See Note [Resident and kept weights].
-            crowded = [
-                card for card in self._cards if host.free_bytes(card) < self._footprint[card] and host.loaded_on(card)
-            ]
-            self.engine.limits.resident.update(dict.fromkeys(crowded, 0))
+        evicted = self._cards if self.engine.latest and not self.is_loaded else []
+        self._crowded = [
+            card for card in evicted if host.free_bytes(card) < self._footprint[card] and host.loaded_on(card)
+        ]
         if isinstance(self.engine.strategy, Auto):
             others = [card for card in others if self._may_use(card, others)]
         return [
@@ -157,7 +154,7 @@ class PlacedModel:
         return bool(self.held(card)) or host.free_bytes(card) > 2 * max(self._rooms.values(), default=host.least_room())
 
     def _neighbours(self, card: str) -> list[Any]:
-        return [each for each in host.loaded_on(card) if each.model is not self._shares[card]]
+        return [each for each in host.loaded_on(card) if getattr(each.model, "share_of", None) != id(self.model)]
 
     def offer(self, card: str, extra: float, held: int | None = None) -> None:
         """``extra`` is what ComfyUI allows beyond what is held, after its guess at activations and its reserve."""
@@ -187,9 +184,12 @@ class PlacedModel:
         # A batch that cannot be split after all runs whole, so the room for its other rows must be easy to free.
         resident, ranks = self.engine.limits.resident, self._batch_ranks()
         lead = str(load_device) if isinstance(self.engine.strategy, Auto) else next(iter(self._cards), CPU)
+        # It was evicted and must evict in its turn, so that will go on. See Note [Resident and kept weights].
+        resident.update(dict.fromkeys(self._crowded, 0))
         if ranks > 1 and lead in caps:
             resident[lead] = min(resident.get(lead, caps[lead]), max(0, caps[lead] - (ranks - 1) * self._rooms[lead]))
         self._offers = {}
+        self._crowded = []
 
     def _ask_for(self, card: str, nbytes: int) -> None:
         try:
@@ -252,23 +252,22 @@ class PlacedModel:
 
     def load(self, patcher: Any, device: torch.device) -> None:
         structure = patcher.force_cast_weights, bool(patcher.injections), loading.network_patches(patcher)
+        self.owner = id(patcher)
         self._begin_run()
         self._grant(device)
         if self.is_loaded and structure == self._structure:
             patcher.unpatch_objects()  # the branches may differ in other objects
             patcher.patch_model(load_weights=False)
-            if self.model.current_weight_patches_uuid != patcher.patches_uuid:
-                patcher.unpatch_hooks()
-                self.patches.update(patcher)
+            patcher.unpatch_hooks()
+            self.patches.update(patcher)
             self.engine.runtime.store.pinned.cap = host.PINS.cap(self.options.get("pin", True))
             self.engine.grantee.settle()
         else:
             patcher.unload()
             self._install(patcher, device)
             self._structure = structure
-        self.owner, self.is_reloading = id(patcher), False
-        self.model.current_weight_patches_uuid = patcher.patches_uuid
-        self.publish(device)
+        self.model.current_weight_patches_uuid = uuid.uuid4()  # see Note [Plain branches]
+        self.publish()
 
     @collector_paused()
     def _install(self, patcher: Any, device: torch.device) -> None:
@@ -281,7 +280,7 @@ class PlacedModel:
             store = stores.get(loading.path_in_network(self.model, key), (CPU, CPU))[1]
             return backend.CPU if store == DISK else torch.device(store)
 
-        LOADED[self.model] = weakref.ref(self)
+        claim.Claim(self)
         self.patches.merge_all(patcher, store_of)
         loading.prepare_layers(patcher, device)
         config = Config(
@@ -292,13 +291,13 @@ class PlacedModel:
         )
         session = self.engine.install(self.engine.strategy, config)
         session.installation = Installation(self.engine, session)
-        self._loads += 1
         self.model.device, self.model.model_lowvram = device, False
         for callback in patcher.get_all_callbacks("on_load_after"):
             callback(patcher, device, 0, False, True)
 
-    def publish(self, device: torch.device) -> None:
-        self.model.model_loaded_weight_memory = self.held(str(device))
+    def publish(self) -> None:
+        """Tell ComfyUI of the pinned RAM, and of the memory that a plain branch would take over."""
+        self.model.model_loaded_weight_memory = self.held(self.home)
         host.PINS.update()
 
     def take_back(self, card: str, nbytes: float) -> int:
@@ -306,33 +305,28 @@ class PlacedModel:
         if not self.is_loaded or self.is_unlisted or nbytes <= 0:
             return 0
         freed = self.engine.grantee.take_back(card, math.ceil(nbytes), at_once=False)
-        self.publish(self.model.device)
+        self.publish()
         return freed
 
     def report(self) -> Report | None:
         return self.engine.report(self.engine.session) if self.engine.session else self.last_report
 
-    def unload(self, patcher: Any) -> None:
-        if self.is_loaded:
-            self.engine.make_idle("unloaded")
-            self.last_report = self.report()
-            self.run.counts.update(self._counts())
-            self.run.was_split |= self.engine.runtime.session.usage.has_split
-            patcher.unpatch_hooks()
-            self.patches.undo(patcher)
-            self.engine.uninstall(patcher.offload_device)
+    def unload(self) -> None:
+        self.engine.make_idle("unloaded")
+        claim.release(self)
+        with loading.mode_of_the_weights(self.model, self.backup):
+            if self.is_loaded:
+                self.last_report = self.report()
+                self.run.counts.update(self._counts())
+                self.run.was_split |= self.engine.runtime.session.usage.has_split
+                self.patches.undo(self.backup)
+                self.engine.uninstall(self._offload_device)
         self.patches.forget_deferred()
-        LOADED.pop(self.model, None)
-        self.model.model_loaded_weight_memory = 0
-        host.PINS.update()
+        loading.reset_layers(self.model)
+        self.publish()
 
 
 def listener_of(options: dict[str, Any]) -> Listener:
     return Listener(
         options.get("on_event"), options.get("strict", False), options.get("log"), reword=options.get("reword", str)
     )
-
-
-def loaded_placement(model: nn.Module) -> PlacedModel | None:
-    found = LOADED.get(model)
-    return found() if found else None

@@ -127,8 +127,9 @@ def _place_patcher(patcher: Any, placement: object, options: dict[str, Any], nam
     if isinstance(strategy, Auto):
         strategy = _led_by(strategy, str(clone.load_device)) if is_denoiser else _on_a_card_of_its_own(strategy, clone)
     loading.require_mapped_for_disk(clone.model, strategy)
+    home = getattr(clone.get_attachment(KEY), "home", str(clone.load_device))
     key = id(clone.model), _identity(strategy), reserve, _identity(options)
-    placed = _placed.get(key) or _placed.setdefault(key, PlacedModel(clone.model, strategy, options, reserve))
+    placed = _placed.get(key) or _placed.setdefault(key, PlacedModel(clone, home, strategy, options, reserve))
     placed.name = name or placed.name
     clone.set_attachments(KEY, placed)
     if not is_denoiser and placed.lead:

@@ -4,19 +4,12 @@ from __future__ import annotations
 
 import uuid
 import weakref
-from typing import Any, Protocol
+from typing import Any
 
 import torch
 from torch import nn
 
 from ..devices import backend
-
-
-class Holder(Protocol):
-    def held(self, card: str) -> int: ...
-    def wanted(self, card: str) -> int: ...
-    def offer(self, card: str, extra: float) -> None: ...
-    def take_back(self, card: str, nbytes: float) -> int: ...
 
 
 class Share:
@@ -25,10 +18,12 @@ class Share:
     parent = None
     offload_device = backend.CPU
 
-    def __init__(self, holder: Holder, card: str) -> None:
+    def __init__(self, holder: Any, card: str) -> None:
         self.model = type("PlacedShare", (nn.Module,), {})()  # ComfyUI forgets the share when this is collected
         self.load_device, self.clone_base_uuid = torch.device(card), uuid.uuid4()
-        self._holder, self._card = weakref.proxy(holder), card
+        self.share_of = id(holder.model)
+        self._holder = weakref.proxy(holder)
+        self._card = card
 
     def model_size(self) -> int:
         return int(max(self._holder.wanted(self._card), self.loaded_size()))

@@ -9,7 +9,8 @@ from typing import Any
 from ..utils.arguments import as_call, by_name
 from . import host
 from .arguments import OPTIONS, SPLIT_HERE, WRAPPERS, exchanging, only_wraps, wraps_the_model
-from .placed_model import PlacedModel, loaded_placement
+from .claim import loaded_placement
+from .placed_model import PlacedModel
 from .wording import errors_for_nodes
 
 
@@ -30,7 +31,7 @@ def around_the_model(exchanges: bool, executor: Any, *args: Any, **kwargs: Any) 
             return executor(*args, **kwargs)
     finally:
         placed.engine.recover()  # Cancel is a BaseException, for which no hook runs
-        placed.publish(placed.model.device)
+        placed.publish()
         try:
             if placed.is_unlisted:
                 host.relist(executor.class_obj.current_patcher)

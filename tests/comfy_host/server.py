@@ -18,6 +18,7 @@ from tests.comfy_host import families
 
 ROOT = Path(__file__).parents[2]
 TEST_NODES = """
+import folder_paths
 import torch
 from tests.comfy_host import boot, families, to_scale
 
@@ -80,12 +81,22 @@ class Cards:
         return (model,)
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (Cards, Inputs, Values, Others, Use, Parts)}
+class LoadFor:
+    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+    INPUT_TYPES = classmethod(lambda cls: {"required": dict.fromkeys(["name", "device", "session"], ("STRING",))})
+
+    def run(self, name, device, session):
+        patcher = families.loaded(folder_paths.get_full_path("diffusion_models", name))
+        patcher.load_device = torch.device(device)  # under --cpu, ComfyUI's own loader never names a card
+        return (patcher,)
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (Cards, LoadFor, Inputs, Values, Others, Use, Parts)}
 """
 
 
 class Server:
-    def __init__(self, base):
+    def __init__(self, base, more_flags):
         self.base = base
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
@@ -94,6 +105,7 @@ class Server:
             *("--cpu", "--use-pytorch-cross-attention", "--disable-api-nodes", "--listen", "127.0.0.1"),
             *("--port", str(self.port), "--base-directory", base),
             *("--database-url", f"sqlite:///{base}/user/db.sqlite"),
+            *more_flags,
         ]
         self.console = base / "console.txt"
         with self.console.open("w") as console:
@@ -151,7 +163,7 @@ def clone(target):
 
 
 @contextlib.contextmanager
-def serving(base, prepare=lambda base: None):
+def serving(base, prepare=lambda base: None, flags=()):
     for folder in ("diffusion_models", "loras", "vae", "checkpoints", "text_encoders"):
         (base / "models" / folder).mkdir(parents=True)
     (base / "user").mkdir()
@@ -162,7 +174,7 @@ def serving(base, prepare=lambda base: None):
     model = families.loaded(families.flux_file(base / "models/diffusion_models/flux.safetensors"))
     save_file(families.lora_weights(model), base / "models/loras/lora.safetensors")
     prepare(base)
-    running = Server(base)
+    running = Server(base, flags)
     try:
         running.wait_for("/system_stats")
         yield running

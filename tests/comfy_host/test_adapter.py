@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import json
+import operator
 import subprocess
 import sys
 import types
@@ -44,9 +45,11 @@ class Patcher:
         layer.weight = nn.Parameter(layer.weight.to(device_to) * self.patches[key])
 
     def unpatch_model(self, device_to=None, unpatch_weights=True):
-        while unpatch_weights and self.backup:
-            key, kept = self.backup.popitem()
-            self.model.get_submodule(key.removesuffix(".weight")).weight = kept.weight
+        if unpatch_weights:
+            for key in list(self.backup):
+                owner, _, name = key.rpartition(".")
+                setattr(operator.attrgetter(owner)(self.model), name, self.backup[key].weight)
+            self.backup.clear()
 
     def detach(self, unpatch_all=True):
         self.unpatch_model(self.offload_device, unpatch_all)
@@ -112,7 +115,9 @@ def test_a_placement_lasts_from_load_to_unload(events):
     assert len(events.named("installed")) == 1
     assert patcher.loaded_size() == patcher.model_size() == stock.model_size() // 2
     assert 1000 <= patcher.partially_unload(patcher.offload_device, 1000) < stock.model_size() // 4
-    patcher.detach(False)  # as when a stock sibling is loaded
+    patcher.model_patches_models()  # as the server asks of every cached output
+    patcher.detach(False)  # as when a stock sibling is loaded, which then finds other patches than its own
+    stock.unpatch_model(unpatch_weights=stock.model.current_weight_patches_uuid != stock.patches_uuid)
     assert places(network) == {"cpu"} and hp.installation_of(network) is None and patcher.loaded_size() == 0
     assert report(patcher)["calls"] == 3
 

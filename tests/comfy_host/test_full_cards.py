@@ -90,6 +90,28 @@ def test_a_card_is_counted_truly_shrunk_by_what_is_asked_and_grown_back(comfy, m
         assert allocated(collect=True)[index] == floor
 
 
+@pytest.mark.parametrize("mode", ["pipeline", "donor", "automatic"])
+def test_branches_of_one_model_take_over_each_others_memory(comfy, mode):
+    stock, decoder = denoiser("flux", 13.8), vae()
+    expected = result_of(comfy, sample, stock)
+    with machine(18, 18) as management:
+        first, second = by_node(stock, mode), place(stock, hp.Offload(A, {A: "*", "cpu": "*"}))
+        management.load_models_gpu([decoder.patcher])
+        for patcher in [first, second, stock] * 2:
+            alike(sample(patcher), expected)
+            assert decoder.patcher in management.loaded_models()
+            assert patcher is first or (places(stock.model) == {A} and not stock.model.model_lowvram)
+
+
+def test_a_plain_branch_is_not_credited_with_another_cards_memory(comfy):
+    stock = text_encoder(7.7)
+    expected = result_of(comfy, encode, stock)
+    with machine(6, 12):
+        placed = place(stock, hp.Offload(B, {B: "*", "cpu": "*"}))
+        for clip in [placed, stock] * 2:
+            alike(encode(clip), expected)
+
+
 def test_two_models_take_turns_on_one_donor(comfy, logged):
     stocks = [denoiser("wan", 13.8, room=5.9) for _ in range(2)]
     expected = result_of(comfy, sample, stocks[0], "wan")

@@ -1,5 +1,7 @@
 """A placed patcher in a real ComfyUI's cycle of loading, cloning and unloading."""
 
+import gc
+
 import pytest
 import torch
 
@@ -66,6 +68,33 @@ def test_a_placed_patcher_that_is_dropped_frees_its_cards():
     expected = sample(placed(stock, "pipeline"))
     assert allocated(collect=True) == before
     assert_same(sample(stock), expected)
+
+
+def test_a_placed_patcher_that_dies_in_a_cycle_takes_its_lora_away():
+    stock = build("flux")
+    expected = sample(stock)
+    patcher = with_lora(placed(stock, "pipeline"))
+    patcher.cycle = patcher
+    sample(patcher)
+    del patcher
+    gc.collect()
+    assert hp.installation_of(stock.model.diffusion_model) is None
+    assert_same(sample(stock), expected)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_plain_branch_ends_the_placement_and_leaves_its_report(comfy, mode):
+    stock = with_lora(build("flux"))
+    keys = list(stock.model.state_dict())
+    expected = sample(stock)
+    patcher = placed(stock, mode)  # with the same patches
+    sample(patcher)
+    held = {name: row["weight_bytes"] for name, row in report(patcher)["devices"].items()}
+    patcher.model_patches_models()  # as the server asks of every cached output
+    assert_same(sample(stock), expected, exact=True)
+    assert hp.installation_of(stock.model.diffusion_model) is None and places(stock.model) == {A}
+    assert {name: row["weight_bytes"] for name, row in report(patcher)["devices"].items()} == held
+    assert list(stock.model.state_dict()) == keys and stock.backup.keys() <= {*keys}
 
 
 @pytest.mark.virtual
