@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import dataclasses
 import functools
 import inspect
 import weakref
@@ -13,6 +14,7 @@ import torch
 
 from ..api import install
 from ..devices import backend
+from ..engine.config import Config
 from ..engine.planner import resolve_strategy
 from ..engine.report import Report
 from ..errors import HookParallelError, quoted
@@ -37,7 +39,7 @@ _RELIED_ON = (
     "get_additional_models_with_key", "weight_wrapper_patches", "force_cast_weights", "patches_uuid",
 )  # fmt: skip
 
-_OPTIONS = set(inspect.signature(install).parameters) - {"model", "placement", "weights", "prefix"} | {"reserve"}
+_OPTIONS = {field.name for field in dataclasses.fields(Config)} & {*inspect.signature(install).parameters} | {"reserve"}
 
 # A node runs again whenever one before it changes, and should then find the model as it placed it.
 _placed: weakref.WeakValueDictionary[object, PlacedModel] = weakref.WeakValueDictionary()
@@ -49,16 +51,15 @@ def place(model_patcher: Any, placement: object, **options: Any) -> Any:
     Args:
         model_patcher: A MODEL, CLIP, VAE or CONTROL_NET, or any other ModelPatcher. It is left as it is.
         placement: As for ``install``.
-        options: Those of ``install``, without ``weights`` and ``prefix``; and ``reserve``, a size to leave free on each
-            card beyond what ComfyUI leaves.
+        options: Those of ``install``, without ``weights`` and the options that go with it; and ``reserve``, a size to
+            leave free on each card beyond what ComfyUI leaves.
 
     Returns:
         An object of the kind that was given.
     """
     if unknown := options.keys() - _OPTIONS:
-        raise HookParallelError(
-            f"place() has no option {quoted(min(unknown))}. It takes {', '.join(sorted(_OPTIONS))}."
-        )
+        names = ", ".join(map(quoted, sorted(unknown)))
+        raise HookParallelError(f"place() has no option {names}. It takes {', '.join(sorted(_OPTIONS))}.")
     return _place(model_patcher, placement, options)
 
 

@@ -156,13 +156,38 @@ def test_refusals_name_the_fix(events):
         place(stock, hp.Pipeline({A: 1, A.replace(":0", ":99"): 1}))
     with pytest.raises(hp.HookParallelError, match=r"lacks .*partially_load.* not supported"):
         place(Toy(), A)
-    with pytest.raises(hp.HookParallelError, match="no option 'weights'"):
-        place(stock, A, weights="model.safetensors")
     stock.is_dynamic = lambda: True
     assert place(stock, A, on_event=events).get_attachment("hookparallel") is None
     assert "--disable-dynamic-vram" in events.named("dynamic_vram_kept")[0]["message"]
     with pytest.raises(hp.HookParallelError, match="--disable-dynamic-vram"):
         place(stock, A, strict=True)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"weights": "model.safetensors"},
+        {"dtype": torch.bfloat16},
+        {"variant": "fp16"},
+        {"rename": {"a.": "b."}},
+        {"prefix": "model."},
+        {"reword": str},
+        {"dtype": torch.bfloat16, "variant": "fp16"},
+    ],
+    ids=" and ".join,
+)
+def test_options_that_do_not_apply_are_refused_at_once_by_name(options):
+    with pytest.raises(hp.HookParallelError, match=f"no option {', '.join(map(repr, options))}. It takes"):
+        place(Patcher(Toy()), A, **options)
+
+
+def test_every_other_option_is_taken(events, tmp_path):
+    network, x = Toy(), sample()
+    expected, log = reference(network, x), tmp_path / "events.jsonl"
+    switches = dict.fromkeys(["strict", "widen_fp8", "safe_attention", "send_home"], True)
+    patcher = place(Patcher(network), A, on_event=events, log=log, extras={"a": 1}, pin=False, reserve=0, **switches)
+    assert_same(patcher.run(x), expected)
+    assert events.named("installed") and "installed" in log.read_text()
 
 
 @pytest.mark.parametrize(
