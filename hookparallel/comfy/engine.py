@@ -85,7 +85,9 @@ class HostedEngine(Engine):
         return session, plan
 
     def counts(self) -> Counter[str]:
-        """The blocks run on each device, and under "" the calls."""
-        usage = self.runtime.session.usage
+        """The blocks that the present install has run on each device, and under "" its calls."""
+        if self.session is None:
+            return Counter()
+        usage = self.session.usage
         earlier = usage.earlier_block_calls + Counter({"": usage.calls})
         return sum((each.block_calls() for each in self.runtime.executors), earlier)

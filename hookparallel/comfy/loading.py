@@ -71,14 +71,12 @@ def _lacks_a_version(tensor: Tensor) -> bool:
 
 
 def prepare_layers(patcher: Any, device: torch.device) -> None:
-    import comfy.model_patcher
-
+    """After ``reset_layers``."""
     model = patcher.model
     for path, module in model.named_modules():
         if not hasattr(module, "comfy_cast_weights"):
             continue
         module.comfy_patched_weights = True  # or ComfyUI would patch the layer again when it saves the model
-        comfy.model_patcher.wipe_lowvram_weight(module)
         module.comfy_force_cast_weights = patcher.force_cast_weights
         if patcher.force_cast_weights:
             module.prev_comfy_cast_weights, module.comfy_cast_weights = module.comfy_cast_weights, True

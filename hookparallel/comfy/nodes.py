@@ -16,13 +16,11 @@ from ..placement.strategies.replicate import Replicate
 from ..placement.strategies.sequence import SequenceParallel
 from ..placement.values import ALL, CPU, DISK
 from . import host, runs
-from .placing import all_placed, placement_of
+from .placing import all_placed, patcher_of, placement_of
 from .placing import place_for_node as place
 from .wording import errors_for_nodes
 
 Inputs = dict[str, dict[str, Any]]
-
-_MODES = ["automatic", "pipeline", "offload", "batch split", "token split", "interleaved"]
 
 _MODE_HELP = {
     "automatic": "measures your cards and picks for you. Start here.",
@@ -33,13 +31,16 @@ _MODE_HELP = {
     "interleaved": "for cfg above 1 on small or unlike cards, or slow slots. They add both their memory and speed.",
 }
 
+_MODES = list(_MODE_HELP)
+
 _CHAIN_HELP = "Which devices to use and their shares, from a Device List or Device node. The first one leads."
 
-EXPERT_HELP = (
+_EXPERT_HELP = (
     "Optional. It replaces the amount and the donor. cuda:0,2.5gb;cpu,* keeps 2.5 GiB on cuda:0 and the rest in RAM. "
     "cuda:0,25%;cpu,75% goes by shares. A part like #cuda:1;4.0;cpu names the device that computes, the GiB to "
     "move and the donor."
 )
+
 
 _SEARCH = ["multi gpu", "multigpu", "vram", "gpu"]
 
@@ -50,6 +51,18 @@ def devices() -> list[str]:
 
 def described(kind: object, tooltip: str, **options: object) -> tuple[object, dict[str, object]]:
     return kind, {"tooltip": tooltip, **options}
+
+
+def amount_input(default: float = 4.0) -> object:
+    return described("FLOAT", "GiB of weights to move to the donor.", default=default, min=0.0, max=128.0, step=0.1)
+
+
+def eject_input(default: bool) -> object:
+    return described("BOOLEAN", "Unload all other models first.", default=default)
+
+
+def expert_input() -> object:
+    return described("STRING", _EXPERT_HELP, default="")
 
 
 def _percentage(default: float, least: float = 0.0) -> tuple[object, dict[str, object]]:
@@ -104,12 +117,10 @@ def allocation(compute: str, amount: float, donor: str, expert: str) -> Allocati
 
 
 def purge(models: bool, cache: bool) -> None:
-    import comfy.model_management as management
-
     if models:
-        management.unload_all_models()
+        host.management().unload_all_models()
     if cache:
-        management.soft_empty_cache()
+        host.management().soft_empty_cache()
 
 
 class _Node:
@@ -152,8 +163,7 @@ class Place(_ForModel):
         }
 
     def run(self, mode: str = _MODES[0], device_chain: list[Any] | None = None, **given: Any) -> tuple[Any]:
-        patcher = getattr(given[self.SUBJECT], "patcher", given[self.SUBJECT])
-        return self._placed(given, _strategy(mode, device_chain, str(patcher.load_device)))
+        return self._placed(given, _strategy(mode, device_chain, str(patcher_of(given[self.SUBJECT]).load_device)))
 
 
 class PlaceClip(Place):
@@ -198,17 +208,12 @@ class Donor(_ForModel):
             "required": {
                 **cls._subject(),
                 "compute_device": described(devices(), "The device that computes."),
-                "virtual_vram_gb": described(
-                    "FLOAT", "GiB of weights to move to the donor.", default=4.0, min=0.0, max=128.0, step=0.1
-                ),
+                "virtual_vram_gb": amount_input(),
                 "donor_device": described(
                     [*devices(), DISK], "Where those weights rest. disk leaves them in their file.", default=CPU
                 ),
             },
-            "optional": {
-                "expert_mode_allocations": described("STRING", EXPERT_HELP, default=""),
-                "eject_models": described("BOOLEAN", "Unload all other models first.", default=False),
-            },
+            "optional": {"expert_mode_allocations": expert_input(), "eject_models": eject_input(False)},
         }
 
     def run(
@@ -245,7 +250,7 @@ class ApplyChain(_ForModel):
                     "BOOLEAN", "Let shares follow measured speed and free memory.", default=True
                 ),
                 "purge_cache": described("BOOLEAN", "Empty torch's cache first.", default=True),
-                "purge_models": described("BOOLEAN", "Unload all other models first.", default=False),
+                "purge_models": eject_input(False),
             },
         }
 

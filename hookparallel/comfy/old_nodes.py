@@ -15,7 +15,7 @@ from ..devices import backend
 from ..placement.strategies.offload import Offload
 from ..placement.values import ALL, CPU
 from . import nodes
-from .nodes import Inputs, described
+from .nodes import Inputs, amount_input, described, eject_input, expert_input
 from .placing import patcher_of, place_for_node
 
 _STOCK = (
@@ -30,18 +30,6 @@ _GGUF = {
 
 def _device(tooltip: str, default: str | None = None) -> Any:
     return described(nodes.devices(), tooltip, default=default or nodes.devices()[0])
-
-
-def _amount(default: float = 4.0) -> Any:
-    return described("FLOAT", "GiB of weights to move to the donor.", default=default, min=0.0, max=128.0, step=0.1)
-
-
-def _expert() -> Any:
-    return described("STRING", nodes.EXPERT_HELP, default="")
-
-
-def _eject(default: bool) -> Any:
-    return described("BOOLEAN", "Unload all other models first.", default=default)
 
 
 def _placed(loaded: Any, device: str, request: object = None) -> Any:
@@ -98,7 +86,11 @@ class _Loader:
         return self._place_first(loaded[0], device, own), *rest
 
     def _place_first(self, loaded: Any, device: str, own: dict[str, Any]) -> Any:
-        return _placed(loaded, device)
+        if "virtual_vram_gb" not in own:
+            return _placed(loaded, device)
+        cards = [card for card in backend.accelerators() if card != device and own.get("use_other_vram")]
+        donor = own.get("donor_device") or ",".join([*cards, CPU])
+        return _with_donor(loaded, device, own["virtual_vram_gb"], donor, own["expert_mode_allocations"])
 
 
 class _DisTorch2(_Loader):
@@ -107,14 +99,11 @@ class _DisTorch2(_Loader):
         is_encoder = "CLIP" in cls.LOADER
         return {
             "device" if is_encoder else "compute_device": _device("The device that computes."),
-            "virtual_vram_gb": _amount(),
+            "virtual_vram_gb": amount_input(),
             "donor_device": _device("Where those weights rest.", CPU),
-            "expert_mode_allocations": _expert(),
-            "eject_models": _eject(not is_encoder),
+            "expert_mode_allocations": expert_input(),
+            "eject_models": eject_input(not is_encoder),
         }
-
-    def _place_first(self, loaded: Any, device: str, own: dict[str, Any]) -> Any:
-        return _with_donor(loaded, device, own["virtual_vram_gb"], own["donor_device"], own["expert_mode_allocations"])
 
 
 class _DisTorch1(_Loader):
@@ -122,16 +111,10 @@ class _DisTorch1(_Loader):
     def _own_inputs(cls) -> dict[str, Any]:
         return {
             "device": _device("The device that computes."),
-            "virtual_vram_gb": _amount(),
+            "virtual_vram_gb": amount_input(),
             "use_other_vram": described("BOOLEAN", "Fill the other cards before RAM.", default=False),
-            "expert_mode_allocations": _expert(),
+            "expert_mode_allocations": expert_input(),
         }
-
-    def _place_first(self, loaded: Any, device: str, own: dict[str, Any]) -> Any:
-        cards = [card for card in backend.accelerators() if card != device and own["use_other_vram"]]
-        return _with_donor(
-            loaded, device, own["virtual_vram_gb"], ",".join([*cards, CPU]), own["expert_mode_allocations"]
-        )
 
 
 class _Checkpoint(_Loader):
@@ -151,17 +134,17 @@ class _CheckpointDisTorch2(_Checkpoint):
         inputs = {}
         for part, device, amount in (("unet", None, 4.0), ("clip", CPU, 2.0)):
             inputs[f"{part}_compute_device"] = _device(f"Where the {part} computes.", device)
-            inputs[f"{part}_virtual_vram_gb"] = _amount(amount)
+            inputs[f"{part}_virtual_vram_gb"] = amount_input(amount)
             inputs[f"{part}_donor_device"] = _device("Where those weights rest.", CPU)
         return {
             **inputs,
             "vae_device": _device("Where the VAE computes."),
-            "unet_expert_mode_allocations": _expert(),
-            "clip_expert_mode_allocations": _expert(),
+            "unet_expert_mode_allocations": expert_input(),
+            "clip_expert_mode_allocations": expert_input(),
             "high_precision_loras": described(
                 "BOOLEAN", "No effect: LoRAs are merged as ComfyUI does it.", default=True
             ),
-            "eject_models": _eject(True),
+            "eject_models": eject_input(True),
         }
 
     def _place(self, loaded: tuple[Any, ...], own: dict[str, Any]) -> tuple[Any, ...]:

@@ -35,6 +35,9 @@ class Placed:
 
     model: Any
     load_device: Any
+    offload_device: Any
+    backup: dict[str, Any]
+    hook_backup: dict[str, Any]
     _is_collected = False
 
     @property
@@ -42,12 +45,8 @@ class Placed:
         return super()
 
     @property
-    def _patcher(self) -> Any:
-        return self
-
-    @property
     def _placed(self) -> PlacedModel:
-        return self._patcher.get_attachment(KEY)
+        return self._stock.get_attachment(KEY)
 
     @property
     def _is_loaded(self) -> bool:
@@ -72,7 +71,7 @@ class Placed:
         """On the load device. The shares stand for the other cards."""
         if self._placed is None:
             return self._stock.model_size()
-        return max(1, self.loaded_size(), self._placed.wanted(str(self.load_device)))
+        return max(1, self.loaded_size(), self._placed.asks[str(self.load_device)])
 
     def loaded_size(self) -> int:
         loaded = loaded_placement(self.model)
@@ -84,7 +83,7 @@ class Placed:
     def get_free_memory(self, device: Any) -> float:
         """The sampler asks this to decide whether cond and uncond go into one batch, which a split needs."""
         free = self._stock.get_free_memory(device)
-        if not splits_rows(self._patcher):
+        if not splits_rows(self):
             return free
         return max(free, _PAIRS_AT * self._placed.room_for_a_batch())
 
@@ -92,9 +91,9 @@ class Placed:
         """ComfyUI asks this in a load, but also of every cached output."""
         return [*self._placed.shares(self.load_device), *self._stock.model_patches_models()]
 
-    def partially_load(self, device_to: Any, extra_memory: float = 0, *args: Any, **kwargs: Any) -> int:
-        patcher, before = self._patcher, self.loaded_size()
-        with patcher.use_ejected(skip_and_inject_on_exit_only=True), errors_for_nodes("reword" in self._placed.options):
+    def partially_load(self: Any, device_to: Any, extra_memory: float = 0, *args: Any, **kwargs: Any) -> int:
+        before = self.loaded_size()
+        with self.use_ejected(skip_and_inject_on_exit_only=True), errors_for_nodes("reword" in self._placed.options):
             if self._placed.is_in_a_call:
                 self._placed.is_unlisted = False
                 return 0
@@ -104,25 +103,22 @@ class Placed:
             except BaseException:
                 self.unload()
                 raise
-            patcher.apply_hooks(patcher.forced_hooks, force_apply=True)
+            self.apply_hooks(self.forced_hooks, force_apply=True)
         return self.loaded_size() - before
 
     def partially_unload(self, device_to: Any, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
         return self._placed.take_back(str(self.load_device), memory_to_free)
 
-    def unpatch_objects(self) -> None:
-        self._stock.unpatch_model(unpatch_weights=False)
-
     def unload(self) -> None:
-        self.unpatch_model(self._patcher.offload_device)
+        self.unpatch_model(self.offload_device)
         loading.reset_layers(self.model)
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True, **kwargs: Any) -> None:
         if unpatch_weights and (loaded := loaded_placement(self.model)):
-            with loading.mode_of_the_weights(self.model, self._patcher.backup):
+            with loading.mode_of_the_weights(self.model, self.backup):
                 self.unpatch_hooks()
             loaded.unload()
-        with loading.mode_of_the_weights(self.model, self._patcher.backup):
+        with loading.mode_of_the_weights(self.model, self.backup):
             self._stock.unpatch_model(device_to, unpatch_weights=unpatch_weights, **kwargs)
 
     def detach(self, unpatch_all: bool = True, **kwargs: Any) -> Any:
@@ -150,13 +146,13 @@ class Placed:
         if hooks is None or loaded is None:
             self._stock.patch_hooks(hooks)
             return
-        keys = self._patcher.get_combined_hook_patches(hooks=hooks)
+        keys = self._stock.get_combined_hook_patches(hooks=hooks)
         loaded.patches.make_editable(self, keys.keys() & dict(self.model.named_parameters()).keys())
         try:
             with never_silently_short(loaded.engine.grantee.drop_kept):  # see Note [Swallowed errors]
                 self._stock.patch_hooks(hooks)
         except torch.OutOfMemoryError:
-            self._patcher.clear_cached_hook_weights()
+            self._stock.clear_cached_hook_weights()
             raise
         self._note_edits()
 
@@ -168,4 +164,4 @@ class Placed:
         """A LoRA on the conditioning edits weights in place, which their second copies do not show."""
         if loaded := loaded_placement(self.model):
             loaded.engine.recover()
-            loaded.patches.note_edits(self._patcher.hook_backup)
+            loaded.patches.note_edits(self.hook_backup)

@@ -145,9 +145,6 @@ class MergedPatches:
             self._transfers.overwrite(source, target)
         return True
 
-    def _moved_to(self, weight: Any, device: torch.device) -> Any:
-        return formats.copied_to(weight, device, self._transfers)
-
     def _merge_anywhere(self, patcher: Any, key: str, store: torch.device) -> Any:
         """On the store if there is room, and otherwise in RAM."""
         with backend.unless_full(), never_silently_short(self._grantee.drop_kept):
@@ -173,10 +170,10 @@ class MergedPatches:
             original = patcher.backup[key].weight if key in patcher.backup else live
             _put(layer, name, original)
             if key not in patcher.patches:
-                return self._moved_to(getattr(layer, name), store)
+                return formats.copied_to(original, store, self._transfers)
             patcher.patch_weight_to_device(key, device_to=_merges_on(original, store, card))
             new = getattr(layer, name)
-            return new if new.device == store else self._moved_to(new, store)
+            return new if new.device == store else formats.copied_to(new, store, self._transfers)
         finally:
             patcher.weight_inplace_update = in_place
             setattr(layer, name, live)
@@ -188,7 +185,7 @@ class MergedPatches:
             if any(self._store.backings.of(tensor) is not None for tensor in _memory_of(getattr(layer, name))):
                 live = self._back_up(patcher, key)
                 if not self._overwrite(live, live):
-                    setattr(layer, name, self._moved_to(live, backend.CPU))
+                    setattr(layer, name, formats.copied_to(live, backend.CPU, self._transfers))
 
     def undo(self, backup: dict[str, Any]) -> None:
         """Before the model is unloaded, so that no merged weight is downloaded only to be dropped."""

@@ -15,7 +15,7 @@ from ..engine.config import Config
 from ..engine.planner import collector_paused
 from ..engine.report import Report
 from ..errors import DoesNotFit, summary
-from ..events import Events, Listener
+from ..events import Events
 from ..installation import Installation
 from ..placement.layout import Layout
 from ..placement.machine import Machine
@@ -71,7 +71,7 @@ class PlacedModel:
         self.is_unlisted = False  # ComfyUI may have dropped it, or a share, in the middle of a call
         self.last_report: Report | None = None
         self.run, self.name = Run(), type(self.network).__name__
-        self._reserve, self._events = reserve, Events(listener_of(options))
+        self._reserve, self._events = reserve, Events(Config(**options).listener)
         self.engine = HostedEngine(self.network, strategy, self._events.listener)
         self.patches = MergedPatches(self.model, self.engine.runtime, self.engine.grantee)
         self.engine.runtime.store.lend(loading.mapped_tensors(self.network))
@@ -82,7 +82,7 @@ class PlacedModel:
         self._structure: object = None  # of the patcher that it was installed for
         self._crowded: list[str] = []  # the cards where loading it would evict another model
         self._estimate()
-        self._asks = Counter(self._footprint)
+        self.asks = Counter(self._footprint)  # of each card, in the next load
 
     def _estimate(self) -> None:
         """Plan for cards that ComfyUI has emptied, since it must be asked for memory before the real plan is made."""
@@ -123,12 +123,9 @@ class PlacedModel:
     def held(self, card: str) -> int:
         return self.engine.grantee.held_on(card) if self.is_loaded else 0
 
-    def wanted(self, card: str) -> int:
-        return self._asks[card]
-
     def shares(self, load_device: torch.device) -> list[Share]:
         """Those that a load should include. What it notes of the cards takes effect only if one follows."""
-        self._offers, self._asks = {}, Counter(self._footprint)
+        self._offers, self.asks = {}, Counter(self._footprint)
         others = [card for card in self._cards if card != str(load_device)]
         if self.is_in_a_call:
             return [self._shares[card] for card in others if self.held(card)]
@@ -137,20 +134,16 @@ class PlacedModel:
             card for card in evicted if host.free_bytes(card) < self._footprint[card] and host.loaded_on(card)
         ]
         if isinstance(self.engine.strategy, Auto):
-            others = [card for card in others if self._may_use(card, others)]
-        return [
-            self._shares[card]
-            for card in others
-            if self._asks[card] or self.held(card) or isinstance(self.engine.strategy, Auto)
-        ]
+            return [self._shares[card] for card in others if self._may_use(card, others)]
+        return [self._shares[card] for card in others if self.asks[card] or self.held(card)]
 
     def _may_use(self, card: str, others: list[str]) -> bool:
         """Where all the models fit the cards together, Auto evicts none for the sake of a second card."""
         neighbours = {each: self._neighbours(each) for each in others}
         in_all = self._nbytes + sum(each.model_loaded_memory() for found in neighbours.values() for each in found)
-        if not neighbours[card] or (in_all > _ALL_FIT * sum(self._totals.values()) and self._asks[card]):
+        if not neighbours[card] or (in_all > _ALL_FIT * sum(self._totals.values()) and self.asks[card]):
             return True
-        self._asks[card] = 0
+        self.asks[card] = 0
         return bool(self.held(card)) or host.free_bytes(card) > 2 * max(self._rooms.values(), default=host.least_room())
 
     def _neighbours(self, card: str) -> list[Any]:
@@ -166,16 +159,16 @@ class PlacedModel:
         neighbours = self._neighbours(card) if card in self._shares else []
         if card not in self._computing and not any(each.currently_used for each in neighbours):
             room = min(room, host.least_room())  # a donor has no activations
-        elif card in self._shares and not self._asks[card] and neighbours:
+        elif card in self._shares and not self.asks[card] and neighbours:
             room *= 2  # or ComfyUI, which frees room for two rows, would shrink them a little at every load
         room += self._reserve
         self._offers[card] = max(0, int(free + held - room)), int(room)
 
     def _grant(self, load_device: torch.device) -> None:
         for card in self._cards:
-            if card not in self._offers and self._asks[card]:
+            if card not in self._offers and self.asks[card]:
                 # ComfyUI does not load the shares of a model that is itself only named by another's patch.
-                self._ask_for(card, self._asks[card] - self.held(card))
+                self._ask_for(card, self.asks[card] - self.held(card))
                 self._offers[card] = None
         offers = {card: self._offers.get(card, (self.held(card), 0)) for card in self._cards}
         caps = {card: offer[0] for card, offer in offers.items() if offer}
@@ -215,17 +208,13 @@ class PlacedModel:
         )
         return ranks * min(rooms) if ranks > 1 and rooms and fits_whole else 0
 
-    def _counts(self) -> Counter[str]:
-        """Of the present install."""
-        return self.engine.counts() if self.is_loaded else Counter()
-
     def _begin_run(self) -> None:
         """Without ComfyUI's server, each load is a run."""
         key = host.current_run()
         if key is not None and key == self.run.key:
             return
         self.run = Run(key, has_begun=True)
-        self.run.counts.subtract(self._counts())
+        self.run.counts.subtract(self.engine.counts())
         self.engine.activity.clear()
         if self.engine.session:
             self.engine.session.config.listener.forget(_OF_ONE_RUN)
@@ -234,7 +223,7 @@ class PlacedModel:
     def figures(self) -> dict[str, Any]:
         """Of its latest run. What it holds is as of now, or of its unloading."""
         found: dict[str, Any] = self.report() or {"devices": {}, "mode": "", "warnings": [], "moved_last_call": {}}
-        counts, (seconds, busy) = self.run.counts + self._counts(), self.engine.activity.totals()
+        counts, (seconds, busy) = self.run.counts + self.engine.counts(), self.engine.activity.totals()
         is_shown = self.is_loaded or host.current_run() in (None, self.run.key)
         kinds = "weight_bytes", "copy_bytes", "buffer_bytes"
         return {
@@ -256,7 +245,7 @@ class PlacedModel:
         self._begin_run()
         self._grant(device)
         if self.is_loaded and structure == self._structure:
-            patcher.unpatch_objects()  # the branches may differ in other objects
+            patcher.unpatch_model(unpatch_weights=False)  # the branches may differ in other objects
             patcher.patch_model(load_weights=False)
             patcher.unpatch_hooks()
             self.patches.update(patcher)
@@ -317,16 +306,10 @@ class PlacedModel:
         with loading.mode_of_the_weights(self.model, self.backup):
             if self.is_loaded:
                 self.last_report = self.report()
-                self.run.counts.update(self._counts())
+                self.run.counts.update(self.engine.counts())
                 self.run.was_split |= self.engine.runtime.session.usage.has_split
                 self.patches.undo(self.backup)
                 self.engine.uninstall(self._offload_device)
         self.patches.forget_deferred()
         loading.reset_layers(self.model)
         self.publish()
-
-
-def listener_of(options: dict[str, Any]) -> Listener:
-    return Listener(
-        options.get("on_event"), options.get("strict", False), options.get("log"), reword=options.get("reword", str)
-    )

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import copy
 import dataclasses
-import functools
 import inspect
 import weakref
 from collections.abc import Hashable
@@ -23,18 +22,17 @@ from ..placement.solver.cost_model import Workload
 from ..placement.strategies.auto import Auto
 from ..placement.strategies.base import Strategy
 from ..placement.strategies.offload import Offload
-from ..placement.strategies.sequence import SequenceParallel
 from ..placement.values import ALL, CPU, DISK
 from ..utils.sizes import parse_size
 from . import host, loading
 from .dynamic import leave_dynamic_vram
 from .patcher import KEY, as_placed
-from .placed_model import PlacedModel, listener_of
+from .placed_model import PlacedModel
 from .wording import errors_for_nodes, for_nodes
 from .wrappers import around_the_controls, around_the_model
 
 _RELIED_ON = (
-    "add_wrapper_with_key", "remove_wrappers_with_key", "detach", "get_attachment", "set_attachments", "partially_load",
+    "add_wrapper_with_key", "detach", "get_attachment", "set_attachments", "partially_load",
     "partially_unload", "patch_weight_to_device", "unpatch_model", "model_patches_models", "use_ejected", "patch_hooks",
     "get_additional_models_with_key", "weight_wrapper_patches", "force_cast_weights", "patches_uuid",
 )  # fmt: skip
@@ -85,21 +83,16 @@ def _place(given: Any, placement: object, options: dict[str, Any]) -> Any:
         vision.patcher = _place_patcher(vision.patcher, placement, options, "Image encoder")
         vision.model, vision.load_device = vision.patcher.model, vision.patcher.load_device
         return vision
-    if hasattr(given, "get_control"):
-        return _place_controlnet(given, placement, options)
-    return _place_patcher(given, placement, options)
-
-
-def _place_controlnet(given: Any, placement: object, options: dict[str, Any]) -> Any:
+    if not hasattr(given, "get_control"):
+        return _place_patcher(given, placement, options)
     if getattr(given, "control_model_wrapped", None) is None:
         raise HookParallelError(
             f"A {type(given).__name__} has no model that ComfyUI's memory manager loads, so it cannot be placed. "
             "Use it without this node."
         )
     control = given.copy()
-    patcher = control.control_model_wrapped = _place_patcher(
-        given.control_model_wrapped, placement, options, "ControlNet"
-    )
+    patcher = _place_patcher(given.control_model_wrapped, placement, options, "ControlNet")
+    control.control_model_wrapped = patcher
     control.control_model, control.load_device = patcher.model, patcher.load_device
     return control
 
@@ -119,7 +112,7 @@ def _place_patcher(patcher: Any, placement: object, options: dict[str, Any], nam
     reserve, strategy = parse_size(options.pop("reserve", 0), "room to reserve"), resolve_strategy(placement)
     _require_visible(strategy)
     if getattr(patcher, "is_dynamic", bool)():
-        clone = leave_dynamic_vram(patcher, Events(listener_of(options)))
+        clone = leave_dynamic_vram(patcher, Events(Config(**options).listener))
         if clone is None:
             return patcher.clone()
     else:
@@ -128,18 +121,17 @@ def _place_patcher(patcher: Any, placement: object, options: dict[str, Any], nam
     if isinstance(strategy, Auto):
         strategy = _led_by(strategy, str(clone.load_device)) if is_denoiser else _on_a_card_of_its_own(strategy, clone)
     loading.require_mapped_for_disk(clone.model, strategy)
-    home = getattr(clone.get_attachment(KEY), "home", str(clone.load_device))
+    earlier = clone.get_attachment(KEY)
+    home = earlier.home if earlier else str(clone.load_device)
     key = id(clone.model), _identity(strategy), reserve, _identity(options)
     placed = _placed.get(key) or _placed.setdefault(key, PlacedModel(clone, home, strategy, options, reserve))
     placed.name = name or placed.name
     clone.set_attachments(KEY, placed)
     if not is_denoiser and placed.lead:
         clone.load_device = torch.device(placed.lead)  # ComfyUI makes its inputs there, and leaves the room there
-    clone.remove_wrappers_with_key("apply_model", KEY)
-    exchanges = isinstance(strategy, SequenceParallel) or strategy.needs_speeds or _splits_tokens(strategy)
-    clone.add_wrapper_with_key("apply_model", KEY, functools.partial(around_the_model, exchanges))
-    clone.remove_wrappers_with_key("calc_cond_batch", KEY)
-    clone.add_wrapper_with_key("calc_cond_batch", KEY, around_the_controls)
+    if earlier is None:  # or it has them from the placement that this one replaces
+        clone.add_wrapper_with_key("apply_model", KEY, around_the_model)
+        clone.add_wrapper_with_key("calc_cond_batch", KEY, around_the_controls)
     return as_placed(clone)
 
 
@@ -186,8 +178,7 @@ def report(model_patcher: Any) -> Report | None:
 
 
 def patcher_of(given: Any) -> Any:
-    inner = (getattr(given, name, None) for name in ("patcher", "control_model_wrapped"))
-    return next(filter(None, inner), given)
+    return getattr(given, "patcher", None) or getattr(given, "control_model_wrapped", None) or given
 
 
 def placement_of(given: Any) -> PlacedModel | None:
@@ -197,11 +188,6 @@ def placement_of(given: Any) -> PlacedModel | None:
 def all_placed() -> list[PlacedModel]:
     """Those that something still holds, which in the server are those of the present workflow."""
     return list(_placed.values())
-
-
-def _splits_tokens(strategy: Strategy) -> bool:
-    split = getattr(getattr(strategy, "placement", None), "split", None)
-    return split is not None and split.kind == "tokens"
 
 
 def _require_visible(strategy: Strategy) -> None:

@@ -38,7 +38,7 @@ def picture(subject: PlacedModel | None, models: Sequence[PlacedModel], run: obj
             "total": None if name == DISK else backend.memory(torch.device(name))[1],
             "held": [entry["held"].get(name, 0) for entry in entries],
             "blocks": sum(entry["blocks"].get(name, 0) for entry in current),
-            "busy": _part(sum(entry["busy"].get(name, 0) for entry in current), seconds),
+            "busy": min(1.0, sum(entry["busy"].get(name, 0) for entry in current) / seconds) if seconds > 0 else None,
         }
         for name in sorted(names, key=lambda name: (name in _PLACES, name))
     ]
@@ -51,10 +51,6 @@ def picture(subject: PlacedModel | None, models: Sequence[PlacedModel], run: obj
             for entry in entries
         ],
     }
-
-
-def _part(busy: float, seconds: float) -> float | None:
-    return min(1.0, busy / seconds) if seconds > 0 else None
 
 
 def _verdict(model: dict[str, Any] | None, computing: set[str]) -> str:

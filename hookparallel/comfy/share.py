@@ -26,7 +26,7 @@ class Share:
         self._card = card
 
     def model_size(self) -> int:
-        return int(max(self._holder.wanted(self._card), self.loaded_size()))
+        return int(max(self._holder.asks[self._card], self.loaded_size()))
 
     def loaded_size(self) -> int:
         return int(self._holder.held(self._card))

@@ -30,8 +30,7 @@ _ADVICE = {
     r", but its budget is": ", but ComfyUI leaves it",
     r"The budgets \(": "The amounts that ComfyUI leaves (",
     r"its budget has room": "it has room",
-    r"Call it again": "Run the workflow again",
-    r"Make the call again": "Run the workflow again",
+    r"Call it again|Make the call again": "Run the workflow again",
     r"In the allocation string": "In expert_mode_allocations",
 }
 

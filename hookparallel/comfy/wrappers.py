@@ -6,6 +6,8 @@ import functools
 import itertools
 from typing import Any
 
+from ..placement.strategies.base import Strategy
+from ..placement.strategies.sequence import SequenceParallel
 from ..utils.arguments import as_call, by_name
 from . import host
 from .arguments import OPTIONS, SPLIT_HERE, WRAPPERS, exchanging, only_wraps, wraps_the_model
@@ -14,13 +16,13 @@ from .placed_model import PlacedModel
 from .wording import errors_for_nodes
 
 
-def around_the_model(exchanges: bool, executor: Any, *args: Any, **kwargs: Any) -> Any:
+def around_the_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
     placed = loaded_placement(executor.class_obj)
     if placed is None or not placed.is_loaded:
         return executor(*args, **kwargs)
     if len(args) > 5:
         options = dict(args[5])
-        if exchanges:
+        if _may_split_tokens(placed.engine.strategy):
             options["optimized_attention_override"] = exchanging(options.get("optimized_attention_override"))
         if wraps_the_model(options) and only_wraps(type(placed.network).forward):
             innermost = {**options["wrappers"][WRAPPERS], SPLIT_HERE: [functools.partial(_split_here, placed)]}
@@ -37,6 +39,11 @@ def around_the_model(exchanges: bool, executor: Any, *args: Any, **kwargs: Any) 
                 host.relist(executor.class_obj.current_patcher)
         finally:
             placed.is_unlisted = False
+
+
+def _may_split_tokens(strategy: Strategy) -> bool:
+    split = getattr(getattr(strategy, "placement", None), "split", None)
+    return isinstance(strategy, SequenceParallel) or strategy.needs_speeds or getattr(split, "kind", None) == "tokens"
 
 
 def around_the_controls(executor: Any, model: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
