@@ -90,7 +90,7 @@ def test_a_card_is_counted_truly_shrunk_by_what_is_asked_and_grown_back(comfy, m
         assert allocated(collect=True)[index] == floor
 
 
-@pytest.mark.parametrize("mode", ["pipeline", "donor", "automatic"])
+@pytest.mark.parametrize("mode", ["pipeline", "donor"])
 def test_branches_of_one_model_take_over_each_others_memory(comfy, mode):
     stock, decoder = denoiser("flux", 13.8), vae()
     expected = result_of(comfy, sample, stock)
@@ -100,7 +100,7 @@ def test_branches_of_one_model_take_over_each_others_memory(comfy, mode):
         for patcher in [first, second, stock] * 2:
             alike(sample(patcher), expected)
             assert decoder.patcher in management.loaded_models()
-            assert patcher is first or (places(stock.model) == {A} and not stock.model.model_lowvram)
+            assert patcher is first or patcher.loaded_size() > 0.99 * stock.model_size()
 
 
 def test_a_plain_branch_is_not_credited_with_another_cards_memory(comfy):

@@ -41,6 +41,25 @@ def test_a_merge_and_a_state_dict_keep_the_weights_from_before_a_lora(comfy, mod
     assert not events.warnings
 
 
+@pytest.mark.parametrize("mode", ["pipeline", "ram"])
+@pytest.mark.parametrize("kind", ["gguf", "int8"])
+def test_quantized_branches_keep_their_own_loras(comfy, kind, mode, tmp_path):
+    if kind == "gguf" and not PACK.is_dir():
+        pytest.skip("COMFYUI_DIR has no custom_nodes/ComfyUI-GGUF")
+    if kind == "gguf":
+        stock = gguf_flux(comfy, tmp_path / "flux.gguf")
+    else:
+        stock = families.loaded(families.flux_file(tmp_path / "flux.safetensors", convrot=True))
+    first, second = with_lora(stock, 1), with_lora(stock, 2)
+    expected = {each: sample(each, steps=1) for each in (stock, first, second)}
+    patcher = placed(first, mode)
+    for _ in range(2):
+        for branch, like in [(patcher, first), (stock, stock), (patcher, first), (second, second)]:
+            alike(sample(branch, steps=1), expected[like])
+        sample(patcher, steps=1)
+        comfy.model_management.unload_all_models()  # the button does this outside inference mode
+
+
 @pytest.fixture
 def cards_too_full_to_patch(comfy, monkeypatch):
     """An adapter's work needs more than any card has, inside the ``try`` that hides errors."""
