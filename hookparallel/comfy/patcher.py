@@ -11,8 +11,7 @@ from ..errors import HookParallelError
 from ..hooks.retry import never_silently_short
 from . import loading
 from .arguments import splits_rows
-from .claim import loaded_placement
-from .placed_model import PlacedModel
+from .placed_model import PlacedModel, loaded_placement
 from .wording import errors_for_nodes
 
 KEY = "hookparallel"
@@ -124,7 +123,7 @@ class Placed:
     def detach(self, unpatch_all: bool = True, **kwargs: Any) -> Any:
         """Without ``unpatch_all`` the placement stays, for the next load to judge. See Note [Plain branches]."""
         if self._is_loaded:
-            self._placed.engine.recover()
+            self._placed.engine.recover()  # a plain branch may write to the weights next
             if self._placed.is_in_a_call:  # see Note [Loads within a call]
                 self._placed.is_unlisted = True
                 unpatch_all = False
@@ -163,5 +162,5 @@ class Placed:
     def _note_edits(self) -> None:
         """A LoRA on the conditioning edits weights in place, which their second copies do not show."""
         if loaded := loaded_placement(self.model):
-            loaded.engine.recover()
+            loaded.engine.recover()  # or the edit would reach the stand-ins of a cancelled call
             loaded.patches.note_edits(self.hook_backup)

@@ -187,9 +187,9 @@ class MergedPatches:
                 if not self._overwrite(live, live):
                     setattr(layer, name, formats.copied_to(live, backend.CPU, self._transfers))
 
-    def undo(self, backup: dict[str, Any]) -> None:
+    def undo(self, backup: dict[str, Any], keys: Iterable[str]) -> None:
         """Before the model is unloaded, so that no merged weight is downloaded only to be dropped."""
-        for key in [key for key, each in backup.items() if not getattr(each, "inplace_update", False)]:
+        for key in [key for key in keys if not getattr(backup[key], "inplace_update", False)]:
             _put(*self._slot(key), backup.pop(key).weight)
         self._merged = {}
 

@@ -9,6 +9,7 @@ from collections import Counter
 from typing import Any
 
 import torch
+from torch import nn
 
 from ..devices import backend
 from ..engine.config import Config
@@ -24,14 +25,16 @@ from ..placement.strategies.base import Strategy
 from ..placement.strategies.chain import Chain
 from ..placement.strategies.replicate import Replicate
 from ..placement.values import CPU, DISK
-from . import claim, host, loading
+from . import host, loading
 from .arguments import ComfyBatchSpec
 from .engine import HostedEngine
-from .patches import MergedPatches
+from .patches import Backup, MergedPatches
 from .share import Share
 
 _NO_LIMIT = 1e30  # ComfyUI says 1e32
 _ALL_FIT = 0.85  # of the cards
+_CLAIM = "hookparallel_claim"  # an attribute of the model
+_CLAIM_KEY = f"{_CLAIM}.placement"
 
 # The warnings that speak of calls, and so hold for one run. The others speak of the plan.
 _OF_ONE_RUN = (
@@ -269,7 +272,7 @@ class PlacedModel:
             store = stores.get(loading.path_in_network(self.model, key), (CPU, CPU))[1]
             return backend.CPU if store == DISK else torch.device(store)
 
-        claim.Claim(self)
+        _Claim(self)
         self.patches.merge_all(patcher, store_of)
         loading.prepare_layers(patcher, device)
         config = Config(
@@ -302,14 +305,47 @@ class PlacedModel:
 
     def unload(self) -> None:
         self.engine.make_idle("unloaded")
-        claim.release(self)
         with loading.mode_of_the_weights(self.model, self.backup):
             if self.is_loaded:
                 self.last_report = self.report()
                 self.run.counts.update(self.engine.counts())
                 self.run.was_split |= self.engine.runtime.session.usage.has_split
-                self.patches.undo(self.backup)
+                self.patches.undo(self.backup, self.backup.keys() - {_CLAIM_KEY})
                 self.engine.uninstall(self._offload_device)
+        vars(self.model).pop(_CLAIM, None)
+        self.backup.pop(_CLAIM_KEY, None)
         self.patches.forget_deferred()
         loading.reset_layers(self.model)
         self.publish()
+
+
+class _Claim:
+    """Stands on a model while it is placed, and first in the backups that all its patchers share.
+
+    Note [Plain branches]
+    A plain clone shares the module, and loading it calls nothing of ours that a reload would not call too. But it
+    compares the id of the patches in the model with its own, and restores every backup if they differ. So a placed
+    model carries an id that no patcher has, and restoring the first backup ends the placement.
+    """
+
+    def __init__(self, placed: PlacedModel) -> None:
+        self._placed = lambda: placed  # which nothing that searches or copies the model looks into
+        setattr(placed.model, _CLAIM, self)
+        placed.backup[_CLAIM_KEY] = Backup(torch.empty(0))
+
+    @property
+    def placement(self) -> PlacedModel:
+        return self._placed()
+
+    @placement.setter
+    def placement(self, _: object) -> None:
+        placed = self._placed()
+        listed = dict(placed.backup)
+        placed.unload()
+        placed.backup.update(listed)  # ComfyUI is going through these keys
+
+
+def loaded_placement(model: nn.Module) -> PlacedModel | None:
+    """The placement that holds the model now."""
+    placed = getattr(vars(model).get(_CLAIM), "placement", None)
+    return placed if placed and placed.model is model else None  # a copy of the model has the attribute too

@@ -32,7 +32,7 @@ from .wording import errors_for_nodes, for_nodes
 from .wrappers import around_the_controls, around_the_model
 
 _RELIED_ON = (
-    "add_wrapper_with_key", "detach", "get_attachment", "set_attachments", "partially_load",
+    "add_wrapper_with_key", "backup", "detach", "get_attachment", "set_attachments", "partially_load",
     "partially_unload", "patch_weight_to_device", "unpatch_model", "model_patches_models", "use_ejected", "patch_hooks",
     "get_additional_models_with_key", "weight_wrapper_patches", "force_cast_weights", "patches_uuid",
 )  # fmt: skip

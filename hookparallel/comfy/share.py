@@ -4,12 +4,22 @@ from __future__ import annotations
 
 import uuid
 import weakref
-from typing import Any
+from collections import Counter
+from typing import Any, Protocol
 
 import torch
 from torch import nn
 
 from ..devices import backend
+
+
+class Holder(Protocol):
+    model: Any
+    asks: Counter[str]
+
+    def held(self, card: str) -> int: ...
+    def offer(self, card: str, extra: float) -> None: ...
+    def take_back(self, card: str, nbytes: float) -> int: ...
 
 
 class Share:
@@ -18,10 +28,10 @@ class Share:
     parent = None
     offload_device = backend.CPU
 
-    def __init__(self, holder: Any, card: str) -> None:
+    def __init__(self, holder: Holder, card: str) -> None:
         self.model = type("PlacedShare", (nn.Module,), {})()  # ComfyUI forgets the share when this is collected
         self.load_device, self.clone_base_uuid = torch.device(card), uuid.uuid4()
-        self.share_of = id(holder.model)
+        self.share_of = id(holder.model)  # the same for every placement of one model
         self._holder = weakref.proxy(holder)
         self._card = card
 

@@ -11,8 +11,7 @@ from ..placement.strategies.sequence import SequenceParallel
 from ..utils.arguments import as_call, by_name
 from . import host
 from .arguments import OPTIONS, SPLIT_HERE, WRAPPERS, exchanging, only_wraps, wraps_the_model
-from .claim import loaded_placement
-from .placed_model import PlacedModel
+from .placed_model import PlacedModel, loaded_placement
 from .wording import errors_for_nodes
 
 
