@@ -71,14 +71,12 @@ def _lacks_a_version(tensor: Tensor) -> bool:
 
 
 def prepare_layers(patcher: Any, device: torch.device) -> None:
-    import comfy.model_patcher
-
+    """After ``reset_layers``."""
     model = patcher.model
     for path, module in model.named_modules():
         if not hasattr(module, "comfy_cast_weights"):
             continue
         module.comfy_patched_weights = True  # or ComfyUI would patch the layer again when it saves the model
-        comfy.model_patcher.wipe_lowvram_weight(module)
         module.comfy_force_cast_weights = patcher.force_cast_weights
         if patcher.force_cast_weights:
             module.prev_comfy_cast_weights, module.comfy_cast_weights = module.comfy_cast_weights, True
@@ -92,9 +90,9 @@ def prepare_layers(patcher: Any, device: torch.device) -> None:
         model._apply(lambda tensor: tensor.to(device), recurse=False)
 
 
-def mode_of_the_weights(patcher: Any) -> torch.inference_mode:
+def mode_of_the_weights(model: nn.Module, backup: dict[str, Any]) -> torch.inference_mode:
     """ComfyUI wraps each weight anew when it unloads. In the other mode, that copies a quantized one or fails."""
-    weights = [*patcher.model.parameters(), *(backup.weight for backup in patcher.backup.values())]
+    weights = [*model.parameters(), *(each.weight for each in backup.values())]
     quantized = [weight.is_inference() for weight in weights if not formats.is_plain(weight)]
     return torch.inference_mode(all(quantized) if quantized else torch.is_inference_mode_enabled())
 

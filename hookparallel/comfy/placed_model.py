@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import weakref
+import uuid
 from collections import Counter
 from typing import Any
 
@@ -16,7 +16,7 @@ from ..engine.config import Config
 from ..engine.planner import collector_paused
 from ..engine.report import Report
 from ..errors import DoesNotFit, summary
-from ..events import Events, Listener
+from ..events import Events
 from ..installation import Installation
 from ..placement.layout import Layout
 from ..placement.machine import Machine
@@ -28,13 +28,13 @@ from ..placement.values import CPU, DISK
 from . import host, loading
 from .arguments import ComfyBatchSpec
 from .engine import HostedEngine
-from .patches import MergedPatches
+from .patches import Backup, MergedPatches
 from .share import Share
 
 _NO_LIMIT = 1e30  # ComfyUI says 1e32
 _ALL_FIT = 0.85  # of the cards
-
-LOADED: weakref.WeakKeyDictionary[nn.Module, weakref.ref[PlacedModel]] = weakref.WeakKeyDictionary()
+_CLAIM = "hookparallel_claim"  # an attribute of the model
+_CLAIM_KEY = f"{_CLAIM}.placement"
 
 # The warnings that speak of calls, and so hold for one run. The others speak of the plan.
 _OF_ONE_RUN = (
@@ -64,26 +64,28 @@ class PlacedModel:
     ComfyUI loads the shares first and the patcher last, and offers each some memory. ``load`` then fills every card.
     """
 
-    def __init__(self, model: nn.Module, strategy: Strategy, options: dict[str, Any], reserve: int) -> None:
-        self.model: Any = model
-        self.network, self.options = loading.network_of(model), options
+    def __init__(self, patcher: Any, home: str, strategy: Strategy, options: dict[str, Any], reserve: int) -> None:
+        self.model = patcher.model
+        self.backup = patcher.backup
+        self.home = home  # where a plain branch would be loaded
+        self.network, self.options = loading.network_of(self.model), options
         self.owner = 0  # the id of the patcher that ComfyUI has loaded
-        self.is_reloading = False
+        self._offload_device = patcher.offload_device
         self.is_unlisted = False  # ComfyUI may have dropped it, or a share, in the middle of a call
         self.last_report: Report | None = None
         self.run, self.name = Run(), type(self.network).__name__
-        self._reserve, self._events = reserve, Events(listener_of(options))
+        self._reserve, self._events = reserve, Events(Config(**options).listener)
         self.engine = HostedEngine(self.network, strategy, self._events.listener)
-        self.patches = MergedPatches(model, self.engine.runtime, self.engine.grantee)
+        self.patches = MergedPatches(self.model, self.engine.runtime, self.engine.grantee)
         self.engine.runtime.store.lend(loading.mapped_tensors(self.network))
         self._cards = [name for name in dict.fromkeys(strategy.device_names()) if name not in (CPU, DISK)]
         self._shares = {card: Share(self, card) for card in self._cards}
         self._offers: dict[str, tuple[int, int] | None] = {}  # in this load: each card's cap, and its room
         self._rooms: Counter[str] = Counter()  # of the last load
         self._structure: object = None  # of the patcher that it was installed for
-        self._loads = 0
+        self._crowded: list[str] = []  # the cards where loading it would evict another model
         self._estimate()
-        self._asks = Counter(self._footprint)
+        self.asks = Counter(self._footprint)  # of each card, in the next load
 
     def _estimate(self) -> None:
         """Plan for cards that ComfyUI has emptied, since it must be asked for memory before the real plan is made."""
@@ -124,40 +126,31 @@ class PlacedModel:
     def held(self, card: str) -> int:
         return self.engine.grantee.held_on(card) if self.is_loaded else 0
 
-    def wanted(self, card: str) -> int:
-        return self._asks[card]
-
-    def begin_load(self, load_device: torch.device) -> list[Share]:
-        """Before ComfyUI frees anything. Returns the shares that it should load too."""
-        self.is_reloading, self._offers, self._asks = self.is_loaded, {}, Counter(self._footprint)
+    def shares(self, load_device: torch.device) -> list[Share]:
+        """Those that a load should include. What it notes of the cards takes effect only if one follows."""
+        self._offers, self.asks = {}, Counter(self._footprint)
         others = [card for card in self._cards if card != str(load_device)]
         if self.is_in_a_call:
             return [self._shares[card] for card in others if self.held(card)]
-        if self._loads and not self.is_loaded:
-            # It was evicted and must evict in its turn, so that will go on. See Note [Resident and kept weights].
-            crowded = [
-                card for card in self._cards if host.free_bytes(card) < self._footprint[card] and host.loaded_on(card)
-            ]
-            self.engine.limits.resident.update(dict.fromkeys(crowded, 0))
-        if isinstance(self.engine.strategy, Auto):
-            others = [card for card in others if self._may_use(card, others)]
-        return [
-            self._shares[card]
-            for card in others
-            if self._asks[card] or self.held(card) or isinstance(self.engine.strategy, Auto)
+        evicted = self._cards if self.engine.latest and not self.is_loaded else []
+        self._crowded = [
+            card for card in evicted if host.free_bytes(card) < self._footprint[card] and host.loaded_on(card)
         ]
+        if isinstance(self.engine.strategy, Auto):
+            return [self._shares[card] for card in others if self._may_use(card, others)]
+        return [self._shares[card] for card in others if self.asks[card] or self.held(card)]
 
     def _may_use(self, card: str, others: list[str]) -> bool:
         """Where all the models fit the cards together, Auto evicts none for the sake of a second card."""
         neighbours = {each: self._neighbours(each) for each in others}
         in_all = self._nbytes + sum(each.model_loaded_memory() for found in neighbours.values() for each in found)
-        if not neighbours[card] or (in_all > _ALL_FIT * sum(self._totals.values()) and self._asks[card]):
+        if not neighbours[card] or (in_all > _ALL_FIT * sum(self._totals.values()) and self.asks[card]):
             return True
-        self._asks[card] = 0
+        self.asks[card] = 0
         return bool(self.held(card)) or host.free_bytes(card) > 2 * max(self._rooms.values(), default=host.least_room())
 
     def _neighbours(self, card: str) -> list[Any]:
-        return [each for each in host.loaded_on(card) if each.model is not self._shares[card]]
+        return [each for each in host.loaded_on(card) if getattr(each.model, "share_of", None) != id(self.model)]
 
     def offer(self, card: str, extra: float, held: int | None = None) -> None:
         """``extra`` is what ComfyUI allows beyond what is held, after its guess at activations and its reserve."""
@@ -169,16 +162,16 @@ class PlacedModel:
         neighbours = self._neighbours(card) if card in self._shares else []
         if card not in self._computing and not any(each.currently_used for each in neighbours):
             room = min(room, host.least_room())  # a donor has no activations
-        elif card in self._shares and not self._asks[card] and neighbours:
+        elif card in self._shares and not self.asks[card] and neighbours:
             room *= 2  # or ComfyUI, which frees room for two rows, would shrink them a little at every load
         room += self._reserve
         self._offers[card] = max(0, int(free + held - room)), int(room)
 
     def _grant(self, load_device: torch.device) -> None:
         for card in self._cards:
-            if card not in self._offers and self._asks[card]:
+            if card not in self._offers and self.asks[card]:
                 # ComfyUI does not load the shares of a model that is itself only named by another's patch.
-                self._ask_for(card, self._asks[card] - self.held(card))
+                self._ask_for(card, self.asks[card] - self.held(card))
                 self._offers[card] = None
         offers = {card: self._offers.get(card, (self.held(card), 0)) for card in self._cards}
         caps = {card: offer[0] for card, offer in offers.items() if offer}
@@ -187,9 +180,12 @@ class PlacedModel:
         # A batch that cannot be split after all runs whole, so the room for its other rows must be easy to free.
         resident, ranks = self.engine.limits.resident, self._batch_ranks()
         lead = str(load_device) if isinstance(self.engine.strategy, Auto) else next(iter(self._cards), CPU)
+        # It was evicted and must evict in its turn, so that will go on. See Note [Resident and kept weights].
+        resident.update(dict.fromkeys(self._crowded, 0))
         if ranks > 1 and lead in caps:
             resident[lead] = min(resident.get(lead, caps[lead]), max(0, caps[lead] - (ranks - 1) * self._rooms[lead]))
         self._offers = {}
+        self._crowded = []
 
     def _ask_for(self, card: str, nbytes: int) -> None:
         try:
@@ -215,17 +211,13 @@ class PlacedModel:
         )
         return ranks * min(rooms) if ranks > 1 and rooms and fits_whole else 0
 
-    def _counts(self) -> Counter[str]:
-        """Of the present install."""
-        return self.engine.counts() if self.is_loaded else Counter()
-
     def _begin_run(self) -> None:
         """Without ComfyUI's server, each load is a run."""
         key = host.current_run()
         if key is not None and key == self.run.key:
             return
         self.run = Run(key, has_begun=True)
-        self.run.counts.subtract(self._counts())
+        self.run.counts.subtract(self.engine.counts())
         self.engine.activity.clear()
         if self.engine.session:
             self.engine.session.config.listener.forget(_OF_ONE_RUN)
@@ -234,7 +226,7 @@ class PlacedModel:
     def figures(self) -> dict[str, Any]:
         """Of its latest run. What it holds is as of now, or of its unloading."""
         found: dict[str, Any] = self.report() or {"devices": {}, "mode": "", "warnings": [], "moved_last_call": {}}
-        counts, (seconds, busy) = self.run.counts + self._counts(), self.engine.activity.totals()
+        counts, (seconds, busy) = self.run.counts + self.engine.counts(), self.engine.activity.totals()
         is_shown = self.is_loaded or host.current_run() in (None, self.run.key)
         kinds = "weight_bytes", "copy_bytes", "buffer_bytes"
         return {
@@ -252,23 +244,22 @@ class PlacedModel:
 
     def load(self, patcher: Any, device: torch.device) -> None:
         structure = patcher.force_cast_weights, bool(patcher.injections), loading.network_patches(patcher)
+        self.owner = id(patcher)
         self._begin_run()
         self._grant(device)
         if self.is_loaded and structure == self._structure:
-            patcher.unpatch_objects()  # the branches may differ in other objects
+            patcher.unpatch_model(unpatch_weights=False)  # the branches may differ in other objects
             patcher.patch_model(load_weights=False)
-            if self.model.current_weight_patches_uuid != patcher.patches_uuid:
-                patcher.unpatch_hooks()
-                self.patches.update(patcher)
+            patcher.unpatch_hooks()
+            self.patches.update(patcher)
             self.engine.runtime.store.pinned.cap = host.PINS.cap(self.options.get("pin", True))
             self.engine.grantee.settle()
         else:
             patcher.unload()
             self._install(patcher, device)
             self._structure = structure
-        self.owner, self.is_reloading = id(patcher), False
-        self.model.current_weight_patches_uuid = patcher.patches_uuid
-        self.publish(device)
+        self.model.current_weight_patches_uuid = uuid.uuid4()  # see Note [Plain branches]
+        self.publish()
 
     @collector_paused()
     def _install(self, patcher: Any, device: torch.device) -> None:
@@ -281,7 +272,7 @@ class PlacedModel:
             store = stores.get(loading.path_in_network(self.model, key), (CPU, CPU))[1]
             return backend.CPU if store == DISK else torch.device(store)
 
-        LOADED[self.model] = weakref.ref(self)
+        _Claim(self)
         self.patches.merge_all(patcher, store_of)
         loading.prepare_layers(patcher, device)
         config = Config(
@@ -292,13 +283,13 @@ class PlacedModel:
         )
         session = self.engine.install(self.engine.strategy, config)
         session.installation = Installation(self.engine, session)
-        self._loads += 1
         self.model.device, self.model.model_lowvram = device, False
         for callback in patcher.get_all_callbacks("on_load_after"):
             callback(patcher, device, 0, False, True)
 
-    def publish(self, device: torch.device) -> None:
-        self.model.model_loaded_weight_memory = self.held(str(device))
+    def publish(self) -> None:
+        """Tell ComfyUI of the pinned RAM, and of the memory that a plain branch would take over."""
+        self.model.model_loaded_weight_memory = self.held(self.home)
         host.PINS.update()
 
     def take_back(self, card: str, nbytes: float) -> int:
@@ -306,33 +297,55 @@ class PlacedModel:
         if not self.is_loaded or self.is_unlisted or nbytes <= 0:
             return 0
         freed = self.engine.grantee.take_back(card, math.ceil(nbytes), at_once=False)
-        self.publish(self.model.device)
+        self.publish()
         return freed
 
     def report(self) -> Report | None:
         return self.engine.report(self.engine.session) if self.engine.session else self.last_report
 
-    def unload(self, patcher: Any) -> None:
-        if self.is_loaded:
-            self.engine.make_idle("unloaded")
-            self.last_report = self.report()
-            self.run.counts.update(self._counts())
-            self.run.was_split |= self.engine.runtime.session.usage.has_split
-            patcher.unpatch_hooks()
-            self.patches.undo(patcher)
-            self.engine.uninstall(patcher.offload_device)
+    def unload(self) -> None:
+        self.engine.make_idle("unloaded")
+        with loading.mode_of_the_weights(self.model, self.backup):
+            if self.is_loaded:
+                self.last_report = self.report()
+                self.run.counts.update(self.engine.counts())
+                self.run.was_split |= self.engine.runtime.session.usage.has_split
+                self.patches.undo(self.backup, self.backup.keys() - {_CLAIM_KEY})
+                self.engine.uninstall(self._offload_device)
+        vars(self.model).pop(_CLAIM, None)
+        self.backup.pop(_CLAIM_KEY, None)
         self.patches.forget_deferred()
-        LOADED.pop(self.model, None)
-        self.model.model_loaded_weight_memory = 0
-        host.PINS.update()
+        loading.reset_layers(self.model)
+        self.publish()
 
 
-def listener_of(options: dict[str, Any]) -> Listener:
-    return Listener(
-        options.get("on_event"), options.get("strict", False), options.get("log"), reword=options.get("reword", str)
-    )
+class _Claim:
+    """Stands on a model while it is placed, and first in the backups that all its patchers share.
+
+    Note [Plain branches]
+    A plain clone shares the module, and loading it calls nothing of ours that a reload would not call too. But it
+    compares the id of the patches in the model with its own, and restores every backup if they differ. So a placed
+    model carries an id that no patcher has, and restoring the first backup ends the placement.
+    """
+
+    def __init__(self, placed: PlacedModel) -> None:
+        self._placed = lambda: placed  # which nothing that searches or copies the model looks into
+        setattr(placed.model, _CLAIM, self)
+        placed.backup[_CLAIM_KEY] = Backup(torch.empty(0))
+
+    @property
+    def placement(self) -> PlacedModel:
+        return self._placed()
+
+    @placement.setter
+    def placement(self, _: object) -> None:
+        placed = self._placed()
+        listed = dict(placed.backup)
+        placed.unload()
+        placed.backup.update(listed)  # ComfyUI is going through these keys
 
 
 def loaded_placement(model: nn.Module) -> PlacedModel | None:
-    found = LOADED.get(model)
-    return found() if found else None
+    """The placement that holds the model now."""
+    placed = getattr(vars(model).get(_CLAIM), "placement", None)
+    return placed if placed and placed.model is model else None  # a copy of the model has the attribute too
