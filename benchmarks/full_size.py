@@ -76,13 +76,18 @@ def with_diffusers(subject, on_event):
             apply_group_offloading(model, torch.device(CARD), **options)
 
 
+def with_model_offload(subject, on_event):
+    subject.enable_model_cpu_offload(device=CARD)
+
+
 def with_hookparallel(subject, on_event):
     import hookparallel as hp  # here, so that the other two run without it
 
     hp.install(subject, "auto", on_event=on_event)
 
 
-SET_UPS = {"resident": resident, "diffusers": with_diffusers, "hookparallel": with_hookparallel}
+PEERS = {"diffusers": with_diffusers, "diffusers' model offload": with_model_offload}
+SET_UPS = {"resident": resident, **PEERS, "hookparallel": with_hookparallel}
 
 
 def runs_of(name, how):
@@ -188,7 +193,9 @@ def positive(text):
 def parsed_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(JOBS))
-    parser.add_argument("--peer", action="store_true", help="also run diffusers' leaf offloading on a stream")
+    parser.add_argument(
+        "--peer", action="store_true", help="also run diffusers' leaf offloading on a stream, and its model offload"
+    )
     parser.add_argument("--allocator", default="", metavar="SETTING", help="such as backend:cudaMallocAsync")
     card = parser.add_argument_group("another card", "The targets then do not apply, but every run must still finish.")
     card.add_argument("--gib", type=positive, metavar="N", help="its memory, in place of the job's")
@@ -217,7 +224,7 @@ def main():
             if reference["failure"]:
                 sys.exit(f"{name} fails on a card that holds everything: {reference['failure']}")
             yield name, "resident", "", *cells(reference, 1)
-            for how in ("diffusers", "hookparallel") if options.peer else ("hookparallel",):
+            for how in (*PEERS, "hookparallel") if options.peer else ("hookparallel",):
                 found = measured(name, how, options.allocator, **card)
                 ratio = math.inf if found["failure"] else found["seconds"][-1] / reference["seconds"][-1]
                 target = JOBS[name].target if how == "hookparallel" and not any(card.values()) else None

@@ -43,7 +43,6 @@ class _Call:
     places: dict[CopyPlan, list[int]] = field(default_factory=lambda: defaultdict(list))  # in the future
     position: int = 0
     is_waiting: bool = False  # its latest block had to wait for its weights
-    is_short: bool = False  # weights have given way to it
 
     def next_use(self, copy_plan: CopyPlan) -> float:
         places = self.places.get(copy_plan, ())
@@ -193,8 +192,6 @@ class CardCache:
     def give_way(self, nbytes: float) -> int:
         """In the middle of a call. Returns the bytes freed."""
         with self.lock:
-            for call in self._calls.values():
-                call.is_short = True
             return self.shrink(self.arena.nbytes - nbytes)
 
     def demand(self, client: Prefetcher, copy_plan: CopyPlan) -> None:
@@ -204,7 +201,7 @@ class CardCache:
         if not client.is_fresh(copy_plan):
             client.drop(copy_plan)
             pieces = self._place(call, copy_plan, call.position + _NEAR - 1)
-            self._fetch(client, copy_plan, pieces or self._own_slab(copy_plan, self.arena.nbytes))
+            self._fetch(client, copy_plan, pieces or self._own_slab(copy_plan))
         call.position = client.position
         lands = self._lands_at.get(copy_plan, 0.0)
         call.is_waiting = lands > self._card_clock
@@ -252,16 +249,16 @@ class CardCache:
         for count, (client, plan) in enumerate(later, 1):
             leaving += client.kept[plan].pieces
             if places := self.arena.find(copy_plan.sizes, leaving):
-                del leaving
+                del leaving  # or their places would stay taken
                 for owner, victim in later[:count]:  # only those that are in the way
                     if any(place.overlaps(piece) for place in places for piece in owner.kept[victim].pieces):
                         owner.drop(victim)
                 return self.arena.take(copy_plan.sizes)
         return None
 
-    def _own_slab(self, copy_plan: CopyPlan, capacity: float) -> list[Piece]:
+    def _own_slab(self, copy_plan: CopyPlan) -> list[Piece]:
         """For a block that fits no holes, such as one with a very large tensor."""
-        self.shrink(capacity - copy_plan.nbytes, refill=True)
+        self.shrink(self.arena.nbytes - copy_plan.nbytes, refill=True)
         self._add_slab(copy_plan.nbytes)
         pieces = self.arena.take(copy_plan.sizes)
         assert pieces is not None

@@ -161,15 +161,19 @@ class Prefetcher:
 
     def move(self, copy_plan: CopyPlan, pieces: list[Piece] | None) -> None:
         """Give a kept block other memory, or with None drop it. Call ``follow_copies`` first."""
-        old = self.kept.pop(copy_plan)
+        old = self.kept[copy_plan]
+        self.drop(copy_plan)
         if pieces and old.copy_plan and not old.pending:
             with torch_compat.without_subclass_dispatch():
                 self.kept[copy_plan] = old.copied_to(pieces, self._transfers)
 
     def drop(self, copy_plan: CopyPlan) -> None:
         with self._lock:
-            if (buffer := self.kept.get(copy_plan)) and buffer.pending:
-                buffer.pending.exception()  # the next copy into its memory must come after this one
+            if buffer := self.kept.get(copy_plan):
+                # The next copy into its memory must come after its last copy and its last block, on whichever stream.
+                buffer.free.make_wait(backend.current_stream(self.device))
+                if buffer.pending:
+                    buffer.pending.exception()
             self.kept.pop(copy_plan, None)
 
     def keep_at_most(self, nbytes: float, may_grow: bool) -> None:

@@ -432,3 +432,16 @@ def test_a_transformers_pipeline_leaves_a_placed_model_where_it_is(cards, events
     cards(weight_bytes(model) * 2 // 3)
     hp.install(model, ONE_CARD, on_event=events)
     assert generate(model) == expected and not events.warnings
+
+
+def test_models_that_are_called_on_different_streams_do_not_overwrite_each_others_weights():
+    models, x = {name: Toy(count=12) for name in "ab"}, sample()
+    expected, streams = [reference(model, x) for model in models.values()], [torch.Stream(A), torch.Stream(A)]
+    tighten(weight_bytes(models["a"]), flops=1e6)
+    hp.install(models, ONE_CARD)
+    results = []
+    for model, stream in list(zip(models.values(), streams)) * 4:
+        with stream:
+            results.append(model(x))
+    torch.accelerator.synchronize(A)
+    assert_same(results, expected * 4)
