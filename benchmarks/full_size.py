@@ -50,6 +50,7 @@ class Job:
     gib: float  # the card's memory
     runs: tuple[Callable[[object], object], ...]
     target: float
+    is_pipeline: bool = True  # or else a bare model, which diffusers cannot offload whole
 
 
 SQUARE, QWEN_SQUARE = image(1024, 1024), guided(1328, 1328)
@@ -59,7 +60,7 @@ JOBS = {
     "sdxl-6": Job(real_size_models.sdxl, 6, (SQUARE, SQUARE, image(1216, 832), SQUARE, SQUARE), 1.5),
     "qwen-12": Job(real_size_models.qwen_image, 12, (QWEN_SQUARE, guided(928, 1664), QWEN_SQUARE, QWEN_SQUARE), 1.9),
     "wan-16": Job(real_size_models.wan, 16, (video(832, 480),) * 3, 1.02),
-    "h3-16": Job(real_size_models.minimax_h3, 16, (h3_step(5),) * 3, 1.02),
+    "h3-16": Job(real_size_models.minimax_h3, 16, (h3_step(5),) * 3, 1.02, is_pipeline=False),
 }
 
 
@@ -224,7 +225,8 @@ def main():
             if reference["failure"]:
                 sys.exit(f"{name} fails on a card that holds everything: {reference['failure']}")
             yield name, "resident", "", *cells(reference, 1)
-            for how in (*PEERS, "hookparallel") if options.peer else ("hookparallel",):
+            peers = list(PEERS) if JOBS[name].is_pipeline else ["diffusers"]
+            for how in (*peers, "hookparallel") if options.peer else ("hookparallel",):
                 found = measured(name, how, options.allocator, **card)
                 ratio = math.inf if found["failure"] else found["seconds"][-1] / reference["seconds"][-1]
                 target = JOBS[name].target if how == "hookparallel" and not any(card.values()) else None

@@ -49,10 +49,9 @@ class Installation:
         return self._engine.report(self._session)
 
     def refresh(self) -> None:
-        """Carry edits that torch does not record to every second copy of a weight, and put back moved weights.
+        """Carry edits that torch does not record to every lasting copy of a weight, and put back moved weights.
 
-        Call this after you edit a weight through ``.data`` between calls, if the model has replicas or ties across
-        cards.
+        Call this after you change a few values between calls through numpy, your own kernel or a view's ``.data``.
         """
         for engine in self._current():
             engine.refresh()

@@ -62,7 +62,7 @@ def test_a_sample_runs_and_leaves_a_working_model(sample, tmp_path, monkeypatch)
         with torch.no_grad():
             exec(sample, names)
             if "refresh" in sample:
-                plain.blocks[0].up.weight.mul_(2)
+                plain.blocks[0].up.weight[5] = 0
             if "strength" in sample:
                 plain.blocks[0].register_forward_hook(lambda block, args, output: output * 0.5)
             elif hp.installation_of(model):
