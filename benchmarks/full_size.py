@@ -50,6 +50,7 @@ class Job:
     gib: float  # the card's memory
     runs: tuple[Callable[[object], object], ...]
     target: float
+    is_pipeline: bool = True  # or else a bare model, which diffusers cannot offload whole
 
 
 SQUARE, QWEN_SQUARE = image(1024, 1024), guided(1328, 1328)
@@ -59,7 +60,7 @@ JOBS = {
     "sdxl-6": Job(real_size_models.sdxl, 6, (SQUARE, SQUARE, image(1216, 832), SQUARE, SQUARE), 1.5),
     "qwen-12": Job(real_size_models.qwen_image, 12, (QWEN_SQUARE, guided(928, 1664), QWEN_SQUARE, QWEN_SQUARE), 1.9),
     "wan-16": Job(real_size_models.wan, 16, (video(832, 480),) * 3, 1.02),
-    "h3-16": Job(real_size_models.minimax_h3, 16, (h3_step(5),) * 3, 1.02),
+    "h3-16": Job(real_size_models.minimax_h3, 16, (h3_step(5),) * 3, 1.02, is_pipeline=False),
 }
 
 
@@ -76,13 +77,18 @@ def with_diffusers(subject, on_event):
             apply_group_offloading(model, torch.device(CARD), **options)
 
 
+def with_model_offload(subject, on_event):
+    subject.enable_model_cpu_offload(device=CARD)
+
+
 def with_hookparallel(subject, on_event):
     import hookparallel as hp  # here, so that the other two run without it
 
     hp.install(subject, "auto", on_event=on_event)
 
 
-SET_UPS = {"resident": resident, "diffusers": with_diffusers, "hookparallel": with_hookparallel}
+PEERS = {"diffusers": with_diffusers, "diffusers' model offload": with_model_offload}
+SET_UPS = {"resident": resident, **PEERS, "hookparallel": with_hookparallel}
 
 
 def runs_of(name, how):
@@ -110,11 +116,7 @@ def measured_here(name, how):
         if failure:
             found["seconds"][-1] = math.inf
             found["failure"] = found["failure"] or failure
-    return found | {
-        "refused_total": after.get("refused", 0),
-        "pinned": after.get("pinned", 0),
-        "peak": torch.cuda.max_memory_allocated(CARD),
-    }
+    return found | {"refused_total": after.get("refused", 0), "pinned": after.get("pinned", 0)}
 
 
 def failure_of(run, subject):
@@ -142,8 +144,8 @@ def measured(name, how, allocator="", *, gib=None, flops=None, link=None):
     Returns:
         ``seconds``, ``refused`` (allocations) and ``frees`` (calls of cudaFree), each a list with an entry for each
         run. A run that failed took infinite seconds, and ``failure`` describes the first, or is None. Also
-        ``refused_total``, which includes the set-up; ``warnings``, the names of such events; and ``pinned`` and
-        ``peak``, in bytes. If the process itself failed, the counts are NaN.
+        ``refused_total``, which includes the set-up; ``warnings``, the names of such events; and ``pinned``, in
+        bytes. If the process itself failed, the counts are NaN.
     """
     gib = HOLDS_EVERYTHING if how == "resident" else gib or JOBS[name].gib
     card = f"{gib * GIB}:{flops or FLOPS}:{link or LINK}"
@@ -160,13 +162,13 @@ def measured(name, how, allocator="", *, gib=None, flops=None, link=None):
         "frees": [math.nan] * count,
         "failure": f"exit status {done.returncode}: {last_line[:200]}",
         "warnings": [],
-        **dict.fromkeys(("refused_total", "pinned", "peak"), math.nan),
+        **dict.fromkeys(("refused_total", "pinned"), math.nan),
     }
 
 
 HEADER = (
     *("Job", "Set-up", "Target", "Ratio", "Seconds of each run", "Refused in all", "Refused in the last run"),
-    *("Frees in the last run", "Peak GiB", "Pinned GB", "Notes"),
+    *("Frees in the last run", "Pinned GB", "Notes"),
 )
 
 
@@ -178,7 +180,6 @@ def cells(found, ratio):
         f"{found['refused_total']:.0f}",
         f"{found['refused'][-1]:.0f}",
         f"{found['frees'][-1]:.0f}",
-        f"{found['peak'] / GIB:.1f}",
         f"{found['pinned'] / 1e9:.0f}",
         "; ".join(filter(None, [*found["warnings"], found["failure"]])),
     )
@@ -193,7 +194,9 @@ def positive(text):
 def parsed_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(JOBS))
-    parser.add_argument("--peer", action="store_true", help="also run diffusers' leaf offloading on a stream")
+    parser.add_argument(
+        "--peer", action="store_true", help="also run diffusers' leaf offloading on a stream, and its model offload"
+    )
     parser.add_argument("--allocator", default="", metavar="SETTING", help="such as backend:cudaMallocAsync")
     card = parser.add_argument_group("another card", "The targets then do not apply, but every run must still finish.")
     card.add_argument("--gib", type=positive, metavar="N", help="its memory, in place of the job's")
@@ -222,7 +225,8 @@ def main():
             if reference["failure"]:
                 sys.exit(f"{name} fails on a card that holds everything: {reference['failure']}")
             yield name, "resident", "", *cells(reference, 1)
-            for how in ("diffusers", "hookparallel") if options.peer else ("hookparallel",):
+            peers = list(PEERS) if JOBS[name].is_pipeline else ["diffusers"]
+            for how in (*peers, "hookparallel") if options.peer else ("hookparallel",):
                 found = measured(name, how, options.allocator, **card)
                 ratio = math.inf if found["failure"] else found["seconds"][-1] / reference["seconds"][-1]
                 target = JOBS[name].target if how == "hookparallel" and not any(card.values()) else None

@@ -34,6 +34,9 @@ class Placed:
 
     model: Any
     load_device: Any
+    offload_device: Any
+    backup: dict[str, Any]
+    hook_backup: dict[str, Any]
     _is_collected = False
 
     @property
@@ -41,12 +44,13 @@ class Placed:
         return super()
 
     @property
-    def _patcher(self) -> Any:
-        return self
+    def _placed(self) -> PlacedModel:
+        return self._stock.get_attachment(KEY)
 
     @property
-    def _placed(self) -> PlacedModel:
-        return self._patcher.get_attachment(KEY)
+    def _is_loaded(self) -> bool:
+        loaded = loaded_placement(self.model)
+        return loaded is not None and loaded.owner == id(self)
 
     def clone(self, *args: Any, **kwargs: Any) -> Any:
         own_class = type(self)
@@ -66,29 +70,29 @@ class Placed:
         """On the load device. The shares stand for the other cards."""
         if self._placed is None:
             return self._stock.model_size()
-        return max(1, self.loaded_size(), self._placed.wanted(str(self.load_device)))
+        return max(1, self.loaded_size(), self._placed.asks[str(self.load_device)])
 
     def loaded_size(self) -> int:
         loaded = loaded_placement(self.model)
         if loaded is None:  # a stock sibling may have left the weights on the card
             is_there = getattr(self.model, "device", None) == self.load_device
             return getattr(self.model, "model_loaded_weight_memory", 0) if is_there else 0
-        return max(1, loaded.held(str(self.load_device))) if loaded is self._placed else 0
+        return max(1, loaded.held(str(self.load_device)))  # another branch's placement gives way to this one
 
     def get_free_memory(self, device: Any) -> float:
         """The sampler asks this to decide whether cond and uncond go into one batch, which a split needs."""
         free = self._stock.get_free_memory(device)
-        if not splits_rows(self._patcher):
+        if not splits_rows(self):
             return free
         return max(free, _PAIRS_AT * self._placed.room_for_a_batch())
 
     def model_patches_models(self) -> Any:
-        """ComfyUI asks this first in a load, and then detaches the loaded clone, even if it is this one."""
-        return [*self._placed.begin_load(self.load_device), *self._stock.model_patches_models()]
+        """ComfyUI asks this in a load, but also of every cached output."""
+        return [*self._placed.shares(self.load_device), *self._stock.model_patches_models()]
 
-    def partially_load(self, device_to: Any, extra_memory: float = 0, *args: Any, **kwargs: Any) -> int:
-        patcher, before = self._patcher, self.loaded_size()
-        with patcher.use_ejected(skip_and_inject_on_exit_only=True), errors_for_nodes("reword" in self._placed.options):
+    def partially_load(self: Any, device_to: Any, extra_memory: float = 0, *args: Any, **kwargs: Any) -> int:
+        before = self.loaded_size()
+        with self.use_ejected(skip_and_inject_on_exit_only=True), errors_for_nodes("reword" in self._placed.options):
             if self._placed.is_in_a_call:
                 self._placed.is_unlisted = False
                 return 0
@@ -98,47 +102,42 @@ class Placed:
             except BaseException:
                 self.unload()
                 raise
-            patcher.apply_hooks(patcher.forced_hooks, force_apply=True)
+            self.apply_hooks(self.forced_hooks, force_apply=True)
         return self.loaded_size() - before
 
     def partially_unload(self, device_to: Any, memory_to_free: float = 0, *args: Any, **kwargs: Any) -> int:
         return self._placed.take_back(str(self.load_device), memory_to_free)
 
-    def unpatch_objects(self) -> None:
-        self._stock.unpatch_model(unpatch_weights=False)
-
     def unload(self) -> None:
-        self.unpatch_model(self._patcher.offload_device)
+        self.unpatch_model(self.offload_device)
         loading.reset_layers(self.model)
 
     def unpatch_model(self, device_to: Any = None, unpatch_weights: bool = True, **kwargs: Any) -> None:
-        with loading.mode_of_the_weights(self):
-            if unpatch_weights and (loaded := loaded_placement(self.model)):
-                loaded.unload(self)
-                loading.reset_layers(self.model)
-        with loading.mode_of_the_weights(self):
+        if unpatch_weights and (loaded := loaded_placement(self.model)):
+            with loading.mode_of_the_weights(self.model, self.backup):
+                self.unpatch_hooks()
+            loaded.unload()
+        with loading.mode_of_the_weights(self.model, self.backup):
             self._stock.unpatch_model(device_to, unpatch_weights=unpatch_weights, **kwargs)
 
     def detach(self, unpatch_all: bool = True, **kwargs: Any) -> Any:
-        # Every clone is detached when it is collected, so only the one that is loaded may end the placement.
-        loaded = loaded_placement(self.model)
-        if loaded and loaded.owner == id(self):
-            if loaded.is_in_a_call:  # see Note [Loads within a call]
-                loaded.is_unlisted, loaded.is_reloading, unpatch_all = True, False, False
-            elif loaded.is_reloading and not unpatch_all:
-                loaded.is_reloading = False
-            else:
-                self.unload()
+        """Without ``unpatch_all`` the placement stays, for the next load to judge. See Note [Plain branches]."""
+        if self._is_loaded:
+            self._placed.engine.recover()  # a plain branch may write to the weights next
+            if self._placed.is_in_a_call:  # see Note [Loads within a call]
+                self._placed.is_unlisted = True
+                unpatch_all = False
         return self._stock.detach(unpatch_all, **kwargs)
 
     def __del__(self) -> None:
         """ComfyUI goes on with the parent of a loaded clone that is dropped, as one is when its LoRA changes."""
         self._is_collected = True
-        loaded, parent = self._placed, getattr(self, "parent", None)
-        if loaded and loaded.owner == id(self):
-            loaded.is_reloading = False
-            if isinstance(parent, Placed) and parent._placed is loaded and not parent._is_collected:
-                loaded.owner = id(parent)
+        parent = getattr(self, "parent", None)
+        if self._is_loaded:
+            if isinstance(parent, Placed) and parent._placed is self._placed and not parent._is_collected:
+                self._placed.owner = id(parent)
+            elif not self._placed.is_in_a_call:
+                self.unload()
         getattr(self._stock, "__del__", lambda: None)()
 
     def patch_hooks(self, hooks: Any) -> None:
@@ -146,13 +145,13 @@ class Placed:
         if hooks is None or loaded is None:
             self._stock.patch_hooks(hooks)
             return
-        keys = self._patcher.get_combined_hook_patches(hooks=hooks)
+        keys = self._stock.get_combined_hook_patches(hooks=hooks)
         loaded.patches.make_editable(self, keys.keys() & dict(self.model.named_parameters()).keys())
         try:
             with never_silently_short(loaded.engine.grantee.drop_kept):  # see Note [Swallowed errors]
                 self._stock.patch_hooks(hooks)
         except torch.OutOfMemoryError:
-            self._patcher.clear_cached_hook_weights()
+            self._stock.clear_cached_hook_weights()
             raise
         self._note_edits()
 
@@ -163,4 +162,5 @@ class Placed:
     def _note_edits(self) -> None:
         """A LoRA on the conditioning edits weights in place, which their second copies do not show."""
         if loaded := loaded_placement(self.model):
-            loaded.patches.note_edits(self._patcher.hook_backup)
+            loaded.engine.recover()  # or the edit would reach the stand-ins of a cancelled call
+            loaded.patches.note_edits(self.hook_backup)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import uuid
 import weakref
+from collections import Counter
 from typing import Any, Protocol
 
 import torch
@@ -13,8 +14,10 @@ from ..devices import backend
 
 
 class Holder(Protocol):
+    model: Any
+    asks: Counter[str]
+
     def held(self, card: str) -> int: ...
-    def wanted(self, card: str) -> int: ...
     def offer(self, card: str, extra: float) -> None: ...
     def take_back(self, card: str, nbytes: float) -> int: ...
 
@@ -28,10 +31,12 @@ class Share:
     def __init__(self, holder: Holder, card: str) -> None:
         self.model = type("PlacedShare", (nn.Module,), {})()  # ComfyUI forgets the share when this is collected
         self.load_device, self.clone_base_uuid = torch.device(card), uuid.uuid4()
-        self._holder, self._card = weakref.proxy(holder), card
+        self.share_of = id(holder.model)  # the same for every placement of one model
+        self._holder = weakref.proxy(holder)
+        self._card = card
 
     def model_size(self) -> int:
-        return int(max(self._holder.wanted(self._card), self.loaded_size()))
+        return int(max(self._holder.asks[self._card], self.loaded_size()))
 
     def loaded_size(self) -> int:
         return int(self._holder.held(self._card))

@@ -17,6 +17,7 @@ from ..devices.backend import CPU, StreamEvent
 from ..devices.meter import moving_weights
 from ..devices.trace import Span, Tracer, labelled
 from ..placement.values import DISK
+from ..utils import torch_compat
 from ..utils.fqn import ancestors, display_name
 from .buffer import CopyPlan, PrefetchBuffer, Source
 from .flat import Piece, allocate, view_in
@@ -160,14 +161,19 @@ class Prefetcher:
 
     def move(self, copy_plan: CopyPlan, pieces: list[Piece] | None) -> None:
         """Give a kept block other memory, or with None drop it. Call ``follow_copies`` first."""
-        old = self.kept.pop(copy_plan)
+        old = self.kept[copy_plan]
+        self.drop(copy_plan)
         if pieces and old.copy_plan and not old.pending:
-            self.kept[copy_plan] = old.copied_to(pieces, self._transfers)
+            with torch_compat.without_subclass_dispatch():
+                self.kept[copy_plan] = old.copied_to(pieces, self._transfers)
 
     def drop(self, copy_plan: CopyPlan) -> None:
         with self._lock:
-            if (buffer := self.kept.get(copy_plan)) and buffer.pending:
-                buffer.pending.exception()  # the next copy into its memory must come after this one
+            if buffer := self.kept.get(copy_plan):
+                # The next copy into its memory must come after its last copy and its last block, on whichever stream.
+                buffer.free.make_wait(backend.current_stream(self.device))
+                if buffer.pending:
+                    buffer.pending.exception()
             self.kept.pop(copy_plan, None)
 
     def keep_at_most(self, nbytes: float, may_grow: bool) -> None:
@@ -355,7 +361,8 @@ class Prefetcher:
         if self._copier and copy_plan in self._blocking:
             buffer.pending = self._copier.submit(self._copy, buffer, copy_plan)
         else:
-            self._copy(buffer, copy_plan)
+            with torch_compat.without_subclass_dispatch():  # it allocates nothing, so no mode need slow it
+                self._copy(buffer, copy_plan)
         buffer.copy_plan = copy_plan
 
     def _copy(self, buffer: PrefetchBuffer, copy_plan: CopyPlan) -> None:
