@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from . import installation
+from . import installation, installing
 from .checkpoint import pretrained
 from .checkpoint.keys import Rename
 from .checkpoint.loader import Loader
@@ -94,9 +94,9 @@ def install(
         safe_attention=safe_attention,
         send_home=send_home,
     )
-    models = installation.models_of(model)
+    models = installing.models_of(model)
     with _loaders(models, weights, dtype, variant, rename, prefix) as loaders:
-        return installation.install(models, placement, config, loaders)
+        return installing.install(models, placement, config, loaders)
 
 
 def from_pretrained(
@@ -134,18 +134,18 @@ def from_pretrained(
         if each.reason:
             Events(dataclasses.replace(config, name=name).listener).emit("loaded_by_library", reason=each.reason)
     loaders = {each.model: each.loader for each in built.values() if each.loader}
-    installation.install(installation.models_of(made), placement, config, loaders)
+    installing.install(installing.models_of(made), placement, config, loaders)
     return made
 
 
 @contextlib.contextmanager
-def _loaders(models: installation.Models, weights: Weights | None, *options: Any) -> Iterator[dict[nn.Module, Loader]]:
+def _loaders(models: installing.Models, weights: Weights | None, *options: Any) -> Iterator[dict[nn.Module, Loader]]:
     """Whatever a loader has done to its model is undone at the end, unless the load is complete."""
     if weights is None and any(option is not None for option in options[:3]):
         raise HookParallelError(
             "dtype=, variant= and rename= say how to read weights=. Pass that too, or leave them out."
         )
-    loaders = {} if weights is None else installation.loaders_for(models, weights, *options)
+    loaders = {} if weights is None else installing.loaders_for(models, weights, *options)
     try:
         yield loaders
     finally:
@@ -166,7 +166,7 @@ def uninstall(model: object, to: str | torch.device | None = None) -> None:
     Raises:
         OutOfMemory: The weights do not fit where they must go. The model is then still placed.
     """
-    engines = [installation.idle_engine_of(each, "uninstalled") for each in _models_in(model)]
+    engines = [installing.idle_engine_of(each, "uninstalled") for each in _models_in(model)]
     device = None if to is None or not any(engines) else backend.require(values.device_name(to))
     installation.uninstall(list(filter(None, engines)), device, is_a_job=not isinstance(model, nn.Module))
 
@@ -205,9 +205,9 @@ def plan(
     Returns:
         A ``Placement``, which can be printed, saved, and passed to ``install``. For a job, a dict of them.
     """
-    given, models = None if machine is None else described(machine), installation.models_of(model)
+    given, models = None if machine is None else described(machine), installing.models_of(model)
     with _loaders(models, weights, dtype, variant, rename, prefix) as loaders:
-        plans = installation.plan(
+        plans = installing.plan(
             models, placement, loaders, lambda name: Events(Listener(on_event, strict, model=name)), given
         )
     placements = {name: found.placement for name, (found, _) in plans.items()}
@@ -223,14 +223,12 @@ def installation_of(module: object) -> Installation | None:
     Returns:
         The installation, or None if the module has none.
     """
-    sessions = [
-        engine.session for engine in map(installation.engine_of, _models_in(module)) if engine and engine.session
-    ]
+    sessions = [engine.session for engine in map(installing.engine_of, _models_in(module)) if engine and engine.session]
     handles = [session.installation if isinstance(module, nn.Module) else session.job for session in sessions]
     found = next(filter(None, handles), None)
     return found if isinstance(found, Installation) else None
 
 
 def _models_in(given: object) -> list[nn.Module]:
-    models = installation.models_of(given)
+    models = installing.models_of(given)
     return [models] if isinstance(models, nn.Module) else list(models.values())

@@ -9,6 +9,7 @@ import pytest
 import torch
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.utils.flop_counter import FlopCounterMode
 
 import hookparallel as hp
 from hookparallel.devices import backend, ram
@@ -49,22 +50,23 @@ def test_a_kernel_that_ignores_the_current_stream_does_not_race(split):
     assert_same([model(x), model(x)], [expected] * 2, exact=False)
 
 
-def test_ranks_that_switch_attention_kernels_out_of_step_leave_them_as_they_were():
+@pytest.mark.parametrize("switch", [lambda: sdpa_kernel(SDPBackend.MATH), lambda: FlopCounterMode(display=False)])
+def test_ranks_that_switch_torchs_settings_out_of_step_leave_them_as_they_were(switch):
     turns = [threading.Event() for _ in range(3)]
 
     def out_of_step(model, x):
         first = str(x.device) == A
         assert first or turns[0].wait(10)
-        with sdpa_kernel(SDPBackend.MATH):
+        with switch():
             turns[0 if first else 1].set()
             assert turns[1 if first else 2].wait(10)
         turns[2].set()
         return model.blocks[0](x)
 
-    model, before = Toy(count=1, body=out_of_step), torch_compat.attention_settings()
+    model, before = Toy(count=1, body=out_of_step), torch_compat.shared_settings()
     hp.install(model, hp.Replicate({A: 1, B: 1}, per_row=["x"]))
     model(sample())
-    assert torch_compat.attention_settings() == before
+    assert torch_compat.shared_settings() == before
 
 
 def test_freed_pinned_memory_does_not_add_up_over_many_plans():

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .. import installation
+from .. import installing
 from ..checkpoint import pretrained
 from ..checkpoint.file import Source
 from ..checkpoint.keys import below, renamed
@@ -54,7 +54,7 @@ def run(
         raise HookParallelError(f"--save would overwrite the input {quoted(str(save))}. Name another file.")
 
     said: list[dict[str, Any]] = []
-    plans = installation.plan(
+    plans = installing.plan(
         built[None].model if None in built else {str(name): each.model for name, each in built.items()},
         Auto(batch=batch, tokens=tokens) if is_auto else placement,
         loaders,

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -201,8 +202,15 @@ class Runtime:
             self.events.emit("weights_changed", once=True)
 
     def replan(self, reason: str | None) -> None:
+        """A move frees less than was planned if the model's own code holds on to a tensor. Then plan once more."""
         if reason is None:
             return
+        with contextlib.suppress(torch.OutOfMemoryError):
+            return self._replan(reason)
+        self._replan(reason)
+        self.catch_up()
+
+    def _replan(self, reason: str) -> None:
         session = self.session
         try:
             plan = session.planner.plan(session.tuner.strategy, *self.describe(), self.checkpoint, self.limits)

@@ -67,14 +67,18 @@ def restore_compiler_stance(stance: Any) -> None:
     eval_frame._stance = stance
 
 
-def attention_settings() -> list[Any]:
-    """Which kernels ``sdpa_kernel`` allows, in its order. They are one setting for all threads."""
-    return attention._cur_sdpa_kernel_backends(with_priority=True)
+def shared_settings() -> tuple[list[Any], dict[str, bool]]:
+    """What torch's ``with`` blocks save and restore for all threads at once: attention kernels, and modes' flags."""
+    flags = {name: value for name, value in vars(_python_dispatch).items() if name.startswith("_is_in_")}
+    return attention._cur_sdpa_kernel_backends(with_priority=True), flags
 
 
-def restore_attention_settings(kernels: list[Any]) -> None:
-    if attention_settings() != kernels:
+def restore_shared_settings(kernels: list[Any], flags: dict[str, bool]) -> None:
+    if shared_settings() != (kernels, flags):
         attention._sdpa_kernel(kernels, set_priority=True)
+        vars(_python_dispatch).update(flags)
+        with TorchDispatchMode():  # leaving it copies the flags to torch's C++
+            pass
 
 
 def is_profiling() -> bool:

@@ -126,7 +126,7 @@ class Splitter:
         self._tool: str | None = None  # what in that state keeps the model from being split
         self._late_hooks = 0  # how many calls in a row have had a pre-hook that runs after ``scatter``
         self._stance: Any = None  # of torch.compile, before the trials of this call changed it
-        self._attention: list[Any] | None = None  # its settings when this call began
+        self._settings: Any = None  # torch's, when this call began
         self._started: StreamEvent | None = None
         self.primary.weights.on_shared_write = self._on_shared_write
 
@@ -137,13 +137,13 @@ class Splitter:
         return {str(device): end.seconds_since(start) for device, (start, end) in self.busy.items()}
 
     def begin(self) -> None:
-        """Before each call. Ranks that enter and leave ``sdpa_kernel`` out of step would leave it switched."""
-        self._attention = torch_compat.attention_settings()
+        """Before each call. Ranks that leave ``sdpa_kernel`` or a dispatch mode out of step would leave it on."""
+        self._settings = torch_compat.shared_settings()
 
-    def _restore_attention(self) -> None:
-        kernels, self._attention = self._attention, None
-        if kernels is not None:
-            torch_compat.restore_attention_settings(kernels)
+    def _restore_settings(self) -> None:
+        if settings := self._settings:
+            torch_compat.restore_shared_settings(*settings)
+        self._settings = None
 
     def scatter(self, arguments: Arguments, positional: int) -> Arguments:
         raise NotImplementedError
@@ -171,12 +171,12 @@ class Splitter:
         self.abandon()
         for replica in self.replicas:
             replica.recover()
-        self._restore_attention()
+        self._restore_settings()
 
     def end(self) -> None:
         """After each call. A snapshot that is out of date would keep the model's old caches alive."""
         self._stance = None
-        self._restore_attention()
+        self._restore_settings()
         if self._state is None:
             return
         is_current = self._state.is_current()
