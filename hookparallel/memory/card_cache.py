@@ -27,6 +27,7 @@ _BETWEEN_CALLS = 0.05  # of the card, for what a pipeline computes between its m
 _SLAB = 1 / 16  # of the card, at least. Smaller ones waste more, and a running block keeps larger ones from giving way.
 _WASTE = 0.03  # of the arena
 _WORTH_A_SLAB = 0.01  # of the card
+_TAIL = 2**20  # torch may give an allocation that is larger than this up to as much more, which a budget must cover
 _NEAR = 2  # so many of the next uses are fetched whatever the link is doing
 
 _Use = tuple[Prefetcher, CopyPlan]
@@ -154,7 +155,8 @@ class CardCache:
             slabs[-1] += plan.nbytes
         with backend.unless_full():
             for nbytes in slabs:
-                self._add_slab(min(nbytes, capacity - self.arena.nbytes))
+                tails = _TAIL * sum(size > _TAIL for size in (*self.arena.sizes, nbytes))
+                self._add_slab(min(nbytes, min(capacity, self._most - tails) - self.arena.nbytes))
 
     def _add_slab(self, nbytes: float) -> None:
         if nbytes >= ALIGNMENT:

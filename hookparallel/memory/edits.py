@@ -33,7 +33,7 @@ class Samples:
         self._values = {kind: self._read(kind) for kind in self._views}
 
     def _read(self, kind: object) -> Tensor:
-        return torch.cat([view for _, view in self._views[kind]])
+        return torch.cat([view for _, view in self._views[kind]]).cpu()
 
     def edited(self) -> set[Region]:
         """Since the last look."""
@@ -41,7 +41,7 @@ class Samples:
         for kind, views in self._views.items():
             before, now = self._values[kind], self._read(kind)
             if not torch.equal(before, now):
-                differences = (before != now).cpu().split([len(view) for _, view in views])
+                differences = (before != now).split([len(view) for _, view in views])
                 found.update(region for (region, _), differs in zip(views, differences) if differs.any())
                 self._values[kind] = now
         return found
