@@ -30,20 +30,21 @@ class Samples:
         for region in regions:
             for view in _sampled(region.tensor) if region.tensor.numel() else ():
                 self._views[view.device, view.dtype].append((region, view))
-        self._values = {kind: self._read(kind) for kind in self._views}
+        self._values = {kind: self._read(kind).cpu() for kind in self._views}  # no budget on a card covers them
 
     def _read(self, kind: object) -> Tensor:
-        return torch.cat([view for _, view in self._views[kind]]).cpu()
+        return torch.cat([view for _, view in self._views[kind]])
 
     def edited(self) -> set[Region]:
         """Since the last look."""
         found: set[Region] = set()
         for kind, views in self._views.items():
-            before, now = self._values[kind], self._read(kind)
+            now = self._read(kind)
+            before = self._values[kind].to(now.device)
             if not torch.equal(before, now):
-                differences = (before != now).split([len(view) for _, view in views])
+                differences = (before != now).cpu().split([len(view) for _, view in views])
                 found.update(region for (region, _), differs in zip(views, differences) if differs.any())
-                self._values[kind] = now
+                self._values[kind] = now.cpu()
         return found
 
 
