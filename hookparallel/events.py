@@ -142,7 +142,7 @@ CATALOGUE = {
     ),
     "card_idle": Kind(
         "warning",
-        "{device} was named, and no model of the job uses it, because Auto expects no gain from it. Leave it out, or "
+        "{device} was named, and no model of the job uses it, because no gain is expected from it. Leave it out, or "
         "give a model a placement of its own there.",
     ),
     "weights_lost": Kind(

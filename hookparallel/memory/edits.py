@@ -39,13 +39,17 @@ class Samples:
         """Since the last look."""
         found: set[Region] = set()
         for kind, views in self._views.items():
-            now = self._read(kind)
-            before = self._values[kind].to(now.device)
-            if not torch.equal(before, now):
-                differences = (before != now).cpu().split([len(view) for _, view in views])
+            before, now = self._values[kind], self._read(kind)
+            if not torch.equal(_checksum(before).to(now.device), _checksum(now)):
+                self._values[kind] = now = now.cpu()
+                differences = (before != now).split([len(view) for _, view in views])
                 found.update(region for (region, _), differs in zip(views, differences) if differs.any())
-                self._values[kind] = now.cpu()
         return found
+
+
+def _checksum(values: Tensor) -> Tensor:
+    """One number, so that little crosses the link. It depends on the values' order too."""
+    return values.cumsum(0).sum()
 
 
 def _sampled(tensor: Tensor) -> list[Tensor]:
