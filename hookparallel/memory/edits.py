@@ -40,7 +40,8 @@ class Samples:
         found: set[Region] = set()
         for kind, views in self._views.items():
             before, now = self._values[kind], self._read(kind)
-            if not torch.equal(_checksum(before).to(now.device), _checksum(now)):
+            checksum = _checksum(now)  # comparing it waits for the card, once before a call
+            if not torch.equal(checksum, torch.full_like(checksum, int(_checksum(before)))):
                 self._values[kind] = now = now.cpu()
                 differences = (before != now).split([len(view) for _, view in views])
                 found.update(region for (region, _), differs in zip(views, differences) if differs.any())
