@@ -52,6 +52,11 @@ def quick_collections():
     gc.freeze()
 
 
+def pytest_collection_modifyitems(items):
+    """The longest tests go first, so that no worker is left alone with them at the end."""
+    items.sort(key=lambda item: item.path.name != "test_on_cuda.py")
+
+
 @pytest.fixture(autouse=True)
 def clean_machine():
     """Every test fails on a race, and on a mode or current device that it leaves behind."""

@@ -122,12 +122,7 @@ def _card_of(devices: Iterable[torch.device | None]) -> torch.device | None:
 
 
 def remove_dead_retries() -> None:
-    """The caller may have entered other modes on top of ours."""
-    if any(map(_is_dead, torch_compat.dispatch_modes())):
-        modes = [torch_compat.pop_dispatch_mode() for _ in torch_compat.dispatch_modes()]
-        for mode in reversed(modes):
-            if not _is_dead(mode):
-                torch_compat.push_dispatch_mode(mode)
+    torch_compat.remove_dispatch_modes(_is_dead)
 
 
 def _is_dead(mode: object) -> bool:

@@ -122,7 +122,15 @@ class ThreadDispatchMode(TorchDispatchMode):
         return self
 
     def __exit__(self, *_: object) -> None:
-        pop_dispatch_mode()
+        remove_dispatch_modes(lambda mode: mode is self)
+
+
+def remove_dispatch_modes(unwanted: Callable[[object], bool]) -> None:
+    """Other modes may have been entered on top of them."""
+    if any(map(unwanted, dispatch_modes())):
+        for mode in reversed([pop_dispatch_mode() for _ in dispatch_modes()]):
+            if not unwanted(mode):
+                push_dispatch_mode(mode)
 
 
 @contextlib.contextmanager

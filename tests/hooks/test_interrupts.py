@@ -4,12 +4,14 @@ import contextlib
 import gc
 import itertools
 import sys
+import threading
 from pathlib import Path
 
 import pytest
 import torch
 
 import hookparallel as hp
+from hookparallel.utils import torch_compat
 from tests.rig import B, allocated, vgpu
 from tests.subjects import MODES, Subject
 
@@ -85,3 +87,25 @@ def test_an_interrupt_in_the_first_calls_check_costs_one_call(mode, request):
         assert torch._dynamo.eval_frame._stance.stance == "default", point
         assert not torch.overrides._get_current_function_mode_stack(), point
         subject.uninstall()
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("mode", ["batch", "tokens", "slices"])
+def test_an_interrupt_as_a_trial_ends_leaves_no_dispatch_mode(mode, monkeypatch):
+    leave = torch_compat.ThreadDispatchMode.__exit__
+
+    def interrupted(self, *error):
+        if threading.current_thread() is threading.main_thread():
+            raise KeyboardInterrupt
+        leave(self, *error)
+
+    subject = Subject(mode, None)
+    installation = subject.install()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(torch_compat.ThreadDispatchMode, "__exit__", interrupted)
+        subject.call()
+    assert torch_compat.dispatch_modes()
+    installation.recover()
+    assert not torch_compat.dispatch_modes()
+    subject.check()
+    subject.uninstall()

@@ -168,6 +168,8 @@ class Splitter:
         if stance := self._stance:
             torch_compat.restore_compiler_stance(stance)
         self._stance = None
+        # A trial's mode that an interrupt left behind would switch torch.compile off.
+        torch_compat.remove_dispatch_modes(lambda mode: isinstance(mode, torch_compat.ThreadDispatchMode))
         self.abandon()
         for replica in self.replicas:
             replica.recover()
