@@ -5,9 +5,9 @@ import functools
 
 import torch
 from diffusers import LTX2VideoTransformer3DModel, WanTransformer3DModel
+from hookparallel.hooks.parallel.sequence import attention, probe, slices, tracing
 
 from benchmarks import common
-from hookparallel.hooks.parallel.sequence import attention, probe, slices, tracing
 from hookparallel.model import shape_trace
 from hookparallel.model.index import TensorIndex
 from hookparallel.utils.arguments import as_call, by_name

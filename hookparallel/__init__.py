@@ -12,6 +12,8 @@ from .placement.strategies.pipeline import Pipeline
 from .placement.strategies.replicate import Replicate, SequenceParallel
 from .placement.strategies.rules import from_device_map
 from .placement.token_plans import TokenBlocks, TokenPlan
+from .sharding.entry import split_attention
+from .sharding.rules.kernels import register_split_rule
 
 __version__ = "0.1.0"
 
@@ -34,5 +36,7 @@ __all__ = [
     "installation_of",
     "plan",
     "register_format",
+    "register_split_rule",
+    "split_attention",
     "uninstall",
 ]

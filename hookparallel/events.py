@@ -59,7 +59,9 @@ CATALOGUE = {
     "safe_attention": Kind("info", "Blocks on {device} use the math attention kernel, as asked."),
     "split_checked": Kind("info", "Splitting {what} matches the unsplit result; cut: {arguments}."),
     "tokens_sliced": Kind("info", "Blocks on {device} run on {slices} slices of their tokens, because {reason}."),
-    "block_kept_whole": Kind("info", "{block}, a lesser part of the model, runs on all its tokens, because {reason}."),
+    "gathered": Kind(
+        "info", "{operation} needs whole tensors, so {nbytes} bytes were gathered on {device}, {count} times a call."
+    ),
     "split_deferred": Kind("info", "One call ran unsplit, so that a pre-hook that is new on the model saw all of it."),
     "shares_changed": Kind("info", "Rows are now dealt as {rows}, because {reason}."),
     "dynamic_vram_left": Kind("info", "This model was taken out of ComfyUI's dynamic VRAM, by {method}."),
@@ -136,6 +138,7 @@ CATALOGUE = {
     "rows_redone": Kind(
         "warning", "{device} ran out of memory on {rows} rows. They were redone on {target}, after the others."
     ),
+    "split_abandoned": Kind("warning", "{device} ran out of memory, so {target} did the rest of that call alone."),
     "replica_idle": Kind(
         "warning",
         "{device} holds a copy of the model and gets none of the {rows} rows. Use a larger batch, or leave it out.",
@@ -161,6 +164,10 @@ CATALOGUE = {
     "replica_dropped": _unmet("{device} gets no replica, because {reason}. Give it a budget, to stream the overflow."),
     "batch_not_split": _unmet("The batch was not split, because {reason}."),
     "tokens_not_split": _unmet("The tokens of {block} were not split, because {reason}."),
+    "compile_skipped": _unmet(
+        "Compiled blocks run uncompiled under this split. They stay compiled where replicas can be used: on a stock "
+        "model of the known families with no hooks or patches, or with per_row= or plan=."
+    ),
     "split_unchecked": _unmet("The token split could not be checked, because {reason}. Try a smaller input once."),
     "dynamic_vram_kept": _unmet(
         "The model was not placed: it cannot leave ComfyUI's dynamic VRAM, because {reason}. "

@@ -7,6 +7,7 @@ import types
 import psutil
 import pytest
 import torch
+from hookparallel.hooks.parallel.sequence.comm import ProcessGroupComm
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
@@ -15,7 +16,6 @@ import hookparallel as hp
 from hookparallel.devices import backend, ram
 from hookparallel.devices.transfer import TransferEngine
 from hookparallel.events import Events
-from hookparallel.hooks.parallel.sequence.comm import ProcessGroupComm
 from hookparallel.memory import probe
 from hookparallel.utils import torch_compat
 from tests import layers, models

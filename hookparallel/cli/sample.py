@@ -17,13 +17,14 @@ from torch.nn import functional
 from ..api import install
 from ..devices import backend
 from ..engine.report import Report
-from ..hooks.parallel.sequence.attention import Kernel, exchanging_attention
-from ..hooks.parallel.verify import compare
+from ..hooks.parallel import compare
 from ..model.index import TensorIndex
 from ..placement.strategies.base import Strategy
 from ..placement.strategies.offload import Offload
 from ..placement.strategies.pipeline import Pipeline
 from ..placement.values import CPU, DISK
+from ..sharding.entry import attend_in_parts
+from ..sharding.rules.attention import Kernel
 from ..utils.sizes import readable
 from .result import Result
 
@@ -54,10 +55,7 @@ class _Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.qkv(self.norm(x)).unflatten(-1, (3, -1, _HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
-        if exchange := exchanging_attention():
-            attended = exchange(self.attention, query, key, value, None)
-        else:
-            attended = self.attention(query, key, value, None)
+        attended = attend_in_parts(self.attention, query, key, value, None)
         x = x + self.out(attended.transpose(1, 2).flatten(2))
         return x + self.down(functional.gelu(self.up(self.norm(x))))
 

@@ -8,7 +8,7 @@ from torch import nn
 
 from ..errors import summary
 from ..events import Events
-from ..hooks.parallel.replicate import ReplicaTree
+from ..hooks.parallel.replicas.tree import ReplicaTree
 from ..model import formats
 
 

@@ -18,12 +18,10 @@ from ..engine.usage import Activity, Usage
 from ..events import Listener
 from ..memory.store import Loading
 from ..model.index import TensorIndex
-from ..placement.layout import Layout
 from ..placement.limits import Limits
 from ..placement.machine import Machine
 from ..placement.model_spec import ModelSpec
 from ..placement.rows import Where, resolve
-from ..placement.strategies.auto import Auto
 from ..placement.strategies.base import Strategy
 
 
@@ -48,7 +46,7 @@ class HostedEngine(Engine):
 
     @property
     def refused_splits(self) -> Collection[str]:
-        return self.latest.split_checks.unsplittable if self.latest else ()
+        return self.latest.split_record.unsplittable if self.latest else ()
 
     def look(self) -> tuple[ModelSpec, Machine]:
         """The model and the machine as they are now."""
@@ -77,11 +75,7 @@ class HostedEngine(Engine):
             spec, usage = runtime.store.spec(tensor_index), Usage(runtime.transfers, runtime.events)
             plan = earlier.planner.plan(self.strategy, tensor_index, spec, held, None, self.limits)
             return dataclasses.replace(earlier, config=config, usage=usage, placement=plan.placement), plan
-        session, plan = super()._new_session(config, strategy, tensor_index, held, loading, checkpoint)
-        if isinstance(strategy, Auto) and self.limits.caps:  # its first call is measured unsplit
-            placement = dataclasses.replace(plan.placement, split=None)
-            plan = Plan(placement, tensor_index, plan.spec, Layout(plan.spec, placement))
-        return session, plan
+        return super()._new_session(config, strategy, tensor_index, held, loading, checkpoint)
 
     def counts(self) -> Counter[str]:
         """The blocks that the present install has run on each device, and under "" its calls."""

@@ -10,7 +10,6 @@ import torch
 from ..errors import HookParallelError
 from ..hooks.retry import never_silently_short
 from . import loading
-from .arguments import splits_rows
 from .placed_model import PlacedModel, loaded_placement
 from .wording import errors_for_nodes
 
@@ -82,9 +81,7 @@ class Placed:
     def get_free_memory(self, device: Any) -> float:
         """The sampler asks this to decide whether cond and uncond go into one batch, which a split needs."""
         free = self._stock.get_free_memory(device)
-        if not splits_rows(self):
-            return free
-        return max(free, _PAIRS_AT * self._placed.room_for_a_batch())
+        return max(free, _PAIRS_AT * self._placed.room_for_a_batch()) if self._placed else free
 
     def model_patches_models(self) -> Any:
         """ComfyUI asks this in a load, but also of every cached output."""

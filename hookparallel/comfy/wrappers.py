@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 from typing import Any
 
 from ..placement.strategies.base import Strategy
-from ..placement.strategies.replicate import SequenceParallel
-from ..utils.arguments import as_call, by_name
+from ..placement.strategies.chain import Chain
+from ..placement.strategies.replicate import Replicate, SequenceParallel
 from . import host
-from .arguments import OPTIONS, SPLIT_HERE, WRAPPERS, exchanging, only_wraps, wraps_the_model
-from .placed_model import PlacedModel, loaded_placement
+from .attention import OVERRIDE, AttentionOverride
+from .placed_model import loaded_placement
 from .wording import errors_for_nodes
 
 
@@ -19,14 +18,8 @@ def around_the_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
     placed = loaded_placement(executor.class_obj)
     if placed is None or not placed.is_loaded:
         return executor(*args, **kwargs)
-    if len(args) > 5:
-        options = dict(args[5])
-        if _may_split_tokens(placed.engine.strategy):
-            options["optimized_attention_override"] = exchanging(options.get("optimized_attention_override"))
-        if wraps_the_model(options) and only_wraps(type(placed.network).forward):
-            innermost = {**options["wrappers"][WRAPPERS], SPLIT_HERE: [functools.partial(_split_here, placed)]}
-            options["wrappers"] = {**options["wrappers"], WRAPPERS: innermost}
-        args = (*args[:5], options, *args[6:])
+    if len(args) > 5 and _may_split(placed.engine.strategy):
+        args = (*args[:5], {**args[5], OVERRIDE: AttentionOverride(args[5].get(OVERRIDE))}, *args[6:])
     try:
         with errors_for_nodes("reword" in placed.options):
             return executor(*args, **kwargs)
@@ -40,9 +33,9 @@ def around_the_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
             placed.is_unlisted = False
 
 
-def _may_split_tokens(strategy: Strategy) -> bool:
+def _may_split(strategy: Strategy) -> bool:
     split = getattr(getattr(strategy, "placement", None), "split", None)
-    return isinstance(strategy, SequenceParallel) or strategy.needs_speeds or getattr(split, "kind", None) == "tokens"
+    return isinstance(strategy, (SequenceParallel, Replicate, Chain)) or strategy.needs_speeds or split is not None
 
 
 def around_the_controls(executor: Any, model: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
@@ -56,13 +49,3 @@ def around_the_controls(executor: Any, model: Any, conds: Any, *args: Any, **kwa
                         layer.comfy_cast_weights = True
             control = control.previous_controlnet
     return executor(model, conds, *args, **kwargs)
-
-
-def _split_here(placed: PlacedModel, executor: Any, *args: Any, **kwargs: Any) -> Any:
-    """The innermost wrapper. Those around it, such as a step cache, see the whole call once, and may skip it."""
-    if not placed.engine.runtime.splitter:
-        return executor(*args, **kwargs)
-    arguments = by_name(placed.network, args, kwargs)
-    options = arguments[OPTIONS]
-    arguments[OPTIONS] = {**options, "wrappers": {**options["wrappers"], WRAPPERS: {}}}
-    return placed.engine.runtime.root.call_split(*as_call(arguments, len(args)))

@@ -16,8 +16,7 @@ from ..utils.text import write_file
 from . import backend
 from .backend import StreamEvent
 
-# Tracks for what a block's first call may stop for, and later calls will not.
-GIVING_WAY, TRACING = PAUSES = "giving way", "tracing"
+GIVING_WAY = "giving way"  # the track of what a block's first call may stop for, and later calls will not
 
 
 @contextlib.contextmanager

@@ -11,15 +11,15 @@ import torch
 
 from ..devices import backend
 from ..devices.meter import Meter
-from ..devices.trace import PAUSES, Span, Tracer
+from ..devices.trace import GIVING_WAY, Span, Tracer
 from ..events import Events
 from ..hooks.executor import Executor
-from ..hooks.parallel.base import SplitChecks
+from ..hooks.parallel.base import SplitRecord
 from ..model.call_size import CallSize
 from ..placement.machine import Machine
 from ..placement.model_spec import ModelSpec
 from ..placement.plan import Placement
-from ..placement.solver.cost_model import Workload
+from ..placement.solver.cost_model import Waste, Workload, guess_operations
 from ..placement.solver.validate import LOW_HEADROOM
 from ..placement.strategies.auto import Auto
 from ..placement.strategies.base import Strategy
@@ -29,6 +29,7 @@ from ..utils.fqn import ancestors
 from .planner import Plan
 
 _HABIT = 3  # calls in a row with a batch size that was left before
+_NOTABLE = 0.25  # of the work, or of a hidden state for each block
 
 Survey = Callable[[], tuple[Placement, ModelSpec, Machine]]  # the plan in force, and the model and machine as they are
 
@@ -37,11 +38,9 @@ class Tuner:
     """Watches each call, and may ask for a new plan: ``before`` and ``after`` return the reason, and ``strategy`` is
     then what to plan by. This one serves a fixed plan, and only warns when a call nearly fills a card."""
 
-    measures = False  # whether a larger call than any before runs unsplit, to be measured
-
-    def __init__(self, strategy: Strategy, checks: SplitChecks, tracer: Tracer, events: Events) -> None:
+    def __init__(self, strategy: Strategy, record: SplitRecord, tracer: Tracer, events: Events) -> None:
         self.strategy = strategy
-        self._checks, self._tracer, self._events = checks, tracer, events
+        self._record, self._tracer, self._events = record, tracer, events
         self._largest = 0  # the most tokens that a call has had
         self._peaks: dict[torch.device, int] = {}
 
@@ -73,7 +72,7 @@ class Tuner:
         self._peaks = {}
 
     def after(self, error: BaseException | None, plan: Plan, machine: Machine, is_telling: bool) -> str | None:
-        """The call's peak ``is_telling`` unless it is a trial's, or the card was filled on purpose."""
+        """The call's peak ``is_telling`` unless the card was filled on purpose."""
         peaks, self._peaks = self._peaks, {}
         if not (is_telling or error):
             return None
@@ -103,11 +102,9 @@ class ChainTuner(Tuner):
 class AutoTuner(Tuner):
     """Times the first call of each size, and plans again with the speed and the memory that it showed."""
 
-    measures = True
-
-    def __init__(self, strategy: Auto, checks: SplitChecks, tracer: Tracer, events: Events) -> None:
-        super().__init__(strategy, checks, tracer, events)
-        checks.observer, self._auto = self._observe, strategy
+    def __init__(self, strategy: Auto, record: SplitRecord, tracer: Tracer, events: Events) -> None:
+        super().__init__(strategy, record, tracer, events)
+        self._auto = strategy
         self._break_even: dict[int, float] = {}  # by batch, the calls after which a plan for it repays the move
         self._fitted = 0  # the largest batch times tokens that a plan was made for
         self._batches_planned: set[int] = set()
@@ -118,7 +115,6 @@ class AutoTuner(Tuner):
         self._computing: list[torch.device] = []
         # Of the stretch that is being measured:
         self._spans: list[Span] = []
-        self._samples = self._timed = 1  # in memory at once, and in all
         self._meters: list[Meter] = []
         self._activations = 0
 
@@ -166,24 +162,22 @@ class AutoTuner(Tuner):
 
     def start(self, size: CallSize, executors: Sequence[Executor]) -> None:
         self._computing = list(executors[0].computing)
-        self._checks.sliced_room = 0
-        self._observe(self._auto.workload.batch)
+        self._observe(True)
 
     def cancel(self) -> None:
-        self._observe(None)
+        self._observe(False)
 
-    def _observe(self, samples: int | None, timed: int = 0) -> None:
-        """Begin to measure, afresh, the computing of so many samples; with None, stop."""
+    def _observe(self, begins: bool) -> None:
         was_recording = self._tracer.stop(self._spans)
-        if samples is not None and self._due:
-            self._spans, self._samples, self._timed = [], samples, timed or samples
+        if begins and self._due:
+            self._spans = []
             self._tracer.recordings.append(self._spans)
             self._meters = [Meter(device) for device in self._computing]
         elif was_recording:
             self._activations, self._meters = max(meter.read_reserved() for meter in self._meters), []
 
     def after(self, error: BaseException | None, plan: Plan, machine: Machine, is_telling: bool) -> str | None:
-        self._observe(None)
+        self._observe(False)
         workload = self._auto.workload
         if backend.is_out_of_memory(error):
             # The call's tensors live as long as its error does, so the weights move when the next call begins.
@@ -194,27 +188,39 @@ class AutoTuner(Tuner):
             self._out_of_memory = True
             self._events.emit("room_made", nbytes=left)
             return None
-        failed = frozenset(self._checks.unsplittable)
-        if error or not (self._due or failed != workload.unsplittable):
+        failed, waste = frozenset(self._record.unsplittable), self._waste(plan)
+        if error or not (self._due or failed != workload.unsplittable or waste):
             return None
         reason = "the split did not suit the call"
+        workload = dataclasses.replace(workload, waste={**workload.waste, **waste})
         if self._due:
             self._due, reason = False, "a call was measured"
-            activations = self._activations * workload.batch // self._samples
+            tally, sliced = self._record.tally, self._record.sliced_room
+            activations = max(self._activations, tally.peak_bytes if tally and not sliced else 0)
             workload = dataclasses.replace(
                 workload, flops=self._flops(plan, machine), activations=activations, after_oom=False
             )
-            if sliced := self._checks.sliced_room:
+            if sliced:
                 workload = dataclasses.replace(workload, sliced=sliced, least=max(sliced, self._least))
         self._spans = []
         self._plan_for(dataclasses.replace(workload, unsplittable=failed))
         return reason
 
+    def _waste(self, plan: Plan) -> dict[str, Waste]:
+        """What the last call's split lost, if that is so much more than was priced that the choice may change."""
+        tally, split, workload = self._record.tally, plan.placement.split, self._auto.workload
+        if not (tally and split and len(split.shares) > 1) or self._due or split.kind in workload.waste:
+            return {}
+        waste = Waste(1 - tally.split_share, tally.gathered_bytes.total(), tally.operations)
+        exchanged = len(plan.spec.blocks) * workload.batch * workload.tokens * plan.spec.width * plan.spec.itemsize
+        is_notable = waste.unsplit > _NOTABLE or waste.gathered > _NOTABLE * exchanged
+        return {split.kind: waste} if is_notable or waste.operations > 2 * guess_operations(plan.spec) else {}
+
     def _flops(self, plan: Plan, machine: Machine) -> dict[str, float] | None:
         flops = dict.fromkeys(["", *plan.spec.blocks], 0.0)
         pauses: list[Span] = []  # since the last block ended
         for span in self._spans:
-            if span.track in PAUSES:
+            if span.track == GIVING_WAY:
                 pauses.append(span)
             elif span.track == "compute" and span.device in self._computing:
                 inside = [
@@ -222,7 +228,7 @@ class AutoTuner(Tuner):
                 ]
                 seconds, pauses = max(0.0, span.seconds - sum(each.seconds for each in inside)), []
                 block = next(path for path in ancestors(span.name) if path in flops)
-                flops[block] += seconds * machine[str(span.device)].flops / self._timed
+                flops[block] += seconds * machine[str(span.device)].flops / self._auto.workload.batch
         # A first call also loads and compiles kernels, which shows in the first block of each kind.
         alike = defaultdict(list)
         for path in plan.spec.blocks:
@@ -239,8 +245,8 @@ class JobTuner(AutoTuner):
     Auto's plan keeps its weights on the cards, so the other models then stream theirs. That is the price.
     """
 
-    def __init__(self, strategy: Spreadable, checks: SplitChecks, tracer: Tracer, events: Events) -> None:
-        super().__init__(strategy.auto, checks, tracer, events)
+    def __init__(self, strategy: Spreadable, record: SplitRecord, tracer: Tracer, events: Events) -> None:
+        super().__init__(strategy.auto, record, tracer, events)
         self.strategy = self._shared = strategy
         self._gain = 0.0  # in seconds a call
 

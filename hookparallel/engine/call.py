@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import math
 
 import torch
@@ -10,6 +9,7 @@ from torch import nn
 
 from ..devices import backend
 from ..errors import HookParallelError
+from ..hooks.parallel.base import Request
 from ..hooks.root import ActiveForward, Watching
 from ..memory.manager import MANAGER
 from ..memory.profile import CallProfile
@@ -24,15 +24,16 @@ from ..placement.plan import Placement
 from ..placement.values import CPU, DISK
 from ..utils.arguments import Arguments
 from ..utils.fqn import display_name
-from . import foresight
+from . import foresight, splitting
 from .grants import Grantee
 from .planner import Plan
-from .ranks import build_slicer
-from .room import CallRoom, is_crowded
+from .room import CallRoom
 from .runtime import Runtime
 from .usage import Activity
 
 _CLOSE = 0.8  # of the room; a traced peak above this may not fit
+_PLAIN_TOO = 1.1  # times the peak of a call's sharded tensors
+_OWN_PART = 0.15  # of a whole call's memory: what a card that helps with its slices needs beside the keys and values
 
 
 class Calls:
@@ -42,7 +43,7 @@ class Calls:
         self.activity: Activity | None = None  # for a host that shows it
         self._runtime, self._grantee = runtime, grantee
         self._room: CallRoom | None = None
-        self._trials = 0  # before the present call
+        self._sliced: tuple[CallProfile, CallSize, float] | None = None  # a call that may not fit, with its room
 
     @property
     def _plan(self) -> Plan:
@@ -58,14 +59,16 @@ class Calls:
         assert runtime.sync is not None
         is_inside_compiled = call.is_compiled()
         is_compiled = is_inside_compiled or runtime.sync.is_compiled
-        self._choose_plan(call.module, size, may_not_fit, peaks, is_compiled)
-        if may_not_fit:
-            self._slice_or_refuse(call.module, peaks, is_compiled)
+        if call.module is runtime.model:
+            runtime.replan(session.tuner.before(size, peaks.sliced if peaks else 0, self._survey))
+        slices = self._slices_or_refusal(call.module, size, profile, may_not_fit, peaks, is_compiled)
+        if call.module is runtime.model:
+            request = Request(slices, session.tuner.is_measuring, runtime.sync.is_compiled, is_inside_compiled)
+            runtime.split_by(splitting.choose_splitter(runtime, arguments, request))
         primary = runtime.executors[0]
         if call.module is not runtime.model:
             session.usage.warn_of_bypassed_root(call.module, primary, session.placement.split is not None)
         session.usage.begin(primary)
-        self._trials = session.split_checks.trials
         watching = runtime.sync.watching(is_inside_compiled)
         self._room = CallRoom(runtime, self._grantee, profile, size)
         try:
@@ -110,7 +113,7 @@ class Calls:
         cards = [card for card in self._runtime.executors[0].computing if backend.has_streams(card)]
         if all(guess <= backend.untaken_memory(card)[0] for card in cards):
             return False, None
-        room = min(self._room_on(card, session.tuner.measures) for card in cards)
+        room = min(map(self._room_on, cards))
         if guess <= room:
             return False, None
         if size not in profile.traces and not self._runtime.limits.is_hosted:  # a host's patches would run too
@@ -120,46 +123,58 @@ class Calls:
             return not size.is_picture or bool(self._plan.spec.attention), None
         return (False, None) if peaks.whole <= _CLOSE * room else (True, peaks)
 
-    def _room_on(self, card: torch.device, unsplit: bool = False) -> float:
-        return backend.memory(card)[0] + self._runtime.spare(card, unsplit) if backend.has_streams(card) else math.inf
-
-    def _choose_plan(
-        self, module: nn.Module, size: CallSize, may_not_fit: bool, peaks: Peaks | None, is_compiled: bool
-    ) -> None:
-        """Weights cannot give way while replicas copy them, so on crowded cards a call is measured unsplit."""
-        runtime, tuner, reason = self._runtime, self._runtime.session.tuner, None
-        if module is runtime.model:
-            reason = tuner.before(size, peaks.between_blocks if peaks else 0, self._survey)
-        may_spill = tuner.is_measuring and runtime.spill and not is_compiled
-        is_tight = may_spill and any(is_crowded(runtime, card) for card in runtime.executors[0].computing)
-        if may_not_fit or not is_tight:
-            runtime.replan(reason)
-        placement = self._plan.placement
-        if tuner.is_measuring and placement.split and (is_tight or may_not_fit or placement.split.is_traced):
-            runtime.apply_placement(dataclasses.replace(placement, split=None), "a call must be measured")
+    def _room_on(self, card: torch.device) -> float:
+        return backend.memory(card)[0] + self._runtime.spare(card) if backend.has_streams(card) else math.inf
 
     def _survey(self) -> tuple[Placement, ModelSpec, Machine]:
         session, (tensor_index, spec, held) = self._runtime.session, self._runtime.describe()
         machine = session.planner.look_at_machine(session.tuner.strategy, tensor_index, held, self._runtime.checkpoint)
         return session.placement, spec, machine
 
-    def _slice_or_refuse(self, module: nn.Module, peaks: Peaks | None, is_compiled: bool) -> None:
-        """Have slices ready for a call that may not fit, or refuse one that cannot."""
-        runtime, session = self._runtime, self._runtime.session
-        primary, split = runtime.executors[0], session.placement.split
-        strategy, checks = session.tuner.strategy, session.split_checks
-        is_root = module is runtime.model and not traits.can_tile(module)
-        if is_root and strategy.may_slice and not (runtime.splitter or is_compiled):
-            runtime.splitter = build_slicer(self._plan, primary, session.config, checks, runtime.services)
-            runtime.root.serve(primary, runtime.splitter)
+    def _slices_or_refusal(
+        self,
+        module: nn.Module,
+        size: CallSize,
+        profile: CallProfile,
+        may_not_fit: bool,
+        peaks: Peaks | None,
+        is_compiled: bool,
+    ) -> int:
+        """In how many slices to run the call. One that cannot fit even so is refused."""
+        runtime, session, self._sliced = self._runtime, self._runtime.session, None
+        primary, split, strategy = runtime.executors[0], session.placement.split, session.tuner.strategy
+        slices, reason = max(1, split.slices) if split else 1, "that was asked for"
+        splits_rows = bool(split and split.kind != "tokens" and not session.tuner.is_measuring)
+        may_slice = (strategy.may_slice and not is_compiled) or bool(split and split.slices != 1)
+        may_slice &= module is runtime.model and not (splits_rows or traits.can_tile(module))
+        may_slice &= "slices" not in session.split_record.unsplittable
+        if may_not_fit and may_slice and slices == 1:
+            room = min(map(self._room_on, primary.computing))
+            slices, reason = splitting.slices_for(peaks and peaks.whole, room), "the whole call may not fit"
+            self._sliced = profile, size, room
         # Rows that are split take less, and Windows pages out what does not fit.
-        if peaks and not (split and split.kind != "tokens") and not backend.PAGES_OUT:
+        if may_not_fit and peaks and not splits_rows and not backend.PAGES_OUT:
             named = [name for name in strategy.device_names() if name not in (CPU, DISK)] if strategy.may_slice else []
-            cards = sorted({*named, *map(str, primary.computing)})
+            cards = sorted({*named, *(str(card) for each in runtime.executors for card in each.computing)})
             rooms = [self._room_on(torch.device(name)) for name in cards]
-            is_sliced = is_root and runtime.splitter is not None and "slices" not in checks.unsplittable
-            is_on_one = is_sliced and len(primary.computing) == 1
-            foresight.require_room(runtime.model, peaks, max(rooms) if is_on_one else sum(rooms), cards, is_sliced)
+            is_on_one = may_slice and len(primary.computing) == 1
+            foresight.require_room(runtime.model, peaks, max(rooms) if is_on_one else sum(rooms), cards, may_slice)
+        if slices > 1 and module is runtime.model:
+            device = str(primary.root.device)
+            runtime.events.emit("tokens_sliced", once=(device, slices), device=device, slices=slices, reason=reason)
+        return slices
+
+    def _learn_from_slices(self) -> None:
+        """A call in slices shows what it would have taken whole."""
+        record = self._runtime.session.split_record
+        record.sliced_room = 0
+        if self._sliced and record.tally and record.tally.peak_bytes:
+            profile, size, room = self._sliced
+            if profile.traces.get(size) is None:
+                profile.note_trace(size, Peaks(int(_PLAIN_TOO * record.tally.peak_bytes), 0))
+            peaks = profile.traces[size]
+            if peaks and peaks.whole > _CLOSE * room:
+                record.sliced_room = int(record.tally.exchanged_bytes + _OWN_PART * peaks.whole)
 
     def on_first_block(self) -> None:
         if self._runtime.sync:
@@ -167,31 +182,32 @@ class Calls:
 
     def on_forward_end(self, call: ActiveForward, error: BaseException | None) -> None:
         runtime, session, room = self._runtime, self._runtime.session, self._room
-        ran_out, ran_trials = backend.is_out_of_memory(error), self._trials != session.split_checks.trials
+        ran_out = backend.is_out_of_memory(error)
         self._end_room(error is None, ran_out)
         if self.activity:
-            self.activity.end(counts=error is None and not ran_trials)
+            self.activity.end(counts=error is None)
         if runtime.sync:
             runtime.sync.accept()
         session.usage.end(call, runtime.executors[0], runtime.splitter, completed=error is None)
-        if room and not ran_trials and room.warn_of_paging():  # a trial that overfills a card ends there
+        if room and room.warn_of_paging():
             session.tuner.measure_again()
         if error and ran_out and not isinstance(error, HookParallelError):
             may_slice = bool(self._plan.spec.attention) and not (session.tuner.strategy.may_slice or runtime.splitter)
             advice = foresight.remedy(runtime.model, may_slice and not runtime.limits.is_hosted)
             error.args = (f"{error}\nThe call's activations do not fit. {advice}.",)
-        if ran_out and runtime.limits.is_hosted and session.placement._has_ranks:
+        if ran_out and runtime.limits.is_hosted and runtime.team.replicated:
             self._leave_more_room()
         if call.module is runtime.model:
+            self._learn_from_slices()
             was_short = bool(room and room.was_short)
             if session.tuner.is_measuring and not (was_short or error):
                 runtime.limits.for_itself.clear()  # the tuner now knows better
-            is_telling = not (ran_trials or was_short or session.placement.pool)
+            is_telling = not (was_short or session.placement.pool)
             runtime.replan(session.tuner.after(error, self._plan, session.planner.machine, is_telling))
             session.after_call()
 
     def _leave_more_room(self) -> None:
-        """Weights could not give way in a split call, so they do before the next."""
+        """Weights could not give way beside replicas, so they do before the next."""
         limits = self._runtime.limits
         for card in computing_cards(self._plan.placement):
             limits.resident[card] = self._plan.layout.footprint[card] * 2 // 3

@@ -14,7 +14,7 @@ from ..devices import backend
 from ..devices.backend import OutOfMemory
 from ..errors import summary
 from ..events import Listener
-from ..hooks.parallel.base import SplitChecks
+from ..hooks.parallel.base import SplitRecord
 from ..memory.manager import MANAGER
 from ..memory.store import Loading
 from ..model.index import TensorIndex
@@ -88,13 +88,13 @@ class Engine:
         plan = planner.plan(strategy, tensor_index, spec, held, source, runtime.limits)
         has_file = bool(source or runtime.limits.is_hosted or spec.on_disk)
         checks.require_sources(tensor_index, plan.placement, loading, has_file)
-        split_checks = SplitChecks(allow_fallback=strategy.may_fall_back)
+        split_record = SplitRecord(is_chosen=strategy.may_fall_back)
         usage = Usage(runtime.transfers, runtime.events)
-        return Session(config, planner, self._tuner(strategy, split_checks), split_checks, usage, plan.placement), plan
+        return Session(config, planner, self._tuner(strategy, split_record), split_record, usage, plan.placement), plan
 
-    def _tuner(self, strategy: Strategy, split_checks: SplitChecks) -> Tuner:
+    def _tuner(self, strategy: Strategy, split_record: SplitRecord) -> Tuner:
         kind = next((tuner for kind, tuner in _TUNERS.items() if isinstance(strategy, kind)), Tuner)
-        return kind(strategy, split_checks, self.runtime.services.tracer, self.runtime.events)
+        return kind(strategy, split_record, self.runtime.services.tracer, self.runtime.events)
 
     def _begin(self, session: Session, plan: Plan, checkpoint: Checkpoint | None, loading: Loading) -> None:
         runtime, earlier, moved = self.runtime, self.session, self.runtime.transfers.moved.total()
@@ -149,7 +149,7 @@ class Engine:
         """Plan by another strategy from now on, within the same session."""
         self.recover()
         session = self.runtime.session
-        session.tuner = self._tuner(strategy, session.split_checks)
+        session.tuner = self._tuner(strategy, session.split_record)
         self.runtime.replan(reason)
 
     def uninstall(self, to: torch.device | None) -> None:

@@ -45,10 +45,10 @@ def trace_peaks(module: nn.Module, arguments: Arguments, plan: Plan) -> Peaks | 
 
 
 def require_room(model: nn.Module, peaks: Peaks, room: float, cards: Collection[str], is_sliced: bool) -> None:
-    needed = peaks.between_blocks if is_sliced else peaks.whole
+    needed = peaks.sliced if is_sliced else peaks.whole
     if _DOUBT * needed <= room:
         return
-    advice = remedy(model, not is_sliced and peaks.between_blocks < room)
+    advice = remedy(model, not is_sliced and peaks.sliced < room)
     raise OutOfMemory(
         f"This call needs at least {readable(needed)} for its activations{', even in slices' * is_sliced}, and "
         f"{' and '.join(cards)} can give it {readable(int(room))}, so it was not begun. {advice}. Weights that a "

@@ -1,4 +1,4 @@
-"""Building the executors that serve a plan."""
+"""Building the executors that serve a plan, and what splits a call between them."""
 
 from __future__ import annotations
 
@@ -7,22 +7,24 @@ import dataclasses
 import functools
 import math
 from collections.abc import Mapping
+from dataclasses import dataclass, field
 
 import torch
 from torch import nn
 
 from ..devices import backend
+from ..errors import HookParallelError, quoted
 from ..hooks.executor import Executor
 from ..hooks.interface import Options, RankPlan
 from ..hooks.onload.rank_weights import RankWeights
-from ..hooks.parallel.base import Ranks, SplitChecks, Splitter
-from ..hooks.parallel.data import DataParallel
-from ..hooks.parallel.pipeline import InterleavedPipeline, MicroBatch
-from ..hooks.parallel.replicate import Replica
-from ..hooks.parallel.sequence.planned import PlannedSplit
-from ..hooks.parallel.sequence.traced import TracedSplit
+from ..hooks.parallel.base import Ranks, SplitRecord, Splitter
+from ..hooks.parallel.replicas import vouching
+from ..hooks.parallel.replicas.replica import Replica
+from ..hooks.parallel.replicas.rows import RowSplitter
+from ..hooks.parallel.replicas.splitter import ReplicaSplitter
+from ..hooks.parallel.replicas.tokens import TokenSplitter
+from ..hooks.parallel.sharded.splitter import ShardedSplitter
 from ..hooks.registration import Services
-from ..hooks.stages.courier import Couriers
 from ..memory.manager import MANAGER
 from ..memory.spill import Spill
 from ..model import traits
@@ -30,13 +32,8 @@ from ..placement.machine import Machine
 from ..placement.plan import Placement
 from ..placement.rows import Split
 from ..placement.values import AS_NEEDED, CPU
+from ..utils.arguments import accepts
 from .planner import Plan
-
-_SPLITTERS: dict[str, type[Splitter]] = {
-    "batch": DataParallel,
-    "tokens": PlannedSplit,
-    "micro-batches": InterleavedPipeline,
-}
 
 
 class ReplicaDoesNotFit(Exception):
@@ -51,11 +48,30 @@ class ReplicaDoesNotFit(Exception):
         )
 
 
-def build_ranks(
-    plan: Plan, machine: Machine, options: Options, checks: SplitChecks, services: Services, spill: Spill | None
-) -> tuple[list[Executor], Splitter | None]:
-    """An executor for the model and for each replica, and what splits a call between them."""
-    placement, tensor_index, layout = plan.placement, plan.tensor_index, plan.layout
+@dataclass
+class Team:
+    """What serves one plan."""
+
+    executors: list[Executor] = field(default_factory=list)
+    sharded: ShardedSplitter | None = None
+    replicated: ReplicaSplitter | None = None
+
+    @property
+    def splitters(self) -> list[Splitter]:
+        return [each for each in (self.sharded, self.replicated) if each]
+
+    def close(self) -> None:
+        for splitter in self.splitters:
+            splitter.close()
+        for executor in self.executors[: 1 if self.replicated else None]:
+            executor.close()
+
+
+def build_team(
+    plan: Plan, machine: Machine, options: Options, record: SplitRecord, services: Services, spill: Spill | None
+) -> Team:
+    """Other ranks get modules and threads of their own only if replicas are wanted. Sharded tensors need neither."""
+    placement, tensor_index, layout, split = plan.placement, plan.tensor_index, plan.layout, plan.placement.split
     capabilities = {name: device.capability for name, device in machine.devices.items()}
     caches = traits.declared_caches(tensor_index.modules.values())
     count = len(layout.hook_points)
@@ -64,41 +80,50 @@ def build_ranks(
     cache = None
     if (pool := placement.pool) and backend.has_streams(card := torch.device(pool.card)):
         cache = MANAGER.card(card).cache(pool, machine[pool.card].link)
+    for name in (split and split.per_row) or ():
+        if not accepts(tensor_index.modules[""], name.partition(".")[0]):
+            raise HookParallelError(f"per_row names {quoted(name)}, which the model's forward lacks. Correct it.")
+    is_users_own = split is not None and vouching.is_users_own(split, plan.spec.classes)
+    vouched = (
+        vouching.vouched_split(split, plan.spec.classes) if split and (is_users_own or record.wants_replicas) else None
+    )
 
-    split = placement.split
-    built: list[RankWeights] = []
-    couriers = Couriers(len(split.shares), services) if split and split.kind == "micro-batches" else None
-
-    def build(index: int, modules: Mapping[str, nn.Module]) -> Executor:
-        rank, leader = (0, built[0]) if couriers and index else (index, None)
-        weights = RankWeights(rank, modules, tensor_index, layout, spare_ram / count, services, cache, leader)
-        built.append(weights)
+    def build(rank: int, modules: Mapping[str, nn.Module]) -> Executor:
+        weights = RankWeights(rank, modules, tensor_index, layout, spare_ram / count, services, cache)
         undo.callback(weights.close)
-        shared = capabilities, caches, options, services, spill
-        courier = couriers.of[index] if couriers else None
-        return Executor(RankPlan(rank, modules, tensor_index, layout, weights, *shared, courier))
+        own_spill = None if vouched or rank else spill  # weights cannot give way while other threads copy them
+        return Executor(
+            RankPlan(rank, modules, tensor_index, layout, weights, capabilities, caches, options, services, own_spill)
+        )
 
     with contextlib.ExitStack() as undo:
-        primary, splitter = build(0, tensor_index.modules), None
-        replicas: list[Replica] = []
-        for rank in range(1, len(couriers.of) if couriers else count):
+        team, replicas = Team([build(0, tensor_index.modules)]), []
+        for rank in range(1, count):
             try:
-                kind = MicroBatch if couriers else Replica
-                replicas.append(kind(tensor_index, functools.partial(build, rank), primary.root.device, services))
+                if vouched:
+                    replicas.append(
+                        Replica(tensor_index, functools.partial(build, rank), team.executors[0].root.device, services)
+                    )
+                    undo.callback(replicas[-1].close)
+                team.executors.append(replicas[-1].executor if vouched else build(rank, tensor_index.modules))
             except RuntimeError as error:
-                if couriers or not backend.is_out_of_memory(error):
+                if not backend.is_out_of_memory(error):
                     raise
                 raise ReplicaDoesNotFit(placement, rank) from None
-            undo.callback(replicas[-1].close)
-        if split and (replicas or placement.group is not None or split.slices != 1):
-            shared = options, checks, services, couriers
-            ranks = Ranks(split, placement.group, plan.spec, tensor_index, primary, replicas, *shared)
-            splitter = (TracedSplit if split.is_traced else _SPLITTERS[split.kind])(ranks)
+        if split and (len(split.shares) > 1 or split.slices != 1):
+            ranks = Ranks(split, placement.group, tensor_index, team.executors, options, record, services)
+            team.sharded = ShardedSplitter(ranks)
+            if vouched:
+                ranks = dataclasses.replace(ranks, split=vouched)
+                is_rows = split.kind == "batch"
+                team.replicated = (
+                    RowSplitter(ranks, replicas) if is_rows else TokenSplitter(ranks, replicas, is_users_own)
+                )
         undo.pop_all()
-    return [primary, *(replica.executor for replica in replicas)], splitter
+    return team
 
 
-def build_slicer(plan: Plan, executor: Executor, options: Options, checks: SplitChecks, services: Services) -> Splitter:
-    """For a plan with no split: what runs its blocks in slices, in a call that would not fit otherwise."""
+def build_slicer(plan: Plan, team: Team, options: Options, record: SplitRecord, services: Services) -> ShardedSplitter:
+    """For a plan with no split: what runs a call in slices, if it would not fit otherwise."""
     split = Split("tokens", (1.0,), slices=AS_NEEDED)
-    return TracedSplit(Ranks(split, None, plan.spec, plan.tensor_index, executor, [], options, checks, services))
+    return ShardedSplitter(Ranks(split, None, plan.tensor_index, team.executors[:1], options, record, services))

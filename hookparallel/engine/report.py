@@ -40,6 +40,14 @@ class Report(dict[str, Any]):
             for name, row in self["devices"].items()
         ]
         text = [f"hookparallel: {self['mode']}, {self['calls']} calls", columns(header, lines)]
+        if self["split_share"] is not None:
+            gathers = [
+                f"{printable(name)} ({each['count']}, {readable(each['nbytes'])})"
+                for name, each in self["gathered"].items()
+            ]
+            text.append(
+                f"Split in the last call: {self['split_share']:.0%} of the work. Gathered: {', '.join(gathers) or 'nothing'}"
+            )
         if refused := sum(row["refused_allocations"] for row in self["devices"].values()):
             text.append(f"Allocations that a full card refused: {refused}")
         if self["pageable_bytes"]:
@@ -76,11 +84,15 @@ def build(
         copies += executor.weights.copy_bytes()
         waits |= executor.weights.wait_seconds()
     shares, busy = (splitter.shares(), splitter.busy_seconds()) if splitter else ({}, {})
-    refusals = usage.refusals
+    refusals, tally = usage.refusals, splitter and splitter.tally
     return Report(
         mode=placement.mode if executors else "not installed",
         calls=usage.calls,
         split_by=splitter.splits if splitter else None,
+        split_share=tally.split_share if tally else None,
+        gathered={name: {"count": count, "nbytes": tally.gathered_bytes[name]} for name, count in tally.gathers.items()}
+        if tally
+        else {},
         devices={
             name: {
                 "weight_bytes": weights[name],
@@ -123,6 +135,8 @@ def of_job(models: Mapping[str, Report]) -> JobReport:
         or "not installed",
         calls=sum(report["calls"] for report in reports),
         split_by=None,
+        split_share=None,
+        gathered={},
         devices=devices,
         moved_last_call=dict(sum((Counter(report["moved_last_call"]) for report in reports), Counter())),
         pinned_bytes=sum(report["pinned_bytes"] for report in reports),

@@ -73,13 +73,13 @@ class CallRoom:
     @property
     def _spill(self) -> Spill | None:
         """Weights cannot give way while replicas copy them."""
-        return None if self._runtime.session.placement._has_ranks else self._runtime.spill
+        return None if self._runtime.team.replicated else self._runtime.spill
 
     def begin(self, is_compiled: bool) -> None:
         """Compiled code allocates for itself and cannot be resumed, so it has only the room that is made now."""
         runtime = self._runtime
         # Replicas run on other threads, which no mode reaches.
-        need = self._need = self._profile.need(self._size, not (is_compiled or runtime.session.placement._has_ranks))
+        need = self._need = self._profile.need(self._size, not (is_compiled or runtime.team.replicated))
         computing = {card for executor in runtime.executors for card in executor.computing if backend.has_streams(card)}
         for card in computing:
             if is_crowded(runtime, card):
@@ -148,6 +148,9 @@ class CallRoom:
         executor = runtime.executors[0]
         runtime.sync, runtime.wants_room = None, True  # the first refers to the memory that is about to be freed
         busy = {each.hooked.path for each in executor.calls}
+        if copied := sum(other.weights.give_way(card, step, busy) for other in runtime.executors[1:]):
+            spill.most[card] += copied
+            return True
         freed = spill.evict(card, step, busy, set(formats.storages_of(operands)))
         executor.start_aligning()
         return freed > 0

@@ -18,7 +18,7 @@ from ..devices.transfer import TransferEngine
 from ..errors import DoesNotFit
 from ..events import Events, Listener
 from ..hooks.executor import Executor
-from ..hooks.parallel.base import SplitChecks, Splitter
+from ..hooks.parallel.base import SplitRecord, Splitter
 from ..hooks.registration import Services
 from ..hooks.root import RootHooks
 from ..memory.manager import MANAGER
@@ -37,7 +37,7 @@ from . import checks
 from .autotune import Tuner
 from .config import Config
 from .planner import Description, Plan, Planner
-from .ranks import ReplicaDoesNotFit, build_ranks
+from .ranks import ReplicaDoesNotFit, Team, build_team
 from .sync import ModelSync
 from .usage import Usage
 
@@ -49,7 +49,7 @@ class Session:
     config: Config
     planner: Planner
     tuner: Tuner
-    split_checks: SplitChecks
+    split_record: SplitRecord
     usage: Usage
     placement: Placement
     profiles: dict[object, CallProfile] = field(default_factory=dict)  # by entry point
@@ -88,8 +88,16 @@ class Runtime:
         # What serves the plan that is applied. All are empty while none is.
         self.plan: Plan | None = None
         self.sync: ModelSync | None = None
-        self.executors: list[Executor] = []
-        self.splitter: Splitter | None = None
+        self.team = Team()
+        self.splitter: Splitter | None = None  # of the present call, or the last
+
+    @property
+    def executors(self) -> list[Executor]:
+        return self.team.executors
+
+    def split_by(self, splitter: Splitter | None) -> None:
+        self.splitter = splitter
+        self.root.serve(self.executors[0], splitter)
 
     def apply(self, plan: Plan, checkpoint: Checkpoint | None = None, loading: Loading | None = None) -> None:
         """Bring every weight to its place, reading those in ``loading`` from ``checkpoint``, and start to serve."""
@@ -113,9 +121,8 @@ class Runtime:
             self.store.watch(tensor_index.regions[key] for key in watched)
             if not placement.pool:  # or buffers and activations would be cut from what the weights have left
                 backend.release_card_caches()
-            own_spill = None if placement._has_ranks else spill
-            self.executors, self.splitter = build_ranks(
-                plan, session.planner.machine, session.config, session.split_checks, self.services, own_spill
+            self.team = build_team(
+                plan, session.planner.machine, session.config, session.split_record, self.services, spill
             )
             self._serve(plan)
             self.spill = spill
@@ -138,7 +145,7 @@ class Runtime:
     def _serve(self, plan: Plan) -> None:
         primary, ranks = self.executors[0], [executor.weights for executor in self.executors]
         self.plan, self.session.placement = plan, plan.placement
-        self.root.serve(primary, self.splitter)
+        self.split_by(self.team.replicated or self.team.sharded)
         self.root.refuse_forks(plan.placement.devices != [CPU])
         # The modules above the hooked ones are hooked too, since a user may call any of them by itself.
         paths = {above for hooked in primary.hooked.values() for above in ancestors(hooked.path)} - plan.spec.containers
@@ -172,18 +179,16 @@ class Runtime:
 
     def stop(self) -> None:
         """Stop serving, and free the buffers and second copies. The weights stay where they are."""
-        plan, executors, splitter = self.plan, self.executors, self.splitter
-        self.plan, self.sync, self.executors, self.splitter = None, None, [], None
+        plan, team = self.plan, self.team
+        self.plan, self.sync, self.team, self.splitter = None, None, Team(), None
         self.root.serve(None, None)
         if plan:
-            self.session.usage.retire(executors)
-            if splitter:
+            self.session.usage.retire(team.executors)
+            for splitter in team.splitters:
                 splitter.abandon()
             for device in _memories_of(plan.placement):
                 backend.synchronize(device)  # side streams may still be using what is about to be freed
-            if splitter:
-                splitter.close()
-            executors[0].close()
+            team.close()
         self.transfers.forget_routes()
 
     def catch_up(self, refuse_split_units: bool = True) -> None:
@@ -196,7 +201,7 @@ class Runtime:
             tensor_index = self.store.index()
             if self.sync:
                 self.sync.warn_of_moved_weights(tensor_index, self.events, refuse_split_units)
-            self.session.split_checks.forget()
+            self.session.split_record.checked.clear()
             self.session.distrust_needs()
             self.apply_placement(self.session.placement, None, tensor_index)
             self.events.emit("weights_changed", once=True)
@@ -241,11 +246,10 @@ class Runtime:
         ranks = [executor.weights for executor in self.executors if not executor.weights.shares_its_card]
         return [weights.prefetchers[card] for weights in ranks if card in weights.prefetchers]
 
-    def spare(self, card: torch.device, unsplit: bool = False) -> int:
-        """The bytes of weights, its own and others', that would give way to the coming call, or to an unsplit one."""
-        session, name = self.session, str(card)
-        is_unsplit = unsplit or session.tuner.is_measuring or not session.placement._has_ranks
-        own = self.movable[name] * is_unsplit + sum(keeper.kept_bytes for keeper in self.keepers(card))
+    def spare(self, card: torch.device) -> int:
+        """The bytes of weights, its own and others', that would give way to the coming call."""
+        name = str(card)
+        own = self.movable[name] * (not self.team.replicated) + sum(keeper.kept_bytes for keeper in self.keepers(card))
         others = sum(other.movable_bytes()[name] for other in MANAGER.others(self.model))
         return own + others + MANAGER.card(card).cached_bytes if backend.has_streams(card) else 0
 

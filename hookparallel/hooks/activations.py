@@ -12,9 +12,11 @@ from torch import Tensor, UntypedStorage
 from torch.nn.utils.rnn import PackedSequence
 
 from ..devices import backend
-from ..devices.transfer import TransferEngine
+from ..devices.transfer import TransferEngine, is_raw
 from ..model import formats, traits
 from ..model.formats import storages_of
+from ..sharding.call import ShardedCall
+from ..sharding.tensor import make_plain, shard_of
 from ..utils import trees
 from ..utils.trees import OBJECT, OPAQUE, TENSOR, TUPLE, kind_of
 
@@ -68,7 +70,7 @@ class ActivationCache:
 
     def __init__(self, transfers: TransferEngine, weights_in_ram: bool, cpu_computes: bool) -> None:
         self.sources: set[torch.device] = set()  # where the originals are
-        self.is_behind = False  # ``catch_up`` has work to do
+        self.sharded_call: ShardedCall | None = None
         self._transfers, self._cpu_computes = transfers, cpu_computes
         self._weights_in_ram = weights_in_ram  # code that asks for a weight's device then makes tensors there too
         # By the original's storage. Not a WeakKeyDictionary, whose lookups and iteration run in Python.
@@ -82,12 +84,6 @@ class ActivationCache:
         self._copies.clear()
         self._latest, self._all = {}, []
         self._on_cpu, self._declared_caches, self.sources = {}, {}, set()
-
-    def go_to(self, device: torch.device, needed: Any) -> None:
-        """A block on this device is next. Only a micro-batch has anything to do."""
-
-    def before_write(self, tensors: list[Tensor]) -> None:
-        """The code between blocks is about to edit these."""
 
     def keep_on_cpu(self, tensors: Iterable[Tensor]) -> None:
         """Lengths and the like are on the CPU on purpose. Where the CPU computes, being there means nothing."""
@@ -137,8 +133,15 @@ class ActivationCache:
 
     def _expose(self, tensor: Tensor, visit: Visit) -> Tensor:
         """What a block gets for a tensor that is on its device, and may have copies on others."""
+        if self.sharded_call and tensor.is_inference() and self._is_raw(tensor) and self._copies_of(tensor):
+            # It would count as edited, and be copied again in every stage. A copy has a version to tell.
+            return self.fetch(tensor, visit.device)
         visit.originals.append(tensor)
         return tensor
+
+    @staticmethod
+    def _is_raw(tensor: Tensor) -> bool:
+        return is_raw(tensor) and not shard_of(tensor)
 
     def _lend_container(self, node: Any, kind: trees.Kind, visit: Visit, depth: int) -> Any:
         """Only a tuple is remade. Others keep their identity, so that what a block writes into them is kept."""
@@ -199,6 +202,13 @@ class ActivationCache:
         return trees.rebuild(output, replace)
 
     def fetch(self, tensor: Tensor, device: torch.device, remember: bool = True) -> Tensor:
+        if shard := shard_of(tensor):
+            if (
+                shard.store.call is self.sharded_call
+                and (moved := self.sharded_call.on_card(shard, device)) is not None
+            ):
+                return moved
+            make_plain(tensor)
         if type(tensor) is not Tensor:
             return formats.moved(tensor, lambda inner: self.fetch(inner, device, remember))
         if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_quantized:
@@ -213,7 +223,10 @@ class ActivationCache:
         return moved
 
     def _move(self, tensor: Tensor, device: torch.device) -> Tensor:
-        return self._transfers.move(tensor, device)
+        """Micro-batches take the copy on the card that they are leaving, since the tensor's own is busy with others."""
+        card = self.sharded_call and self.sharded_call.stages.card
+        near = self._copy_of(tensor, card) if card and card != device else None
+        return self._transfers.move(near.tensor if near else tensor, device)
 
     def _copies_of(self, tensor: Tensor) -> dict[object, CachedCopy]:
         return self._copies.get(ref(tensor.untyped_storage()), _NONE)
@@ -244,7 +257,9 @@ class ActivationCache:
         for copy in self._every_copy():
             if copy.storage in returned:
                 copy.escaped = True
-        self._after_edits()
+        for copy in self._every_copy():
+            if copy.tensor._version != copy.version:
+                self._spread(copy.storage, homeward=True)
         if exposed:
             self._check_originals(exposed, surely)
 
@@ -252,15 +267,6 @@ class ActivationCache:
         if not self._all:
             self._all = [copy for known in [*self._copies.values()] for copy in known.values()]
         return self._all
-
-    def catch_up(self) -> None:
-        """Carry the edits of copies home."""
-        self.is_behind = False
-        for copy in self._every_copy():
-            if copy.tensor._version != copy.version:
-                self._spread(copy.storage, homeward=True)
-
-    _after_edits = catch_up
 
     def _check_originals(self, exposed: list[Tensor], surely: bool) -> None:
         for storage in storages_of(exposed):

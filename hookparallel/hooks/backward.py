@@ -26,17 +26,17 @@ def refuse_backward(output: Any, since: int) -> None:
             continue
         seen.add(node)
         nodes += [earlier for earlier, _ in node.next_functions]
-        node.register_prehook(_refuse)
-        torch_compat.drop_saved_tensors(node, _refuse)
+        node.register_prehook(refuse)
+        torch_compat.drop_saved_tensors(node, refuse)
 
 
 def refuse_gradients(stand_in: Tensor) -> None:
     """They would never reach the weight that it stands for."""
     if stand_in.requires_grad and not stand_in.is_inference():
-        stand_in.register_post_accumulate_grad_hook(_refuse)
+        stand_in.register_post_accumulate_grad_hook(refuse)
 
 
-def _refuse(gradients: object) -> NoReturn:
+def refuse(gradients: object) -> NoReturn:
     raise HookParallelError(
         "Backward through streamed, copied or split weights would be wrong. Call hp.uninstall(model) to train."
     )

@@ -16,12 +16,12 @@ from ..model import traits
 from ..placement.values import DISK
 from ..utils import torch_compat, trees
 from ..utils.arguments import Arguments
+from ..utils.fqn import ancestors
 from .activations import ActivationCache, home_of
 from .blocks import TECHNIQUES
 from .glue import AlignDevicesMode
-from .interface import BlockCall, ForwardState, HookedModule, RankPlan, Steps
+from .interface import BlockCall, ForwardState, HookedModule, RankPlan, Sharding, Steps
 from .modes import remove_dead_modes
-from .stages.courier import StagedActivations
 
 
 class Executor:
@@ -36,13 +36,15 @@ class Executor:
         self.entries = 0  # calls of hooked modules, so far
         self.is_watched = False  # in this call, its weights may give way
         self._options, self._services, self._cache_arguments = plan.options, plan.services, plan.cache_arguments
-        self._tracer, self._courier = plan.services.tracer, plan.courier
-        by_path = _hooked_modules(plan)
+        self._tracer = plan.services.tracer
+        by_path = self.hooked_at = _hooked_modules(plan)
         self.root = by_path[""]
         self.hooked = {hooked.module: hooked for hooked in by_path.values()}
         steps_of = functools.cache(Steps)  # like blocks share theirs, which then stay in the CPU's cache
         for hooked in by_path.values():
             hooks = tuple(hook for technique in TECHNIQUES for hook in technique.for_module(hooked, plan))
+            hooked.sharded_steps = steps_of(hooks)
+            hooks = tuple(hook for hook in hooks if not hook.only_while_sharded)
             hooked.watching_steps = steps_of(hooks)
             hooked.steps = steps_of(tuple(hook for hook in hooks if not hook.only_while_watching))
         self.computing = {hooked.device for hooked in by_path.values()}
@@ -105,11 +107,7 @@ class Executor:
 
     def _new_cache(self, tensors: dict[str, list[Tensor]], io_device: torch.device) -> ActivationCache:
         cpu_computes = io_device == CPU or CPU in self.computing
-        activations: ActivationCache
-        if self._courier:
-            activations = StagedActivations(self._services.transfers, self._weights_in_ram, cpu_computes, self._courier)
-        else:
-            activations = ActivationCache(self._services.transfers, self._weights_in_ram, cpu_computes)
+        activations = ActivationCache(self._services.transfers, self._weights_in_ram, cpu_computes)
         for name, found in tensors.items():
             whole_numbers = [tensor for tensor in found if tensor.is_cpu and not tensor.is_floating_point()]
             # Callers send inputs to the first parameter's device, so if that is RAM, being there means nothing.
@@ -124,6 +122,8 @@ class Executor:
             return None
         hooked = hooked or self.root  # for a module above the blocks, such as an encoder, that is called by itself
         steps = hooked.watching_steps if self._tracer.recordings or self.is_watched else hooked.steps
+        if state.sharding:
+            steps, state.sharding.call.is_paused = hooked.sharded_steps, True
         align_mode = state.align_mode
         if align_mode.entered:
             align_mode.switch(False)
@@ -156,6 +156,8 @@ class Executor:
         if align_mode.entered:
             align_mode.switch(False)
         call.output = output
+        if state.sharding:
+            state.sharding.call.is_paused = True
         try:
             try:
                 for step in call.steps.post_forward:
@@ -166,6 +168,8 @@ class Executor:
                 return call.output
             return self._send_to_caller(call.output, state)
         finally:
+            if state.sharding:
+                state.sharding.call.is_paused = False
             if calls and calls[-1].aligns:
                 align_mode.switch(True)
 
@@ -215,12 +219,18 @@ class Executor:
 
     def recover(self) -> None:
         """End a call that was interrupted."""
-        with self.weights.recovering():
-            if state := self._state:
-                state.interrupted = True
-                self._unwind(state)
+        self.weights.stop_prefetching()
+        if state := self._state:
+            state.interrupted = True
+            self._unwind(state)
+        self.weights.forget_readers()
         self.end(completed=False)
         remove_dead_modes()
+
+    def shard(self, sharding: Sharding | None) -> None:
+        """Inside the root's call: from here on it has sharded tensors, or with None has them no more."""
+        if state := self._state:
+            state.sharding, state.activations.sharded_call = sharding, sharding and sharding.call
 
     def start_aligning(self) -> None:
         """Some weights have just left their card, so from here on the parents' code may meet two devices."""
@@ -255,18 +265,12 @@ class Executor:
             state.align_mode.switch(self._aligns)
             output = self.root.module.forward(*args, **kwargs)
         except Exception:  # after an interrupt, only ``recover`` may touch the buffers
-            self.start_over()
+            self._start_over()
             raise
-        self.start_over()
+        self._start_over()
         return output
 
-    def bring_home(self, output: Any) -> Any:
-        """Inside the root's call: a result of its forward, on the root's device."""
-        assert self._state is not None
-        self._state.activations.go_to(self.root.device, output)
-        return self._state.activations.send_to_device(output, self.root.device)
-
-    def start_over(self) -> None:
+    def _start_over(self) -> None:
         """Inside the root's call, prefetch from the first block again."""
         state = self._state
         assert state is not None
@@ -285,7 +289,7 @@ class Executor:
     def close(self) -> None:
         self.weights.close()
         self.root = HookedModule("", self.root.module, self.root.device, is_block=False, encloses=False)
-        self.hooked, self._paths, self._state = {}, {}, None
+        self.hooked, self.hooked_at, self._paths, self._state = {}, {}, {}, None
 
 
 def _hooked_modules(plan: RankPlan) -> dict[str, HookedModule]:
@@ -295,6 +299,12 @@ def _hooked_modules(plan: RankPlan) -> dict[str, HookedModule]:
         path: HookedModule(path, plan.modules[path], device_of(point.device), point.is_block, point.encloses)
         for path, point in layout.hook_points[plan.rank].items()
     }
+    if plan.rank == 0:  # with sharded tensors, the model's own hooks serve every rank, and some cut its blocks finer
+        for path in {path for points in layout.hook_points[1:] for path in points} - by_path.keys():
+            above = next(by_path[each] for each in ancestors(path) if each in by_path)
+            encloses = any(path in ancestors(other) for other in layout.hook_points[0])
+            by_path[path] = HookedModule(path, plan.modules[path], above.device, False, encloses, is_guest=True)
     for path, unit, compute, _ in layout.uses[plan.rank]:
         by_path[path].units.append((device_of(compute), slots[unit.path]))
+        by_path[path].regions += [plan.tensor_index.regions[part.key] for part in unit.parts]
     return by_path

@@ -48,15 +48,12 @@ class AlignDevicesMode(HookMode):
         name = getattr(function, "__name__", "")
         if name == "__get__":
             return function(*args)
-        if self._cache.is_behind and self.is_live():
-            self._cache.catch_up()
         operands = _operands(args, [])
         if kwargs:
             _operands(kwargs.values(), operands)
         written = _written(name, args, kwargs)
         if written and self.is_live():
             self._before_write(written)
-            self._cache.before_write(written)
         if name in _TRANSFERS and self._transfers.any_staged and self.is_live():
             args = self._staged(name, args, kwargs)
         places = {tensor.device for tensor in operands}

@@ -8,20 +8,20 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from ..memory.spill import Spill
 from ..model.batch_spec import BatchSpec
-from ..model.index import Slot, TensorIndex
+from ..model.index import Region, Slot, TensorIndex
 from ..placement.layout import Layout
+from ..sharding.call import ShardedCall
 from .activations import ActivationCache, Visit
 from .glue import AlignDevicesMode
 from .onload.rank_weights import RankWeights
 from .registration import Services
-from .stages.courier import Courier
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -48,12 +48,15 @@ class RankPlan:
     options: Options
     services: Services
     spill: Spill | None  # if its weights may give way in the middle of a call
-    courier: Courier | None = None  # in an interleaved pipeline, whose micro-batches all have the tables of rank 0
 
     def is_older(self, device: torch.device, since: tuple[int, int]) -> bool:
-        """A card that states no compute capability is taken to need what the user asked for."""
-        capability = self.capabilities.get(str(device))
-        return capability is None or capability < since
+        """A card that states no compute capability is taken to need what the user asked for.
+
+        With sharded tensors, the model's own hooks serve the other ranks' cards too.
+        """
+        others = [points[""].device for points in self.layout.hook_points[1:] if self.rank == 0]
+        capabilities = [self.capabilities.get(card) for card in (str(device), *others)]
+        return any(capability is None or capability < since for capability in capabilities)
 
 
 @dataclass(eq=False, slots=True)
@@ -66,9 +69,12 @@ class HookedModule:
     is_block: bool
     encloses: bool  # other hooked modules, or weights on another device, lie below it
     units: list[tuple[torch.device, list[Slot]]] = field(default_factory=list)  # each with the device that computes it
+    regions: list[Region] = field(default_factory=list)  # of those
+    is_guest: bool = False  # it is hooked only for the sake of another rank
     calls: int = 0
     steps: Steps = field(init=False)
     watching_steps: Steps = field(init=False)  # in a call that is timed, or watched for lack of memory
+    sharded_steps: Steps = field(init=False)  # in a call with sharded tensors
 
 
 class BlockCall(Visit):
@@ -87,6 +93,17 @@ class BlockCall(Visit):
         self.swaps, self.originals, self.seen = [], [], set()
 
 
+class Sharding(Protocol):
+    """What a call with sharded tensors does around each hooked module."""
+
+    call: ShardedCall
+
+    def go_to(self, block: BlockCall) -> None: ...
+    def enter(self, block: BlockCall) -> None: ...
+    def leave(self, block: BlockCall) -> None: ...
+    def release(self, block: BlockCall) -> None: ...
+
+
 @dataclass(eq=False, slots=True)
 class ForwardState:
     """One call of the model on one rank. It is made when the call begins, and dropped when it ends."""
@@ -101,6 +118,7 @@ class ForwardState:
     aligns_in_blocks: bool
     watches: bool  # weights show edits through .data; off under torch.compile, which would compile again
     interrupted: bool = False
+    sharding: Sharding | None = None
 
 
 class BlockHook:
@@ -110,6 +128,7 @@ class BlockHook:
     """
 
     only_while_watching = False  # it runs only in a call that is timed, or watched for lack of memory
+    only_while_sharded = False
 
     @classmethod
     def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:

@@ -1,4 +1,4 @@
-"""Torch function modes that one hook enters and another leaves."""
+"""Torch function and dispatch modes that one hook enters and another leaves."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from ..devices import backend
+from ..utils import torch_compat
 from ..utils.torch_compat import count_modes, mode_at, pop_mode, push_mode
-from .retry import remove_dead_retries
 
 
 class HookMode(TorchFunctionMode):
@@ -42,8 +42,42 @@ class HookMode(TorchFunctionMode):
             raise
 
 
+class HookDispatchMode(torch_compat.TorchDispatchMode):
+    """``is_live`` is as for ``HookMode``. torch's own ``with`` is not used, since it sets flags of the whole process."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, is_live: Callable[[], bool]) -> None:
+        super().__init__()
+        self.is_live = is_live
+        self._began_in_inference_mode = torch.is_inference_mode_enabled()
+
+    @classmethod
+    def ignore_compile_internals(cls) -> bool:
+        return True
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        """torch's own wrapper for that takes a quarter of the time that a mode adds to an operation."""
+        return False
+
+    def start(self) -> None:
+        torch_compat.push_dispatch_mode(self)
+
+    def stop(self) -> None:
+        self.is_live = lambda: False
+        torch_compat.remove_dispatch_modes(_can_be_removed)
+
+
+def _can_be_removed(mode: object) -> bool:
+    if not isinstance(mode, HookDispatchMode) or mode.is_live():
+        return False
+    # inference_mode restores the dispatch keys that it began with. Without this mode, those would break torch.
+    return mode._began_in_inference_mode or not torch.is_inference_mode_enabled()
+
+
 def remove_dead_modes() -> None:
-    remove_dead_retries()
+    torch_compat.remove_dispatch_modes(_can_be_removed)
     if any(map(_is_dead, active_modes())):
         _remove(_is_dead, first_only=False)
 

@@ -13,42 +13,27 @@ from ..devices import backend
 from ..devices.headroom import Headroom
 from ..model import formats, shape_trace
 from ..utils import torch_compat, trees
+from .modes import HookDispatchMode
 
 # Given the card, the bytes that it lacks (0 after an error, which does not say) and the operands.
 # Returns False if nothing was freed.
 MakeRoom = Callable[[torch.device, int, list[Tensor]], bool]
 
 
-class RetryMode(torch_compat.TorchDispatchMode):
+class RetryMode(HookDispatchMode):
     """An operation allocates its result before it writes anything, so one that fails there can simply run again.
 
     On the cards that have one of the ``headrooms``, room for each result is made beforehand, so that none fails.
-    ``is_live`` turns false when the call ends; a mode that an interrupt left on the stack then does nothing.
     """
 
-    supports_higher_order_operators = True
-
     def __init__(self, is_live: Callable[[], bool], make_room: MakeRoom, headrooms: Iterable[Headroom] = ()) -> None:
-        super().__init__()
+        super().__init__(is_live)
         self._headrooms = {headroom.card: headroom for headroom in headrooms}
-        self.is_live, self._make_room = is_live, make_room
-        self.in_inference_mode = torch.is_inference_mode_enabled()
-
-    @classmethod
-    def ignore_compile_internals(cls) -> bool:
-        return True
-
-    def start(self) -> None:
-        torch_compat.push_dispatch_mode(self)
+        self._make_room = make_room
 
     def stop(self) -> None:
-        self.is_live, self._make_room, self._headrooms = lambda: False, lambda *_: False, {}
-        remove_dead_retries()
-
-    @classmethod
-    def _should_skip_dynamo(cls) -> bool:
-        """torch's own wrapper for that takes a quarter of the time that the mode adds to an operation."""
-        return False
+        self._make_room, self._headrooms = lambda *_: False, {}
+        super().stop()
 
     @torch.compiler.disable
     def _dispatch_uncompiled(self, *args: Any) -> Any:
@@ -119,14 +104,3 @@ def never_silently_short(make_room: Callable[[torch.device], object] = lambda ca
 def _card_of(devices: Iterable[torch.device | None]) -> torch.device | None:
     card = next((each for each in devices if each and each.type not in ("cpu", "meta")), None)
     return torch.device(backend.current_card()) if card and card.index is None else card
-
-
-def remove_dead_retries() -> None:
-    torch_compat.remove_dispatch_modes(_is_dead)
-
-
-def _is_dead(mode: object) -> bool:
-    if not isinstance(mode, RetryMode) or mode.is_live():
-        return False
-    # inference_mode restores the dispatch keys that it began with. Without this mode, those would break torch.
-    return mode.in_inference_mode or not torch.is_inference_mode_enabled()

@@ -114,7 +114,6 @@ class RootHooks:
         self._watching = Watching(None, [])
         self._unfinished = False
         self._awaits_first_block = False
-        self._is_split_inside = False  # by ``call_split``, rather than by the hooks
 
     def serve(self, executor: Executor | None, splitter: Splitter | None) -> None:
         self._unwatch()
@@ -192,8 +191,6 @@ class RootHooks:
         executor = self._executor
         assert executor is not None
         self._unfinished = True
-        if self._splitter:
-            self._splitter.begin()
         self._watching = watching
         formats.watch(watching.shown or ())
         formats.unwatch(watching.hidden)
@@ -225,8 +222,6 @@ class RootHooks:
     def _finish(self, call: ActiveForward, executor: Executor, error: BaseException | None) -> None:
         executor.end(completed=error is None)
         self._unwatch()
-        if self._splitter:
-            self._splitter.end()
         self.listener.on_forward_end(call, error)
         self._unfinished = False
 
@@ -236,39 +231,16 @@ class RootHooks:
     def _scatter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not (self._splitter and self._executor and self._is_outermost(self._executor)):
             return None
-        arguments = by_name(module, args, kwargs)
         with self._executor.without_aligning():
-            if self._awaits_first_block:  # micro-batches are about to copy the model's attributes
-                self.listener.on_first_block()
-            self._is_split_inside = self._splitter.batch_spec.splits_inside(arguments)
-            if self._is_split_inside:
-                return None
-            return as_call(
-                self._splitter.scatter(self._splitter.batch_spec.essentials(arguments), len(args)), len(args)
-            )
-
-    def call_split(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """From inside the model's forward, below code that must see the whole call: run that forward, split."""
-        scattered = self._scatter(self._model, args, kwargs)
-        args, kwargs = scattered or (args, kwargs)
-        try:
-            output = self._model.forward(*args, **kwargs)
-        except Exception as error:
-            self._join(None, error)
-            raise
-        finally:
-            self._is_split_inside = True
-        return self._join(output, None)
+            share = self._splitter.scatter(by_name(module, args, kwargs), len(args))
+        return None if share is None else as_call(share, len(args))
 
     def _gather(self, module: nn.Module, args: Any, output: Any) -> Any:
         call = self._guard.call
-        return self._join(output, call.error()) if call and not self._is_split_inside else None
-
-    def _join(self, output: Any, error: BaseException | None) -> Any:
-        if not (self._splitter and self._executor and self._is_outermost(self._executor)):
-            return output
+        if not (call and self._splitter and self._executor and self._is_outermost(self._executor)):
+            return None
         with self._executor.without_aligning():
-            return self._splitter.gather(output, error)
+            return self._splitter.gather(output, call.error())
 
     def _before_state_dict(self) -> None:
         self.recover()

@@ -69,7 +69,7 @@ class PrefetchBuffer:
         self.copy_plan: CopyPlan | None = None  # what it holds
         self.version = 0
         self.users = 0
-        self.stand_ins: dict[CopyPlan, Any] = {}  # the weights over it, kept for their next turn
+        self.stand_ins: dict[object, Any] = {}  # the weights over it, kept for their next turn
 
     @property
     def flat(self) -> Tensor:
@@ -92,7 +92,9 @@ class PrefetchBuffer:
     def offset_of(self, tensor: Tensor) -> int | None:
         """None for a tensor that lies elsewhere."""
         for start, flat in self.pieces:
-            if 0 <= (offset := tensor.data_ptr() - flat.data_ptr()) < len(flat):
+            # Not by address: to ask for one would clear the mark of Note [Unseen writes].
+            offset = int(tensor.storage_offset() * tensor.itemsize - flat.storage_offset())
+            if tensor.untyped_storage() is flat.untyped_storage() and 0 <= offset < len(flat):
                 return start + offset
         return None
 

@@ -25,6 +25,7 @@ _LARGEST_COPY = 32 << 20
 _LARGEST_MATRIX = 4096
 _LONG_ENOUGH = 2e-3  # device seconds, past which launch cost no longer shows
 _STAGED_PACE = 0.8  # of the link, for a copy in four chunks
+_LAUNCHES = 200
 _PATIENCE = 0.015  # wall seconds for one run of a probe
 
 
@@ -60,7 +61,9 @@ class Prober:
             if name != "cpu":
                 link = self._speed(f"the link to {name}", pin, link / 2, partial(_upload, device, pin))
             bandwidth = self._speed(f"the memory of {name}", None, math.inf, partial(_bandwidth, device))
-            found[name] = dataclasses.replace(machine[name], flops=flops, link=link, peers={}, bandwidth=bandwidth)
+            launch = self._speed(f"the launches on {name}", None, 0.0, partial(_launch, device))
+            speeds = {"flops": flops, "link": link, "bandwidth": bandwidth, "launch": launch}
+            found[name] = dataclasses.replace(machine[name], peers={}, **speeds)  # type: ignore[arg-type]
         for pair in itertools.combinations(machine.cards, 2):
             first, second = map(torch.device, pair)
             # Through pageable RAM, the two halves of a copy take turns.
@@ -115,6 +118,12 @@ def _flops(device: torch.device, dtype: torch.dtype) -> float:
             break
         side *= 2
     return 2 * side**3 / seconds
+
+
+def _launch(device: torch.device) -> float:
+    """Kernels this small end before the host can start the next."""
+    number = torch.zeros(1, device=device)
+    return _seconds(device, lambda: [number.add_(1) for _ in range(_LAUNCHES)]) / _LAUNCHES
 
 
 def _copy_bytes(*among: torch.device) -> int:

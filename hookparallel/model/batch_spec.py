@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -16,44 +15,26 @@ from ..utils.trees import is_below
 
 Cuts = tuple[trees.Path, ...]
 
-MAX_TRIALS = 24
-
 
 class BatchSpec:
     """What is known about a model's arguments. A host that knows more makes a subclass."""
 
     cuts_lists = True  # a list may hold one entry for each sample
 
-    notes: Cuts = ()  # arguments in which the model jots down what it alone reads, such as the shape of its input
-
-    host_variables: tuple[str, ...] = ()  # context variables that say nothing about the call
-
     def __init__(self, declared: Sequence[str] | None = None) -> None:
         self.declared = declared
 
-    def obstacle(self, arguments: Arguments) -> str | None:
-        """Why this call must not be split."""
-        return None
-
-    def splits_inside(self, arguments: Arguments) -> bool:
-        """Whether the host will split this call itself, from inside the model's forward."""
+    def has_tools(self, arguments: Arguments) -> bool:
+        """Whether the call brings code whose state cannot serve two replicas at once."""
         return False
 
-    def essentials(self, arguments: Arguments) -> Arguments:
-        """Without what only the host's code around the model reads."""
-        return arguments
+    def is_ordinary(self, arguments: Arguments) -> bool:
+        """Whether the call is one that the table of stock classes was written for."""
+        return not trees.tensors([value for name, value in arguments.items() if name.endswith("attention_kwargs")])
 
     def brings_code(self, arguments: Arguments) -> bool:
         """Whether blocks will run foreign code, whose own tensors may be on any device."""
         return False
-
-    def is_uniform(self, path: trees.Path) -> bool:
-        """Whether this argument's rows are equal in every call, so that a model may rely on that."""
-        return False
-
-    def per_frame(self, arguments: Arguments) -> tuple[Arguments, set[trees.Path]]:
-        """For a block: its arguments, and which of them it will take for each token though they are for each frame."""
-        return arguments, set()
 
     def describe(self, shard: Arguments, rows: slice, batch: int, swaps: trees.Swaps | None) -> None:
         """Rewrite, in a shard, the arguments that describe the batch."""
@@ -82,8 +63,8 @@ class BatchSpec:
             votes[len(first)] += 4 if any(first is value for value in arguments.values()) else 1
         return max(votes, key=votes.__getitem__, default=1)
 
-    def candidates(self, arguments: Arguments, batch: int) -> Iterator[Cuts]:
-        """Ways to cut, likeliest first: everything as long as the batch, then all but one such thing, and so on."""
+    def cuts(self, arguments: Arguments, batch: int) -> Cuts:
+        """Of the declared arguments, everything that is as long as the batch."""
         cuts: list[trees.Path] = []
         for path, node in self.data(arguments):
             if is_below(path, cuts):
@@ -105,13 +86,7 @@ class BatchSpec:
                 batched = any(tensor.shape[:1] == (batch,) for tensor in trees.tensors(node))
                 if not batched:
                     cuts.append(path)
-        spare = cuts[:0:-1]
-        # A list or a vector is likelier to be a table than a larger tensor is.
-        spare.sort(key=lambda path: getattr(trees.get_at(arguments, path), "ndim", 0))
-        left_out = itertools.chain.from_iterable(
-            itertools.combinations(spare, count) for count in range(len(spare) + 1)
-        )
-        return itertools.islice((tuple(cut for cut in cuts if cut not in out) for out in left_out), MAX_TRIALS)
+        return tuple(cuts)
 
     def shard(
         self, arguments: Arguments, cuts: Cuts, rows: slice, batch: int, swaps: trees.Swaps | None = None

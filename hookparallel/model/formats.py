@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage, nn
 from ..devices.transfer import TransferEngine
 from ..errors import HookParallelError, quoted
 from ..utils import torch_compat, trees
+from ..utils.torch_compat import alias
 
 
 def storages_of(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
@@ -23,7 +24,7 @@ def storages_of(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
     for tensor in tensors:
         if type(tensor) is not Tensor:
             found += [inner.untyped_storage() for inner in inner_tensors(tensor) if inner.layout is torch.strided]
-        elif tensor.layout is torch.strided:
+        elif tensor.layout is torch.strided and not torch_compat.is_sharded(tensor):
             found.append(tensor.untyped_storage())
     return found
 
@@ -177,7 +178,7 @@ def is_wrapper(value: object) -> bool:
 def named_inner_tensors(value: Any) -> list[tuple[str, Tensor]]:
     """The tensor objects that hold a weight's memory, each with its name inside the weight."""
     inner: list[tuple[str, Any]]
-    if is_plain(value) and not vars(value):
+    if is_plain(value) and (not vars(value) or torch_compat.is_sharded(value)):
         return [("", value)]
     if found := _format_of(value):
         inner = [(str(index), tensor) for index, tensor in enumerate(found[0](value))]
@@ -260,12 +261,6 @@ def in_mode(value: Tensor, inference: bool) -> Tensor:
     """A plain weight like ``value`` over the same memory. Only outside inference mode does it have a version."""
     with torch.inference_mode(inference):
         return _rebuild_packed(value, iter([bare(value)]), not inference)
-
-
-def alias(tensor: Tensor) -> Tensor:
-    """The same memory under a new version counter, and an inference tensor exactly if that mode is on."""
-    fresh = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
-    return fresh.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
 
 def become(value: Tensor, rebuilt: Tensor, *, watched: bool = False) -> Tensor:

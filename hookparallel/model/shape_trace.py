@@ -28,7 +28,7 @@ class Peaks(NamedTuple):
     """Of activations, in bytes. What kernels take inside is left out, so a real call needs at least this."""
 
     whole: int
-    between_blocks: int
+    sliced: int  # what slices cannot shrink: the input of a block, and the keys and values of its attention
 
 
 class Untraceable(Exception):
@@ -40,7 +40,8 @@ class Counting(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.ledger, self.depth, self.between_blocks = Ledger(), 0, 0
+        self.ledger, self.sliced = Ledger(), 0
+        self._given = 0  # the bytes of the largest argument of the latest block
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -48,15 +49,14 @@ class Counting(TorchFunctionMode):
         made = [tensor for tensor in trees.tensors(result) if tensor.is_meta]
         if made:
             self.ledger.add(formats.storages_of(made), formats.storages_of(trees.tensors([args, kwargs])))
-        if not self.depth:
-            self.between_blocks = max(self.between_blocks, self.ledger.held)
+        if func is functional.scaled_dot_product_attention:
+            given = dict(zip(("query", "key", "value"), args)) | kwargs
+            self.sliced = max(self.sliced, self._given + given["key"].nbytes + given["value"].nbytes)
         return result
 
-    def enter_block(self, *_: object) -> None:
-        self.depth += 1
-
-    def leave_block(self, *_: object) -> None:
-        self.depth -= 1
+    def enter_block(self, block: nn.Module, args: Any, kwargs: Any) -> None:
+        storages = formats.storages_of(trees.tensors([args, kwargs]))
+        self._given = max((storage.nbytes() for storage in storages), default=0)
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
@@ -71,12 +71,11 @@ def trace(module: nn.Module, blocks: Collection[nn.Module], args: Any, kwargs: A
     twin, counting = _twin(module, twins), Counting()
     for block in blocks:
         if id(block) in twins:
-            twins[id(block)].register_forward_pre_hook(counting.enter_block)
-            twins[id(block)].register_forward_hook(counting.leave_block)
+            twins[id(block)].register_forward_pre_hook(counting.enter_block, with_kwargs=True)
     args, kwargs = trees.rebuild((args, kwargs), lambda _, node: _shadow(node, twins), fresh=True)
     with torch.no_grad(), counting:
         twin(*args, **kwargs)
-    return Peaks(counting.ledger.peak, counting.between_blocks)
+    return Peaks(counting.ledger.peak, counting.sliced)
 
 
 def result_bytes(operator: Any, args: Any, kwargs: Any) -> int:

@@ -37,6 +37,7 @@ class DeviceSpec:
     peers: Mapping[str, float] = field(default_factory=dict)  # bytes a second to other cards
     capability: tuple[int, int] | None = None
     bandwidth: float = math.inf  # bytes a second from its own memory
+    launch: float = 0.0  # the seconds that the host takes to start a kernel
     staged: frozenset[str] = frozenset()  # the peers whose copies go through RAM, and so take a chunk longer
     is_ram: bool = False  # a card whose memory is the machine's RAM
 
@@ -107,7 +108,7 @@ def described(description: Mapping[str, Any] | str | os.PathLike[str]) -> Machin
 
 
 def _device(name: str, figures: Any) -> DeviceSpec:
-    known = [name for name in DeviceSpec.__dataclass_fields__ if name not in ("staged", "is_ram")]
+    known = [name for name in DeviceSpec.__dataclass_fields__ if name not in ("launch", "staged", "is_ram")]
     if not isinstance(figures, Mapping) or not set(figures) <= set(known) or (name != DISK and "memory" not in figures):
         raise HookParallelError(f"{name} is described by {quoted(figures)}. Give 'memory', and any of {known[1:]}.")
 

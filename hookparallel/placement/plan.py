@@ -43,11 +43,6 @@ class Placement:
         return (self.rows, *(self.split.replicas if self.split else ()))
 
     @property
-    def _has_ranks(self) -> bool:
-        """Whether several ranks share each call."""
-        return self.split is not None and len(self.split.shares) > 1
-
-    @property
     def mode(self) -> str:
         """``"resident"``, or the techniques that apply, like ``"token split + offload"``."""
         is_only_sliced = self.split and self.split.slices != 1 and len(self.split.shares) == 1
@@ -114,7 +109,8 @@ def _as_data(placement: Placement) -> dict[str, Any]:
     pool = Pool(placement.pool.card, placement.pool.limit) if placement.pool else None
     budgets: dict[str, int | str] = dict(placement.budgets)
     split = placement.split
-    version = 2 if pool or (split and (split.kind == "micro-batches" or split.is_traced)) else 1
+    is_planless = split and split.kind == "tokens" and (split.plan is None or split.slices != 1)
+    version = 2 if pool or is_planless or (split and split.kind == "micro-batches") else 1
     content = Content(version, placement.rows, split, budgets, placement.buffers, pool)
     data = {key: value for key, value in dataclasses.asdict(content).items() if key != "pool" or value}
     if split and split.slices == 1:

@@ -41,10 +41,6 @@ class Split:
     timeout: float = 60.0
     slices: int = 1  # of each rank's tokens
 
-    @property
-    def is_traced(self) -> bool:
-        return self.kind == "tokens" and (self.plan is None or self.slices != 1)
-
 
 @dataclass(frozen=True, eq=False)
 class CardPool:

@@ -1,6 +1,6 @@
-"""Written plans: which arguments carry tokens, and where self-attention is.
+"""What replicas must be told: which arguments carry rows or tokens, and where self-attention is.
 
-Tracing finds that for any model. A family has a plan here where one is faster, or knows what tracing cannot.
+The tables vouch for stock classes, so that those can be split with their blocks compiled.
 """
 
 from __future__ import annotations
@@ -104,7 +104,20 @@ _PLANS = {
     "comfy.NextDiT": _in_comfy(  # Z-Image
         TokenBlocks("layers", "attention", ("x",), tables={"freqs_cis": 1}, refused=("timestep_zero_index",))
     ),
-    "hookparallel.SampleTransformer": TokenPlan((TokenBlocks("blocks", "", ("x",)),), kernel="caller"),  # the doctor's
+}
+
+_PROMPTED = ("hidden_states", "encoder_hidden_states", "timestep")
+_PER_ROW = {
+    "diffusers.FluxTransformer2DModel": (
+        *_PROMPTED,
+        *("pooled_projections", "guidance", "controlnet_block_samples", "controlnet_single_block_samples"),
+    ),
+    "diffusers.WanTransformer3DModel": (*_PROMPTED, "encoder_hidden_states_image"),
+    "diffusers.UNet2DConditionModel": (
+        *("sample", "timestep", "encoder_hidden_states", "class_labels", "timestep_cond", "attention_mask"),
+        *("added_cond_kwargs", "down_block_additional_residuals", "mid_block_additional_residual"),
+        *("down_intrablock_additional_residuals", "encoder_attention_mask"),
+    ),
 }
 
 
@@ -115,3 +128,7 @@ def head_groups(seconds: float, heads: int) -> int:
 
 def find(classes: Sequence[str]) -> TokenPlan | None:
     return next((_PLANS[name] for name in classes if name in _PLANS), None)
+
+
+def find_per_row(classes: Sequence[str]) -> tuple[str, ...] | None:
+    return next((_PER_ROW[name] for name in classes if name in _PER_ROW), None)

@@ -50,6 +50,128 @@ is_tracing = torch.compiler.is_dynamo_compiling
 frame_compiler = torch._C._dynamo.eval_frame.get_eval_frame_callback  # None outside code that torch.compile returned
 
 
+# Sharded tensors
+SHARD = "_hookparallel_shard"  # the attribute that only they have
+below_autograd = torch._C._AutoDispatchBelowAutograd  # where a linear layer or an attention is still one operator
+swap_implementations = torch._C._swap_tensor_impl
+is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_LAZY_BITS = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
+
+
+class _Wrapper(Tensor):
+    """torch makes a tensor without memory only for a class that has this method."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+        return NotImplemented
+
+
+def tensor_without_memory(size: Any, stride: Any, offset: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    tensor = make_wrapper(_Wrapper, size, stride, offset, dtype=dtype, device=device)
+    torch._C._set_throw_on_mutable_data_ptr(tensor)
+    tensor.__class__ = Tensor
+    return tensor
+
+
+def is_address_error(error: BaseException) -> bool:
+    """Whether an extension has asked a sharded tensor for its address."""
+    return "Cannot access data pointer" in str(error)
+
+
+def is_sharded(value: object) -> bool:
+    return hasattr(value, SHARD)
+
+
+def alias(tensor: Tensor) -> Tensor:
+    """The same memory under a new version counter, and an inference tensor exactly if that mode is on."""
+    fresh = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
+    return fresh.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
+
+
+def mark(tensor: Tensor) -> bool:
+    """Give its storage the copy-on-write mark. False for memory that torch does not own, such as numpy's."""
+    try:
+        with without_subclass_dispatch():
+            torch._lazy_clone(tensor)
+    except RuntimeError:
+        return False
+    return True
+
+
+def unmark(storage: torch.UntypedStorage) -> None:
+    storage.data_ptr()
+
+
+def schema_of(operator: Any) -> Any:
+    return operator._schema
+
+
+def kernel_of(operator: Any) -> Callable[..., Any]:
+    return operator._op
+
+
+def names_of_written_arguments(operator: Any) -> list[str]:
+    """Unlike the schema, this knows of a batch norm's running statistics."""
+    info = torch._C._SchemaInfo(operator._schema)
+    return [argument.name for argument in operator._schema.arguments if info.is_mutable(argument.name)]
+
+
+def is_composite(operator: Any) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(operator.name(), _COMPOSITE)
+
+
+def allow_lazy_conjugates() -> None:
+    """torch switches them off in a mode's handler, but a composite operator may conjugate a view inside."""
+    for key in _LAZY_BITS:
+        torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
+
+
+def had_autocast(device_type: str) -> bool:
+    """In a mode's handler, whether the operation was called under autocast."""
+    with torch._C._RestorePythonTLSSnapshot():
+        return torch.is_autocast_enabled(device_type)
+
+
+def decompose(mode: TorchDispatchMode, operator: Any, args: Any, kwargs: Any, with_autocast: bool) -> Any:
+    """In the mode's handler: run a composite operator so that the mode sees the operators inside it."""
+    push_dispatch_mode(mode)
+    try:
+        with torch._C._RestorePythonTLSSnapshot() if with_autocast else contextlib.nullcontext():
+            return operator._op_dk(_COMPOSITE, *args, **kwargs)
+    finally:
+        pop_dispatch_mode()
+
+
+@contextlib.contextmanager
+def like_a_handler(mode: object) -> Iterator[None]:
+    """Run operations as a dispatch mode's handler does: without that mode, function modes, autocast or autograd."""
+    is_innermost = _python_dispatch._get_current_dispatch_mode() is mode is not None
+    if is_innermost:
+        pop_dispatch_mode()
+    try:
+        with without_functions(), torch._C._DisableAutocast(), below_autograd():
+            yield
+    finally:
+        if is_innermost:
+            push_dispatch_mode(cast(TorchDispatchMode, mode))
+
+
+def with_present_autocast(function: Callable[..., Any], device_type: str) -> Callable[..., Any]:
+    """The function, to be called inside ``like_a_handler`` or later, under the autocast that is on now."""
+    if not torch.is_autocast_enabled(device_type):
+        return function
+    return torch.autocast(device_type, torch.get_autocast_dtype(device_type), cache_enabled=False)(function)
+
+
+def eager_stance() -> Any:
+    return eval_frame.DynamoStance("force_eager")
+
+
+def attention_kernels() -> list[Any]:
+    return attention._cur_sdpa_kernel_backends(with_priority=True)
+
+
 def global_hooks() -> list[Any]:
     """Those that run around every module."""
     return [*nn.modules.module._global_forward_pre_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
@@ -111,18 +233,6 @@ def empty_host_cache() -> None:
 def card_with_a_context() -> int:
     """The index of a CUDA card that is in use already, so that asking it opens no context."""
     return next(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())), 0)  # type: ignore[attr-defined]
-
-
-class ThreadDispatchMode(TorchDispatchMode):
-    """torch's own ``with`` saves and restores flags of the whole process. Two threads that overlap would leave them
-    set, and torch.compile would then skip every function for good."""
-
-    def __enter__(self) -> Any:
-        push_dispatch_mode(self)
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        remove_dispatch_modes(lambda mode: mode is self)
 
 
 def remove_dispatch_modes(unwanted: Callable[[object], bool]) -> None:

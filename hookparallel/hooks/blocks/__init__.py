@@ -6,7 +6,7 @@ from .inputs import MoveInputs
 from .onload import Onload
 from .reload import Reload
 from .safe_attention import SafeAttention
-from .stage import Stage
+from .sharded import Mirror, Stage
 from .timing import Timing
 from .transients import Derived, Recast
 from .unit_check import UnitCheck
@@ -14,15 +14,16 @@ from .upcast import Upcast
 
 # Outermost first.
 TECHNIQUES: tuple[type[BlockHook], ...] = (
-    Stage,
     MoveInputs,
+    Stage,
     CurrentDevice,
     Reload,
     UnitCheck,
     Onload,
+    Timing,
+    Mirror,
     Recast,
     Derived,
     Upcast,
     SafeAttention,
-    Timing,
 )

@@ -14,7 +14,7 @@ class Reload(BlockHook):
 
     @classmethod
     def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
-        return [cls(plan.spill)] if plan.spill and not hooked.encloses else []
+        return [cls(plan.spill)] if plan.spill and not (hooked.encloses or hooked.is_guest) else []
 
     def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
         path = self._spill.latest = call.hooked.path

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from ...placement.solver.validate import FLASH_SINCE
+from ...sharding.entry import split_attention
 from ...utils import torch_compat
 from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
 from ..modes import HookMode
@@ -36,7 +37,7 @@ class SafeAttention(BlockHook):
 class _MathAttentionMode(HookMode):
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is functional.scaled_dot_product_attention and self.is_live():
-            function = math_attention
+            function = _in_parts
         return function(*args, **kwargs)
 
 
@@ -63,3 +64,6 @@ def math_attention(
         part, _ = torch_compat.attention_by_matmul(query[..., rows, :], key, value, mask, dropout_p, **options)
         parts.append(part)
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)
+
+
+_in_parts = split_attention(math_attention)

@@ -16,7 +16,7 @@ class Timing(BlockHook):
 
     @classmethod
     def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
-        return [] if hooked.encloses else [cls(plan.services.tracer)]
+        return [] if hooked.encloses or hooked.is_guest else [cls(plan.services.tracer)]
 
     def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
         if self._tracer.recordings:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from ...memory.buffer import CopyPlan, PrefetchBuffer
 from ...memory.prefetch import Prefetcher
 from ...model import aliases, formats
-from ...model.index import attributes
+from ...model.index import Region, attributes
 from ...utils import torch_compat, trees
 from .param_groups import BoundSlot, ParamGroup, Rank, RingStandIns, StandIns
 
@@ -24,6 +24,9 @@ class OffloadedGroup(ParamGroup):
         super().__init__(slots, prefetcher.device, rank)
         self.copy_plan, self._prefetcher = copy_plan, prefetcher
         self._held: tuple[PrefetchBuffer, RingStandIns] | None = None
+        self.is_read_later = False  # by deferred operations, so its buffer is kept until ``hand_on``
+        self._unreleased: list[tuple[PrefetchBuffer, RingStandIns | None]] = []
+        self._lent: PrefetchBuffer | None = None
         self._is_plain = all(formats.is_plain(weight.value) for weight in self.weights)
 
     def _past_modes(self) -> contextlib.AbstractContextManager[object]:
@@ -45,8 +48,7 @@ class OffloadedGroup(ParamGroup):
     def _stand_ins_in(self, buffer: PrefetchBuffer, watches: bool) -> RingStandIns:
         stand_ins = buffer.stand_ins.get(self.copy_plan)
         if stand_ins is None or not stand_ins.reusable or stand_ins.watched != watches:
-            memory = {region: buffer.view(at, region.tensor) for region, at in self.copy_plan.offsets.items()}
-            stand_ins = buffer.stand_ins[self.copy_plan] = RingStandIns(self.weights, memory, watches)
+            stand_ins = buffer.stand_ins[self.copy_plan] = RingStandIns(self.weights, self._memory_in(buffer), watches)
         return stand_ins
 
     def _give_back(self, edited: bool) -> None:
@@ -58,13 +60,40 @@ class OffloadedGroup(ParamGroup):
         if edited:
             buffer.stand_ins.pop(self.copy_plan, None)
             buffer.copy_plan = None
-        if stand_ins.leave_buffer():
-            self._prefetcher.give_up(buffer)
+        stand_ins.leave_buffer()
         self._held = None
-        self._prefetcher.release(buffer, self.copy_plan)
+        self._unreleased.append((buffer, stand_ins))
         del buffer, stand_ins  # so that evicting the buffer frees it
+        if not self.is_read_later:
+            self.hand_on()
+
+    def hand_on(self) -> None:
+        """Nothing reads its buffers any more."""
+        while self._unreleased:
+            buffer, stand_ins = self._unreleased.pop()
+            if stand_ins and stand_ins.have_left_views:
+                self._prefetcher.give_up(buffer)
+            self._prefetcher.release(buffer, self.copy_plan)
+            del buffer, stand_ins
+        self.is_read_later = False
         if not self._prefetcher.is_deferred:
             self._prefetcher.prefetch()
+
+    def lend(self) -> Mapping[Region, Tensor]:
+        buffer = self._lent = self._lent or self._prefetcher.acquire(self.copy_plan)
+        if self not in buffer.stand_ins:
+            with torch_compat.without_subclass_dispatch():
+                buffer.stand_ins[self] = self._memory_in(buffer)
+        return buffer.stand_ins[self]
+
+    def take_back(self) -> None:
+        if self._lent:
+            self._unreleased.append((self._lent, None))
+            self._lent = None
+            self.hand_on()
+
+    def _memory_in(self, buffer: PrefetchBuffer) -> dict[Region, Tensor]:
+        return {region: buffer.view(at, region.tensor) for region, at in self.copy_plan.offsets.items()}
 
     def distrust(self, layers: Collection[nn.Module] | None) -> None:
         if layers is None or any(slot.module in layers for weight in self.weights for slot in weight.slots):
@@ -75,6 +104,8 @@ class OffloadedGroup(ParamGroup):
         self._before_write([region.tensor for region in self.copy_plan.offsets])
 
     def _borrows(self, tensor: Tensor) -> bool:
+        if torch_compat.is_sharded(tensor):
+            return False
         if type(tensor) is Tensor:
             return tensor.layout is torch.strided and not tensor.is_nested and self._prefetcher.holds(tensor)
         return any(self._prefetcher.holds(formats.bare(inner_tensor)) for inner_tensor in formats.inner_tensors(tensor))

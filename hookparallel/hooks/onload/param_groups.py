@@ -25,7 +25,7 @@ class StandIns:
     """With ``watched``, the plain ones show every edit in their version, even one made through ``.data``."""
 
     def __init__(self, weights: Sequence[Weight], memory: Mapping[Region, Tensor], watched: bool) -> None:
-        self.watched = watched
+        self.watched, self.memory = watched, memory
         self.values = {weight: _stand_in(weight, memory, watched) for weight in weights}
         self._inner_tensors = [tensor for value in self.values.values() for tensor in formats.inner_tensors(value)]
         wrappers = [value for value in self.values.values() if isinstance(value, Tensor) and formats.is_wrapper(value)]
@@ -71,9 +71,12 @@ class RingStandIns(StandIns):
         """Whether more tensors use the buffer than when the stand-ins entered it."""
         return self._count_users() > self._users
 
-    def leave_buffer(self) -> bool:
-        """Returns whether a view still uses the buffer. That is read last, since another thread may be making one."""
+    def leave_buffer(self) -> None:
         formats.point_at(self._inner_tensors, self._at_rest)
+
+    @property
+    def have_left_views(self) -> bool:
+        """After ``leave_buffer``, since another thread may be making one until then."""
         return self._count_users() > self._users - self._own_users
 
     def _count_users(self) -> int:
@@ -130,6 +133,18 @@ class ParamGroup:
 
     def _give_back(self, edited: bool) -> None:
         """The stand-ins are no longer in use."""
+
+    def lend(self) -> Mapping[Region, Tensor]:
+        """The weights' memory on the group's device, until ``take_back``. No slot is filled, and nothing edits it."""
+        raise NotImplementedError
+
+    def take_back(self) -> None:
+        """It is harmless to repeat."""
+
+    @property
+    def memory(self) -> Mapping[Region, Tensor]:
+        """What the stand-ins lie over, while they are bound."""
+        return self._bound.memory if self._bound else {}
 
     @property
     def was_edited(self) -> bool:
@@ -317,6 +332,21 @@ class ReplicatedGroup(ParamGroup):
 
     def _make_copies(self) -> dict[Region, Tensor]:
         return {region: self._copies.of(region, device) for region, device in self._keys}
+
+    def lend(self) -> Mapping[Region, Tensor]:
+        memory = self._make_copies()
+        self._copies.refresh(self._keys)
+        return memory
+
+    def take_back(self) -> None:
+        if not self._lasting:
+            self._copies.drop(self._keys)
+
+    def give_way(self) -> int:
+        """From now on, its copies last only while their block runs. Returns the bytes that this frees."""
+        nbytes = sum(region.tensor.nbytes for region, _ in self._keys) * self._lasting
+        self.unbind(free=True)
+        return nbytes
 
     def keep_bound(self, watches: bool) -> None:
         self._lasting = True

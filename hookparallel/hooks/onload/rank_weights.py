@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -37,27 +36,23 @@ class RankWeights:
         spare_ram: float,
         services: Services,
         cache: CardCache | None,
-        leader: RankWeights | None = None,
     ) -> None:
-        """A micro-batch has a ``leader``, the model itself, whose prefetchers and copies it uses in its turn."""
         store = self._store = services.store
-        self.is_replica = rank > 0 or leader is not None
+        self.is_replica = rank > 0
         self.on_shared_write: Callable[[], None] = lambda: None  # a weight that some rank streams is about to be edited
         self.shares_its_card = cache is not None
-        self._copies: WeightCopies = leader._copies if leader else WeightCopies(services.transfers)
+        self._copies = WeightCopies(services.transfers)
         self._shared = {
             region.tensor.untyped_storage() for region in tensor_index.regions if layout.readers.get(region.key)
         }
-        copy_plans = leader._copy_plans if leader else _copy_plans(rank, tensor_index, layout, store)
-        self._copy_plans: dict[str, CopyPlan] = copy_plans
+        copy_plans = _copy_plans(rank, tensor_index, layout, store)
         streamed, copied = _sort_slots(rank, tensor_index, layout, copy_plans)
         self.prefetchers: dict[torch.device, Prefetcher] = {}
-        for device in dict.fromkeys(device for _, device in streamed if not leader):
+        for device in dict.fromkeys(device for _, device in streamed):
             own = [copy_plans[path] for path, other in streamed if other == device]
             self.prefetchers[device] = Prefetcher(device, own, layout.buffers, spare_ram, store, services.tracer, cache)
             if cache:
                 cache.join(self.prefetchers[device], layout.footprint[str(device)] - layout.rings[str(device)])
-        self._used: dict[torch.device, Prefetcher] = (leader or self).prefetchers
         common = Rank(services.transfers, self.is_replica, self.before_write)
         self._by_path: dict[str, list[ParamGroup]] = defaultdict(list)
         self._replicated: list[ReplicatedGroup] = []
@@ -66,11 +61,10 @@ class RankWeights:
             self._replicated.append(ReplicatedGroup(bound_slots(slots, modules), device, common, self._copies))
             self._by_path[path].append(self._replicated[-1])
         for (path, device), slots in streamed.items():
-            group = OffloadedGroup(bound_slots(slots, modules), common, copy_plans[path], self._used[device])
+            group = OffloadedGroup(bound_slots(slots, modules), common, copy_plans[path], self.prefetchers[device])
             self._offloaded.append(group)
             self._by_path[path].append(group)
-        self._unprepared = [group for group in self._offloaded if group.device == CPU and not leader]
-        self._is_led = leader is not None
+        self._unprepared = [group for group in self._offloaded if group.device == CPU]
 
     def groups_of(self, path: str) -> list[ParamGroup]:
         return self._by_path.get(path, [])
@@ -85,7 +79,7 @@ class RankWeights:
             prefetcher.is_deferred = defer
 
     def prefetch(self, device: torch.device, most: float = math.inf) -> None:
-        if prefetcher := self._used.get(device):
+        if prefetcher := self.prefetchers.get(device):
             prefetcher.prefetch(most)
 
     def streams(self, path: str) -> bool:
@@ -133,14 +127,18 @@ class RankWeights:
         for prefetcher in self.prefetchers.values():
             prefetcher.end(learn)
 
-    @contextlib.contextmanager
-    def recovering(self) -> Iterator[None]:
-        """An interrupt may have come inside a hook, so afterwards every group is released, on record or not."""
+    def stop_prefetching(self) -> None:
         for prefetcher in self.prefetchers.values():
             prefetcher.stop_prefetching()
-        yield
+
+    def forget_readers(self) -> None:
+        """An interrupt may have come inside a hook, so every group is released, on record or not."""
         for group in self._groups:
-            group.release(interrupted=True)
+            if not group.stays_bound:
+                group.release(interrupted=True)
+        for group in self._offloaded:
+            group.take_back()
+            group.hand_on()
         for prefetcher in self.prefetchers.values():
             prefetcher.end(learn=False, interrupted=True)
 
@@ -177,8 +175,17 @@ class RankWeights:
         regions = {region for group in self._offloaded if group.device != CPU for region in group.copy_plan.offsets}
         return self._store.pageable_bytes(regions)
 
+    def give_way(self, card: torch.device, nbytes: int, busy: Collection[str]) -> int:
+        """Drop about so many bytes of a second card's copies, but none of a ``busy`` module. Returns how many."""
+        freed = 0
+        for path in reversed(self._by_path):
+            for group in self._by_path[path]:
+                if freed < nbytes and path not in busy and group.device == card and isinstance(group, ReplicatedGroup):
+                    freed += group.give_way()
+        return freed
+
     def copy_bytes(self) -> Counter[str]:
-        return Counter() if self._is_led else self._copies.held_bytes()
+        return self._copies.held_bytes()
 
     def wait_seconds(self) -> dict[str, float]:
         return {str(device): prefetcher.wait_seconds() for device, prefetcher in self.prefetchers.items()}
@@ -188,7 +195,6 @@ class RankWeights:
         for prefetcher in self.prefetchers.values():
             prefetcher.close()
         self.prefetchers, self._by_path, self._shared = {}, {}, set()
-        self._used, self._copy_plans = {}, {}
         self._replicated, self._offloaded, self._unprepared = [], [], []
 
 

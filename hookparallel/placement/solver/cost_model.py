@@ -14,13 +14,27 @@ from ...utils.shares import apportion
 from .. import token_plans
 from ..machine import Machine
 from ..model_spec import ModelSpec
-from ..token_plans import TokenPlan, head_groups
+from ..token_plans import head_groups
 from ..values import CPU
 
 DEFAULT_TOKENS = 4096  # a one-megapixel image
 _MOSTLY = 0.8  # of the computing
 _CUTS = 64  # places at which a pipeline may be cut
 _SEARCHED_CARDS = 5  # among this many of the fastest, every combination is tried
+_OPERATIONS_A_LAYER = 7  # in a call, for each module that has weights
+_LAUNCHES = 5, 2.5  # the host's time for an operation on sharded tensors, in launches: once, and for each part
+
+
+class Waste(NamedTuple):
+    """What one kind of split was seen to lose in a call."""
+
+    unsplit: float  # the part of the work
+    gathered: int  # bytes
+    operations: int  # that the host dispatched
+
+
+def guess_operations(spec: ModelSpec) -> int:
+    return _OPERATIONS_A_LAYER * len(spec.units)
 
 
 @dataclass(frozen=True)
@@ -31,7 +45,8 @@ class Workload:
     activations: int | None = None  # bytes, for the whole batch
     room: int = 0  # at least this is kept free on each card
     after_oom: bool = False  # after running out of memory, all that can be is kept free, until a call is measured
-    unsplittable: frozenset[str] = frozenset()  # "batch", "tokens"
+    unsplittable: frozenset[str] = frozenset()  # "batch", "tokens", "micro-batches"
+    waste: Mapping[str, Waste] = field(default_factory=dict)  # by the kind of split
     has_latents: bool = False  # as a denoiser's calls have, and a language model's have not
     least: int = 0  # the bytes of activations that a card must have room for to lead a call, however it is run
     sliced: int = 0  # if calls fit only in slices: the bytes of activations that a card needs to help with them
@@ -69,7 +84,6 @@ class _Exchanging(NamedTuple):
 
     busy: float  # computing, or waiting for an exchange
     link: float  # receiving exchanges
-    in_the_way: float  # the part of its streaming that does not hide
 
 
 class _Blocks(NamedTuple):
@@ -118,16 +132,29 @@ class Costs:
         self.crossing = functools.cache(self._crossing)  # the seconds that so many rows take from card to card
         self._cards = sorted((n for n in budgets if n in machine.cards), key=lambda name: -machine[name].flops)
 
-    @functools.cached_property
-    def token_plan(self) -> TokenPlan | None:
-        return None if self.workload.sliced else token_plans.find(self.spec.classes)
+    def with_overheads(self, candidate: Candidate) -> Candidate:
+        """With what a split leaves whole or gathers, and no faster than the host can dispatch its operations."""
+        if candidate.kind == "single":
+            return candidate
+        cards, parts = list(candidate.shares), max(len(candidate.shares), candidate.micro_batches)
+        waste = self.workload.waste.get(candidate.kind) or Waste(0.0, 0, guess_operations(self.spec))
+        alone = self.workload.batch * self.sample_flops / self.machine[cards[0]].flops
+        gathering = waste.gathered / self.machine.bandwidth(cards[-1], cards[0]) if len(cards) > 1 else 0.0
+        lost = waste.unsplit * max(0.0, alone - candidate.seconds) + gathering
+        host = waste.operations * self.machine[cards[0]].launch * (_LAUNCHES[0] + _LAUNCHES[1] * parts)
+        if host > candidate.seconds + lost:
+            return replace(
+                candidate, seconds=host, bottleneck="the host, which dispatches each operation to every part"
+            )
+        bottleneck = "operations that need whole tensors" if lost > candidate.seconds / 4 else candidate.bottleneck
+        return replace(candidate, seconds=candidate.seconds + lost, bottleneck=bottleneck)
 
     def why_no_token_split(self) -> str | None:
-        """Tracing is tried only on a model that has been measured, and looks like a diffusion transformer."""
+        """It is tried only on a model that looks like a diffusion transformer."""
         workload = self.workload
         if "tokens" in workload.unsplittable:
             return "it did not suit the call"
-        if self.token_plan or workload.sliced:
+        if workload.sliced or token_plans.find(self.spec.classes):
             return None
         attending = sum(self.flops[path] for path in self.spec.attention.intersection(self.spec.blocks))
         if attending < _MOSTLY * self.sample_flops or (workload.flops and not workload.has_latents):
@@ -229,8 +256,6 @@ class Costs:
             for kind, part in zip(kinds, slices)
         )
         unhidden = min(computing, streaming) / blocks
-        if exchanging:  # the link waits for the exchanges, as they wait for it
-            overlapped += exchanging.in_the_way * min(computing, streaming)
         return Load(max(overlapped, computing, streaming) + unhidden, computing, streaming, store)
 
     def _ranks(
@@ -269,41 +294,20 @@ class Costs:
         pairs = list(itertools.permutations(team[:_SEARCHED_CARDS], 2))
         slowest = min(pairs, key=lambda pair: self.machine.bandwidth(*pair))
         link, blocks = self.machine.bandwidth(*slowest), max(1, len(self.spec.blocks))
-        computing, attending = self.workload.batch * self.sample_flops / total, self._attention_part
+        computing = self.workload.batch * self.sample_flops / total
         received = {name: 2 * (1 - speed / total) * self._activation for name, speed in speeds.items()}
-        swaps = len(team) == 2 or not self.token_plan
-        if swaps:
-            waiting = self._swap_wait(most := max(received.values()), slowest, computing / blocks)
-            if not self.token_plan:  # a block's result travels while the next projects, and the rest is not split
-                projecting = computing / blocks * (1 - attending) / 4 * (not self.workload.sliced)
-                waiting += max(0.0, most / 2 / link + self.machine.latency(*slowest, most / 2) - projecting)
-                computing += self.workload.batch * self.flops[""] * (1 / speeds[team[0]] - 1 / total)
-                received = {name: 1.5 * nbytes for name, nbytes in received.items()}
-        else:
-            # Queries, keys, values and results each cross once; the overlap hides about half of that.
-            received = {name: 2 * nbytes * speeds[name] / total for name, nbytes in received.items()}
-            most = max(received.values())
-            waiting = most / link / 2 + 2 * self.machine.latency(*slowest, most / 4 / (len(team) - 1))
-            if heads := self.spec.heads:  # they are dealt whole
-                dealt = apportion(heads, list(speeds.values()), least=())
-                uneven = max(count / heads * total / speed for count, speed in zip(dealt, speeds.values()))
-                computing *= 1 - attending + attending * uneven
+        waiting = self._swap_wait(max(received.values()), slowest, computing / blocks)
         exchanging = {
-            name: _Exchanging(computing + blocks * waiting, blocks * nbytes / link, 0.0 if swaps else 0.3)
-            for name, nbytes in received.items()
+            name: _Exchanging(computing + blocks * waiting, blocks * nbytes / link) for name, nbytes in received.items()
         }
         return self._ranks("tokens", {name: speed / total for name, speed in speeds.items()}, exchanging)
 
     def _swap_wait(self, nbytes: float, pair: tuple[str, ...], block_seconds: float) -> float:
-        """How long a block waits for the other card's keys and values, which come in groups of heads."""
-        plan, seconds = self.token_plan, nbytes / self.machine.bandwidth(*pair)
-        early = seconds / 2 if plan and any(run.projections for run in plan.blocks) else 0.0
-        groups = head_groups(seconds - early, self.spec.heads or 1)
-        each = (seconds - early) / groups
-        # Values that are sent early travel while queries and keys are projected, which is a sixth of the layers' work.
-        behind = max(0.0, early - block_seconds * (1 - self._attention_part) / 6)
-        first = behind + each + self.machine.latency(pair[0], pair[1], nbytes * each / max(seconds, 1e-30))
-        return first + (groups - 1) * max(0.0, each - block_seconds * self._attention_part / groups)
+        """How long a block waits for the other cards' keys and values, which come in groups of heads."""
+        seconds = nbytes / self.machine.bandwidth(*pair)
+        groups = head_groups(seconds, self.spec.heads or 1)
+        first = seconds / groups + self.machine.latency(pair[0], pair[1], nbytes / groups)
+        return first + (groups - 1) * max(0.0, seconds - block_seconds * self._attention_part) / groups
 
     def _pipelines(self) -> Iterator[Candidate]:
         """The best order and cuts for each set of cards, by dynamic programming over (cards used, blocks done)."""

@@ -141,16 +141,18 @@ class Interleaver:
         crowded = {card: own for card, own in spans.items() if own and self._bytes(card, own) > costs.budgets[card]}
         longest = max((end - start for own in crowded.values() for start, end in own), default=1)
         ways = []
-        for buffers in {2, 2 * longest} if len(self._rows) <= len(spans) and 2 * longest <= MAX_BUFFERS else {2}:
+        for buffers in {2, 2 * longest} if 2 * longest <= MAX_BUFFERS else {2}:
             streaming = {card: costs.streaming(card, self._stores, own, buffers) for card, own in crowded.items()}
             streams = {
                 span: part for card in crowded for span, part in self._by_span(card, spans[card], streaming[card])
             }
-            is_once = buffers == 2 * longest and len(self._rows) <= len(spans)
-            seconds = (
-                math.inf if math.inf in streaming.values() else self._play(stages, streams, buffers if is_once else 0)
-            )
-            copying = sum(streaming.values()) * (1 if is_once else len(self._rows))
+            copying = sum(streaming.values())
+            if math.isinf(copying):
+                seconds = math.inf
+            elif buffers == 2 * longest or not crowded:
+                seconds = self._play(stages, streams, buffers)
+            else:
+                seconds = self._in_step(stages, streams)
             score = (seconds + _COPY_COST * copying) * (1 + _STAGE_COST * len(stages))
             ways.append(_Schedule(not all(spans.values()), score, seconds, copying, buffers, stages))
         return min(ways)
@@ -168,17 +170,25 @@ class Interleaver:
         for (start, end), nbytes in zip(spans, beyond):
             yield (start, end), equal * (end - start) + rest * nbytes / sum(beyond)
 
-    def _play(self, stages: tuple[Stage, ...], streaming: Mapping[Span, float], buffers: int) -> float:
-        """The seconds of a step, in the order of Note [Waves]. ``streaming`` are the seconds that stages stream for.
+    def _in_step(self, stages: tuple[Stage, ...], streaming: Mapping[Span, float]) -> float:
+        """Without buffers for two stages, the micro-batches pass each block together, and the cards take turns."""
+        rows, before = sum(self._rows), self._work_before
+        computing = [
+            rows * (before[end] - before[start]) / self._costs.machine[card].flops for card, start, end in stages
+        ]
+        crossing = [self._costs.crossing(first.card, second.card, rows) for first, second in itertools.pairwise(stages)]
+        return sum(max(seconds, streaming.get(stage[1:], 0.0)) for seconds, stage in zip(computing, stages)) + sum(
+            crossing
+        )
 
-        Without ``buffers`` for two stages, every micro-batch streams its weights again.
-        """
+    def _play(self, stages: tuple[Stage, ...], streaming: Mapping[Span, float], buffers: int) -> float:
+        """The seconds of a step, in the order of Note [Waves]. ``streaming`` are the seconds that stages stream for."""
         machine, rows, rest = self._costs.machine, self._rows, self._costs.flops[""]
         if stages[-1].card != self._root:
             stages = (*stages, Stage(self._root, stages[-1].end, stages[-1].end))
         links = {card: _Link(buffers) for card in self._shares}
         for card, start, end in stages:
-            if buffers and (start, end) in streaming:
+            if (start, end) in streaming:
                 links[card].waiting.extend(
                     (block, streaming[start, end] / (end - start)) for block in range(start, end)
                 )
@@ -196,20 +206,15 @@ class Interleaver:
                 if index:
                     crossing = self._costs.crossing(stages[index - 1].card, card, rows[batch])
                     ready[batch] = link.free = max(ready[batch], link.free) + crossing
-                begins = ends = max(ready[batch], free[card])
-                if streams and buffers:
+                ends = max(ready[batch], free[card])
+                if streams:
                     link.prefetch(prefetched_in_turn(buffers, batch, len(rows)))
                     for block in range(start, end):
                         ends = max(ends, link.arrival(block)) + seconds / blocks
                         if batch == len(rows) - 1:
                             link.vacant.append(ends)
                 else:
-                    # Its first block has streamed already, and that of the card's next turn streams behind its last.
-                    begins = ends = max(begins, streams / blocks)  # nothing is prefetched before the step
-                    ends += max(seconds, seconds / blocks + streams * (1 - 1 / blocks))
-                    if streams:
-                        link.free = max(link.free, begins + streams * (1 - 1 / blocks), ends - seconds / blocks)
-                        link.free += streams / blocks
+                    ends += seconds
                 free[card] = ready[batch] = ends
         return max(ready)
 

@@ -180,7 +180,7 @@ class Auto(Strategy):
             return interleave(spec, candidate, budgets, self.per_row)
         split = Split(candidate.kind, tuple(map(float, candidate.shares.values())), per_row=self.per_row)
         if candidate.kind == "tokens":
-            split = dataclasses.replace(split, plan=costs.token_plan, slices=AS_NEEDED if self.workload.sliced else 1)
+            split = dataclasses.replace(split, slices=AS_NEEDED if self.workload.sliced else 1)
         return fit(spec, [{"": name} for name in candidate.shares], budgets, split)
 
     def _not_tried(self, costs: Costs) -> list[tuple[str, str]]:
@@ -188,7 +188,9 @@ class Auto(Strategy):
             return []
         failed = self.workload.unsplittable
         reasons: Mapping[str, object] = {
-            "a batch split": "it did not match" if "batch" in failed else self.workload.batch == 1 and "the batch is 1",
+            "a batch split": "it did not suit the call"
+            if "batch" in failed
+            else self.workload.batch == 1 and "the batch is 1",
             "a token split": costs.why_no_token_split(),
         }
         return [(name, str(reason)) for name, reason in reasons.items() if reason]
@@ -196,9 +198,10 @@ class Auto(Strategy):
 
 def _candidates(costs: Costs) -> list[Candidate]:
     found, workload = list(costs.candidates()), costs.workload
-    if workload.batch > 1 and "batch" not in workload.unsplittable and costs.spec.blocks and not workload.sliced:
+    may_interleave = workload.unsplittable.isdisjoint(("batch", "micro-batches")) and not workload.sliced
+    if workload.batch > 1 and may_interleave and costs.spec.blocks:
         found += interleaving.candidates(costs, costs.pairs_and_fastest())
-    return found
+    return list(map(costs.with_overheads, found))
 
 
 def _why_slower(candidate: Candidate) -> str:

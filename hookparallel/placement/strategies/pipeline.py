@@ -29,7 +29,7 @@ class Pipeline(Strategy):
             from the other devices named.
         micro_batches: Cut a batch into so many parts, which follow each other through stages that alternate between
             the devices. This adds up their speed too. Shares are then parts of the blocks, so give relative speeds.
-        per_row: With micro-batches, as for ``Replicate``.
+        per_row: With micro-batches, the arguments that have one row for each sample, which tell the size of the batch.
     """
 
     budgets: dict[str, int | str]

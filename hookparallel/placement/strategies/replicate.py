@@ -1,15 +1,16 @@
-"""A replica on each device, for a split of the batch or of the tokens."""
+"""The weights on each device, for a split of the batch or of the tokens."""
 
 from __future__ import annotations
 
 import copy
 import dataclasses
+import os
 from collections.abc import Iterable, Mapping
 from typing import Any, Literal
 
 from ...errors import DoesNotFit, HookParallelError, quoted
 from ...utils.sizes import readable
-from .. import token_plans, values
+from .. import values
 from ..machine import Machine
 from ..model_spec import ModelSpec
 from ..plan import Placement
@@ -63,13 +64,13 @@ def row_names(per_row: Iterable[str] | None) -> tuple[str, ...] | None:
 
 
 class Replicate(Strategy):
-    """Each device has a replica of the model and computes some rows of the batch, all at once.
+    """Each device has the model's weights and computes some rows of the batch, all at once.
 
     Args:
         shares: Each device's relative speed, like ``{"cuda:0": 2, "cuda:1": 1}``. The model itself is on the first.
-        budgets: The most that each device may hold. Each replica streams the rest from one copy in RAM or on disk.
-        per_row: The arguments that have one row for each sample. Naming them skips the check against the unsplit
-            result, so you vouch that the model never mixes rows.
+        budgets: The most that each device may hold. Each streams the rest from one copy in RAM or on disk.
+        per_row: The arguments that have one row for each sample. By naming them you vouch that the model never mixes
+            rows, and each device then runs a replica of it in a thread, which keeps compiled blocks compiled.
         adapt: Let the shares follow measured speed and free memory.
     """
 
@@ -88,6 +89,9 @@ class Replicate(Strategy):
         self.per_row = row_names(per_row)
         self.adapt = adapt
 
+    def yields(self, card: str) -> bool:
+        return self.budgets.get(card) == self.budgets.get(values.CPU) == values.ALL
+
     def device_names(self) -> list[str]:
         return [*self.shares, *self.budgets]
 
@@ -103,12 +107,12 @@ class SequenceParallel(Strategy):
         shares: Each device's relative speed, like ``{"cuda:0": 1, "cuda:1": 1}``. With ``group``, a list with a number
             for each rank.
         group: A ``torch.distributed`` process group, to split over processes rather than in this one.
-        device: With ``group``, this rank's card. By default it is the current one.
+        device: With ``group``, this rank's card. By default it is number ``LOCAL_RANK``, or else the current one.
         budgets: As for ``Replicate``.
         slices: Run each block on so many slices of a device's tokens in turn, which takes less memory. With ``"auto"``,
             only a call that would not fit is sliced, and as finely as it takes.
-        plan: Where the model's tokens and attention are. By default that is known, or found by tracing.
-        overlap: Run the exchanges beside the projections and the attention.
+        plan: Where the model's tokens and attention are, for a model whose compiled blocks are to stay compiled.
+        overlap: Run the exchanges beside the attention.
         timeout: The seconds that a rank waits for another before it ends the call with an error.
     """
 
@@ -141,7 +145,7 @@ class SequenceParallel(Strategy):
 
     def resolve(self, host: Host) -> SequenceParallel:
         bound = copy.copy(self)
-        bound.shares = self.shares or {host.current_card(): 1.0}
+        bound.shares = self.shares or {_own_card(host): 1.0}
         return bound
 
     def yields(self, card: str) -> bool:
@@ -153,15 +157,20 @@ class SequenceParallel(Strategy):
 
     def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
         slices = values.AS_NEEDED if self.slices == "auto" else self.slices
-        plan = self.plan or (token_plans.find(spec.classes) if slices == 1 else None)
-        if plan:
-            plan.check(spec)
+        if self.plan:
+            self.plan.check(spec)
         budgets = machine.bytes_of(overflow_budgets(self.budgets, self.shares))
-        split = Split("tokens", (), overlap=self.overlap, plan=plan, timeout=float(self.timeout), slices=slices)
+        split = Split("tokens", (), overlap=self.overlap, plan=self.plan, timeout=float(self.timeout), slices=slices)
         placement = replicate(spec, machine, self.shares, budgets, split)
         if self.group is None:
             return placement
         return dataclasses.replace(placement, split=dataclasses.replace(split, shares=self.ranks), group=self.group)
+
+
+def _own_card(host: Host) -> str:
+    """torchrun numbers a machine's processes in ``LOCAL_RANK``. A launcher may also show each one only its own card."""
+    number = os.environ.get("LOCAL_RANK", "")
+    return host.cards[int(number)] if number.isdecimal() and int(number) < len(host.cards) else host.current_card()
 
 
 def _group_shares(shares: Any, world: int) -> tuple[float, ...]:

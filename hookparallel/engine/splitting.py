@@ -1,0 +1,73 @@
+"""Choosing, before each call, how it is split: by sharded tensors or by replicas, and in how many slices."""
+
+from __future__ import annotations
+
+import dataclasses
+
+from ..hooks.parallel.base import Request, Splitter
+from ..hooks.parallel.replicas import vouching
+from ..model.batch_spec import BatchSpec
+from ..placement.rows import Split
+from ..utils.arguments import Arguments
+from .ranks import build_slicer
+from .runtime import Runtime
+
+# Slices cost little time, so a few too many do no harm.
+_SLICES = ((0.85, 4), (0.7, 8), (0.0, 16))  # by the part of the whole call's memory that there is room for
+
+
+def slices_for(whole: float | None, room: float) -> int:
+    """For a call that does not fit, and takes so many bytes ``whole``, if that is known."""
+    return next(count for part, count in _SLICES if (room / whole if whole else 0) >= part)
+
+
+def choose_splitter(runtime: Runtime, arguments: Arguments, request: Request) -> Splitter | None:
+    session, team, plan = runtime.session, runtime.team, runtime.plan
+    assert plan is not None
+    split, record = plan.placement.split, session.split_record
+    record.tally = None
+    is_compiled = request.is_compiled or request.is_inside_compiled
+    if record.is_chosen and is_compiled:
+        _rule_out_what_would_not_stay_compiled(runtime, arguments)
+    if (
+        split
+        and request.slices == 1
+        and not request.is_alone
+        and _suits_replicas(runtime, split, arguments, is_compiled)
+    ):
+        if team.replicated is None:
+            record.wants_replicas = True
+            runtime.apply_placement(plan.placement, None)
+            team = runtime.team
+        if team.replicated and team.replicated.suits_the_model():
+            return team.replicated
+    if team.sharded is None and request.slices > 1:
+        team.sharded = build_slicer(plan, team, session.config, record, runtime.services)
+    if team.sharded:
+        team.sharded.request = request
+    return team.sharded
+
+
+def _suits_replicas(runtime: Runtime, split: Split, arguments: Arguments, is_compiled: bool) -> bool:
+    assert runtime.plan is not None
+    classes, session = runtime.plan.spec.classes, runtime.session
+    is_users_own = vouching.is_users_own(split, classes)
+    if session.split_record.refuses_replicas or not (is_users_own or is_compiled):
+        return False
+    batch_spec = session.config.batch_spec or BatchSpec()
+    if not (
+        vouching.vouched_split(split, classes)
+        and vouching.can_replicate(runtime.model.modules(), arguments, batch_spec)
+    ):
+        return False
+    return is_users_own or vouching.is_stock(runtime.model, arguments, batch_spec)
+
+
+def _rule_out_what_would_not_stay_compiled(runtime: Runtime, arguments: Arguments) -> None:
+    assert runtime.plan is not None
+    any_split = Split("tokens", (1.0, 1.0), (runtime.plan.placement.rows,), runtime.session.tuner.strategy.per_row)
+    unsplittable = runtime.session.split_record.unsplittable
+    unsplittable.add("micro-batches")
+    for split in (any_split, dataclasses.replace(any_split, kind="batch")):
+        if split.kind not in unsplittable and not _suits_replicas(runtime, split, arguments, is_compiled=True):
+            unsplittable.add(split.kind)

@@ -1,0 +1,145 @@
+"""Taking over a replica's attention calls, so that the ranks exchange their keys and values."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ....errors import HookParallelError
+from ....placement.token_plans import head_groups
+from ....sharding.rules.attention import Kernel
+from ....utils.shares import apportion, ranges
+from ...modes import HookMode
+from .mailboxes import Mailboxes, Pending
+
+Attend = Callable[[Kernel, Tensor, Tensor, Tensor, Tensor | None], Tensor]
+
+_thread = threading.local()
+
+Early = tuple[Pending, list[int]]  # an exchange of the last tokens' values that is under way, and each rank's count
+
+
+def exchanging_attention() -> Attend | None:
+    """For a host's attention override: what to call instead of its kernel, if this thread's attention is redirected."""
+    redirect = getattr(_thread, "redirect", None)
+    return redirect.from_host if redirect and redirect.is_live() else None
+
+
+class Redirect(HookMode):
+    """While it is on, ``attend`` stands for a host's override and, with ``sdpa``, for torch's attention too."""
+
+    def __init__(self, attend: Attend, is_live: Callable[[], bool], sdpa: bool = True) -> None:
+        super().__init__(is_live)
+        self._attend, self._sdpa = attend, sdpa
+
+    @property
+    def is_on(self) -> bool:
+        return getattr(_thread, "redirect", None) is self
+
+    def switch(self, on: bool) -> None:
+        if on or self.is_on:
+            _thread.redirect = self if on else None
+        super().switch(on and self._sdpa)
+
+    def from_host(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+        self.switch(False)  # the host's kernel may well be torch's
+        try:
+            return self._attend(kernel, query, key, value, mask)
+        finally:
+            self.switch(True)
+
+    def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if function is not functional.scaled_dot_product_attention or not (self.is_on and self.is_live()):
+            return function(*args, **kwargs)
+        given = {**dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args)), **kwargs}
+        if given.get("is_causal") or given.get("dropout_p"):
+            raise HookParallelError(
+                "Causal attention and attention with dropout cannot be split by a token plan. Leave it out."
+            )
+        scale, grouped = given.get("scale"), given.get("enable_gqa", False)
+
+        def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
+            return function(query, key, value, mask, scale=scale, enable_gqa=grouped and key.shape[1] < query.shape[1])
+
+        return self._attend(kernel, given["query"], given["key"], given["value"], given.get("attn_mask"))
+
+
+@dataclass
+class Exchange:
+    """The exchanges of one call of one block, on one rank."""
+
+    mailboxes: Mailboxes
+    rank: int
+    segments: list[list[int]]  # for each run of tokens that attention joins, each rank's count
+    overlap: bool
+
+    def __post_init__(self) -> None:
+        self.counts = [sum(counts) for counts in zip(*self.segments)]
+
+    def attend(
+        self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, early: Early | None
+    ) -> Tensor:
+        if query.dim() != 4 or {query.shape[2], key.shape[2]} != {self.counts[self.rank]}:
+            raise HookParallelError(
+                f"Attention got queries {tuple(query.shape)} and keys {tuple(key.shape)}, where self-attention over "
+                f"{self.counts[self.rank]} tokens was expected. The token plan does not fit this attention; leave it out."
+            )
+        return self._attend(kernel, query, key, value, None if mask is None else self._key_mask(mask), early)
+
+    def gather(self, tensor: Tensor, counts: Sequence[int], axis: int) -> Pending:
+        shapes = [(*tensor.shape[:axis], count, *tensor.shape[axis + 1 :]) for count in counts]
+        return self.mailboxes.all_gather(self.rank, tensor, shapes)
+
+    def _in_order(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
+        """The tokens as the unsplit model has them, so that a mask over them applies as it is."""
+        split = [piece.split([counts[peer] for counts in self.segments], axis) for peer, piece in enumerate(pieces)]
+        return torch.cat([part for segment in zip(*split) for part in segment], axis)
+
+    def _key_mask(self, mask: Tensor) -> Tensor:
+        mask = mask[(None,) * (4 - mask.dim())]
+        if mask.shape[2] > 1 and mask.stride(2):
+            raise HookParallelError(
+                f"The attention mask {tuple(mask.shape)} differs from query to query, and only a mask over keys can be "
+                "split by a token plan. Leave it out."
+            )
+        mask = mask[:, :, :1]
+        if mask.shape[3] == self.counts[self.rank]:
+            mask = self._in_order(self.gather(mask, self.counts, 3)(), 3)
+        return mask
+
+    def _attend(
+        self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, early: Early | None
+    ) -> Tensor:
+        """They travel in groups of heads, and attention runs on one group while the next is under way."""
+        late = [count - sent for count, sent in zip(self.counts, early[1])] if early else self.counts
+        sizes = [(keys * key.shape[3], values * value.shape[3]) for keys, values in zip(self.counts, late)]
+        lengths, (batch, heads) = list(map(sum, sizes)), key.shape[:2]
+        seconds = batch * heads * max(lengths) * key.itemsize / self.mailboxes.speed
+        groups = ranges(apportion(heads, [1] * (head_groups(seconds, heads) if self.overlap else 1)))
+        unsent = value[:, :, : late[self.rank]]
+        messages = (torch.cat([key[:, some].flatten(2), unsent[:, some].flatten(2)], 2) for some in groups)
+        exchanges = [self.gather(message, lengths, 2) for message in messages]
+        sent_early, results, repeats = early[0]() if early else None, [], query.shape[1] // heads
+        for some in groups:
+            keys, values = [key[:, some]] * len(sizes), [value[:, some]] * len(sizes)
+            for peer, message in enumerate(exchanges.pop(0)()):
+                if peer == self.rank:
+                    continue
+                flat_keys, flat_values = message.split(sizes[peer], 2)
+                keys[peer] = flat_keys.unflatten(2, (self.counts[peer], key.shape[3])).to(key.dtype)
+                values[peer] = flat_values.unflatten(2, (late[peer], value.shape[3])).to(value.dtype)
+                if sent_early:
+                    values[peer] = torch.cat([values[peer], sent_early[peer][:, some]], 2)
+            whole = [self._in_order(pieces, 2) for pieces in (keys, values)]
+            if repeats > 1:
+                whole = [tensor.repeat_interleave(repeats, dim=1) for tensor in whole]
+            own = slice(some.start * repeats, some.stop * repeats)
+            own_mask = mask[:, own] if mask is not None and mask.shape[1] > 1 else mask
+            results.append(kernel(query[:, own], whole[0], whole[1], own_mask).to(query.dtype))
+        return torch.cat(results, 1) if len(results) > 1 else results[0]

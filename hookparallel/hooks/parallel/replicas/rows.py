@@ -1,0 +1,184 @@
+"""Splitting a batch over replicas, by the arguments that ``per_row`` names."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....devices import backend
+from ....model import formats
+from ....model.batch_spec import Cuts
+from ....utils import trees
+from ....utils.arguments import Arguments, as_call
+from ....utils.shares import ranges
+from ....utils.torch_compat import graph_position
+from ...backward import refuse_backward
+from .. import compare
+from ..base import Ranks, shapes_of
+from .joining import Joiner
+from .replica import Replica
+from .splitter import ReplicaSplitter
+from .state import ModelState
+
+
+@dataclass
+class _Share:
+    """The rows of one replica."""
+
+    replica: Replica
+    rows: slice
+    has_arrived: bool = False  # its arguments did fit
+    cut: list[tuple[Tensor, Tensor, int]] = field(default_factory=list)  # each original, its copy and its version
+
+
+@dataclass
+class _Flight:
+    """A call that is split."""
+
+    cuts: Cuts
+    shapes: Hashable
+    counts: list[int]
+    positional: int
+    pristine: Arguments  # for redoing rows: the model may edit what it is given
+    state: ModelState
+    graph_position: int = field(default_factory=graph_position)
+    swaps: trees.Swaps = field(default_factory=list)
+    shares: list[_Share] = field(default_factory=list)
+    wrote_shared_weights: bool = False
+
+
+class RowSplitter(ReplicaSplitter):
+    """Each rank computes some rows of the batch, and their results are joined."""
+
+    def __init__(self, ranks: Ranks, replicas: list[Replica]) -> None:
+        super().__init__(ranks, replicas)
+        self._flight: _Flight | None = None
+
+    def _launch(self, arguments: Arguments, positional: int) -> Arguments | None:
+        batch, shapes = self.batch_spec.batch(arguments), shapes_of(arguments)
+        counts = self._deal_rows(batch, shapes)
+        if counts is None:
+            return None
+        cuts, spans = self.batch_spec.cuts(arguments, batch), ranges(counts)
+        cut = _cut_tensors(arguments, cuts)
+        pristine = trees.map_tensors(arguments, lambda t: t if id(t) in cut else t.clone(), fresh=True)
+        flight = self._flight = _Flight(cuts, shapes, counts, positional, pristine, self._model_state())
+        flight.shares = [_Share(*pair) for pair in zip(self.replicas, spans[1:]) if pair[1].stop > pair[1].start]
+        received = [self._hand_over(flight, share, arguments) for share in flight.shares]
+        own = self.batch_spec.shard(arguments, cuts, spans[0], batch, flight.swaps)
+        self.primary.keep_on_cpu(own)
+        takes_turns = self._takes_turns((shapes, *counts))
+        for share, given in zip(flight.shares, received):
+            if given is not None:
+                share.replica.start(given, positional)
+                if takes_turns:
+                    share.replica.wait()
+        self._clock_in()
+        return own
+
+    def _hand_over(self, flight: _Flight, share: _Share, arguments: Arguments) -> Arguments | None:
+        shard = self.batch_spec.shard(arguments, flight.cuts, share.rows, sum(flight.counts))
+        try:
+            share.replica.follow(flight.state, self.primary.watches)
+            received, copies = share.replica.receive(shard)
+        except torch.OutOfMemoryError:
+            return None
+        share.has_arrived = True
+        for key, original in _cut_tensors(shard, flight.cuts).items():
+            if not copies[key].is_inference():
+                share.cut.append((original, copies[key], copies[key]._version))
+        return received
+
+    def _on_shared_write(self) -> None:
+        """The model runs to its end, since an edit that stopped halfway would leave its weights damaged."""
+        if self._flight:
+            self._flight.wrote_shared_weights = True
+            self._stop_replicas()
+            for replica in self.replicas:
+                backend.synchronize(replica.device)
+
+    def gather(self, output: Any, error: BaseException | None) -> Any:
+        flight = self._flight
+        try:
+            if flight and not error:
+                output = self._collect(flight, output)
+                refuse_backward(output, flight.graph_position)
+            elif flight:
+                self._balancer.discard_measurement()
+                if backend.is_out_of_memory(error):
+                    self._balancer.lighten(flight.shapes, flight.counts, 0)
+        finally:
+            self.abandon()
+        return output
+
+    def _collect(self, flight: _Flight, output: Any) -> Any:
+        ended = backend.now(self.device, timed=True)
+        results = [share.replica.finish() for share in flight.shares]
+        errors = [(share.replica, error) for share, (_, error) in zip(flight.shares, results)]
+        self._raise_first([failure for failure in errors if not backend.is_out_of_memory(failure[1])])
+        if flight.wrote_shared_weights:
+            raise self._shared_write_error()
+        self._clock_out([share.replica for share in flight.shares], ended)
+        if flight.swaps:  # an argument that the model returns is about to hold the whole batch again
+            output = trees.map_tensors(output, lambda tensor: tensor, fresh=True)
+        self.dealt = Counter({self.device: flight.counts[0]})
+        parts = [(output, flight.counts[0])]
+        for share, (result, failure) in zip(flight.shares, results):
+            if failure or not share.has_arrived:
+                parts += self._redo(flight, share)
+                continue
+            self.dealt[share.replica.device] = share.rows.stop - share.rows.start
+            parts.append((share.replica.send(result), self.dealt[share.replica.device]))
+            with share.replica.on_stream():
+                for original, copy, version in share.cut:
+                    if copy._version != version:
+                        self._transfers.overwrite(copy, original)
+        outputs, counts = zip(*parts)
+        return Joiner(counts, compare.between(self.devices)).join(outputs)
+
+    def _redo(self, flight: _Flight, share: _Share) -> list[tuple[Any, int]]:
+        """On the model itself, no more rows at a time than it has just shown it can take."""
+        rows, device, parts = share.rows, share.replica.device, []
+        self._balancer.lighten(flight.shapes, flight.counts, self.replicas.index(share.replica) + 1)
+        self._balancer.discard_measurement()
+        self._events.emit("rows_redone", device=str(device), rows=rows.stop - rows.start, target=str(self.device))
+        self.dealt[self.device] += rows.stop - rows.start
+        # The model ends in the state that its own share has left.
+        ending = ModelState(self.model)
+        small = [each for each in self.model.buffers() if formats.is_plain(each) and not formats.goes_by_version(each)]
+        buffers = [(each, each.clone()) for each in small]
+        try:
+            for start in range(rows.start, rows.stop, flight.counts[0]):
+                some = slice(start, min(start + flight.counts[0], rows.stop))
+                shard = self.batch_spec.shard(flight.pristine, flight.cuts, some, sum(flight.counts))
+                own = _cut_tensors(shard, flight.cuts)
+                shard = trees.map_tensors(shard, lambda t, own=own: t if id(t) in own else t.clone())  # type: ignore[misc]
+                flight.state.restore()
+                self.primary.keep_on_cpu(shard)
+                parts.append(
+                    (self.primary.run_forward_again(*as_call(shard, flight.positional)), some.stop - some.start)
+                )
+        finally:
+            ending.restore()
+            for buffer, value in buffers:
+                self._transfers.overwrite(value, buffer)
+        return parts
+
+    def abandon(self) -> None:
+        super().abandon()
+        if self._flight:
+            trees.unswap(self._flight.swaps)
+        self._flight = None
+
+    def recover(self) -> None:
+        super().recover()
+        self._balancer.discard_measurement()
+
+
+def _cut_tensors(arguments: Arguments, cuts: Cuts) -> dict[int, Tensor]:
+    return {id(tensor): tensor for tensor in trees.tensors([trees.get_at(arguments, path) for path in cuts])}

@@ -1,1 +1,0 @@
-"""Splitting one sample's tokens."""

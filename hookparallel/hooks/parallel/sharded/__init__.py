@@ -1,0 +1,1 @@
+"""Splitting by sharded tensors, which the hooks on the root begin and end."""

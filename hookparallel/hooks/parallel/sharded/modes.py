@@ -1,0 +1,157 @@
+"""The two modes under which the model's code runs in a call with sharded tensors."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from ....devices import backend
+from ....sharding.call import ShardedCall
+from ....sharding.dispatch import Dispatcher, Steps
+from ....sharding.entry import gather_all
+from ....sharding.ops import Op
+from ....sharding.tensor import shard_of
+from ....utils import torch_compat, trees
+from ...backward import refuse
+from ...modes import HookDispatchMode, HookMode
+
+_NO_DISPATCH = Tensor.__torch_dispatch__
+
+
+class ShardingMode(HookDispatchMode):
+    """Hands every operation to the dispatcher. A subclass alone would never see a weight being unpacked."""
+
+    def __init__(
+        self, is_live: Callable[[], bool], call: ShardedCall, steps: Steps, on_dead: Callable[[], None]
+    ) -> None:
+        super().__init__(is_live)
+        self.dispatcher: Dispatcher | None = Dispatcher(call, steps, self._decompose)
+        self._on_dead = on_dead
+
+    def stop(self) -> None:
+        self.dispatcher, self._on_dead = None, lambda: None
+        super().stop()
+
+    def _decompose(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        has_autocast = any(torch_compat.had_autocast(each.device.type) for each in trees.tensors(list(args))[:1])
+        return torch_compat.decompose(self, op.func, args, kwargs, has_autocast)
+
+    @torch_compat.never_compile
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        dispatcher, kwargs = self.dispatcher, kwargs or {}
+        if dispatcher is None or not self.is_live():
+            self._on_dead()
+            return func(*args, **kwargs)
+        if type(func) is not torch_compat.OPERATORS[0]:  # it takes functions, as flex_attention does
+            gather_all(trees.tensors([args, kwargs]), func.name())
+            return func(*args, **kwargs)
+        for kind in types:
+            if kind is not Tensor and kind.__torch_dispatch__ is not _NO_DISPATCH:
+                return NotImplemented  # a quantized weight turns the operation into plain ones, which come back here
+        try:
+            return dispatcher.run(func, bool(types), args, kwargs)
+        except (KeyboardInterrupt, SystemExit):
+            backend.leave_streams_after_interrupt()
+            raise
+
+
+# Autograd would take these apart into operators that are harder to split, or slower.
+_KEPT_WHOLE = {
+    *(functional.linear, functional.scaled_dot_product_attention, functional.multi_head_attention_forward),
+    *(functional.layer_norm, functional.rms_norm, functional.group_norm, functional.batch_norm),
+    *(torch.layer_norm, torch.rms_norm, torch.group_norm, torch.conv1d, torch.conv2d, torch.conv3d),
+    *(torch.matmul, Tensor.matmul, Tensor.__matmul__),
+}
+# These hand out a tensor's memory, or replace it.
+_TAKE_ADDRESSES = {
+    *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__),
+    *(Tensor.__cuda_array_interface__.__get__, Tensor.share_memory_, Tensor.resize_, Tensor.resize_as_),  # type: ignore[attr-defined]
+}
+_NEED_MEMORY = {
+    *(Tensor.tolist, Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.__repr__, Tensor.__format__, Tensor.set_),
+    *(Tensor.as_strided_, Tensor.is_set_to, Tensor.is_shared, Tensor.data.__set__, torch.tensor),  # type: ignore[attr-defined]
+}
+_SPECIAL = _KEPT_WHOLE | _TAKE_ADDRESSES | _NEED_MEMORY
+_CONVERTING = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+
+
+class FunctionMode(HookMode):
+    """Sees what never reaches the dispatcher. ``attention`` stands in for torch's, when ``caller`` calls that."""
+
+    def __init__(self, is_live: Callable[[], bool], call: ShardedCall) -> None:
+        super().__init__(is_live)
+        self.call: ShardedCall | None = call
+        self.attention: Callable[..., Any] | None = None
+        self.caller = ""
+
+    def stop(self) -> None:
+        self.call = None
+        self.switch(False)
+
+    @torch_compat.never_compile
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if types and any(
+            getattr(kind.__torch_function__, "__func__", None) is _CONVERTING and kind is not Tensor for kind in types
+        ):
+            return self._for_a_subclass(func, args, kwargs or {})
+        if func not in _SPECIAL:
+            return func(*args, **kwargs) if kwargs else func(*args)
+        call, kwargs = self.call, kwargs or {}
+        if call is None or not self.is_live():
+            return func(*args, **kwargs)
+        if func in _KEPT_WHOLE:
+            return self._keep_whole(func, args, kwargs)
+        if func in _TAKE_ADDRESSES and not (shard_of(args[0]) or call.is_paused) and func is not Tensor.untyped_storage:
+            call.before_unseen_use(args[0])
+        sharded = [each for each in args if shard_of(each)]
+        gather_all(sharded, getattr(func, "__name__", ""))
+        for tensor in sharded if func in _TAKE_ADDRESSES else ():
+            call.before_unseen_use(tensor)
+        return func(*args, **kwargs)
+
+    def _keep_whole(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if self.attention and func is functional.scaled_dot_product_attention and _is_called_by(self.caller):
+            return self.attention(*args, **kwargs)
+        with torch_compat.below_autograd():
+            result = func(*args, **kwargs)
+        if torch.is_grad_enabled() and (
+            given := [each for each in trees.tensors([args, kwargs]) if each.requires_grad]
+        ):
+            return trees.map_tensors(result, lambda tensor: _Unrecorded.apply([tensor], *given))
+        return result
+
+    def _for_a_subclass(self, func: Any, args: Any, kwargs: Any) -> Any:
+        """It turns each result into its own class, which only a plain tensor can take."""
+        call = self.call
+        if call is None or not self.is_live() or getattr(func, "__name__", "") == "__get__":
+            return func(*args, **kwargs)
+        gather_all(trees.tensors([args, kwargs]), "a tensor subclass")
+        may_seed, call.may_seed = call.may_seed, False
+        try:
+            return func(*args, **kwargs)
+        finally:
+            call.may_seed = may_seed
+
+
+def _is_called_by(function: str) -> bool:
+    frame = sys._getframe(1)
+    while frame.f_back and frame.f_globals["__name__"].partition(".")[0] in ("hookparallel", "torch"):
+        frame = frame.f_back
+    return frame.f_code.co_name == function
+
+
+class _Unrecorded(torch.autograd.Function):
+    """Stands in the graph for an operation that autograd did not see."""
+
+    @staticmethod
+    def forward(context: Any, result: list[Tensor], *given: Tensor) -> Tensor:
+        return result[0]
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> NoReturn:
+        refuse(gradients)

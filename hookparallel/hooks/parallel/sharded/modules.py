@@ -1,0 +1,161 @@
+"""What a call with sharded tensors does around each hooked module: weights for every card, stages, and slices."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....devices import backend
+from ....devices.backend import StreamEvent
+from ....devices.trace import Span, Tracer
+from ....model.index import Region
+from ....placement.solver.interleaving import prefetched_in_turn
+from ....sharding.call import ShardedCall
+from ....utils.fqn import display_name
+from ...executor import Executor
+from ...interface import BlockCall, HookedModule
+from ...onload.offloaded import OffloadedGroup
+from ...onload.param_groups import ParamGroup
+
+
+@dataclass
+class _Visit:
+    """What must be undone after one call of a module."""
+
+    depth: int
+    exchanges: int  # before it
+    paired: list[Any] = field(default_factory=list)
+    lent: list[tuple[ParamGroup, Mapping[Region, Tensor]]] = field(default_factory=list)
+    starts: dict[torch.device, StreamEvent] = field(default_factory=dict)
+
+
+class ShardedModules:
+    """The first executor runs the model's hooks. Of the others only the weights are used, and no module is touched."""
+
+    def __init__(self, call: ShardedCall, executors: Sequence[Executor], tracer: Tracer, micro_batches: bool) -> None:
+        self.call = call
+        self.busy: dict[torch.device, tuple[StreamEvent, StreamEvent]] = {}  # from the first block to the last
+        self._primary, *self._others = self._executors = executors
+        self._tracer, self._micro_batches = tracer, micro_batches
+        self._cards = [executor.root.device for executor in executors]
+        self._copies: dict[Region, dict[torch.device, Tensor]] = defaultdict(dict)
+        self._visits: dict[BlockCall, _Visit] = {}
+        self._exchanges = 0
+        call.stages.card, call.after_exchange = self._cards[0], self._after_exchange
+        self._primary.weights.defer_prefetching(micro_batches)
+
+    def go_to(self, block: BlockCall) -> None:
+        call, card, weights = self.call, block.device, self._primary.weights
+        if card != call.stages.card and not block.hooked.encloses and call.mesh.size == 1:
+            with call.direct():
+                call.mirrors.check_lent()
+                call.stages.go_to(card, call.mesh.slices, functools.partial(self._prefetch_in_turn, card))
+                call.end_loans()
+        elif (
+            call.after_flush
+            and weights.streams(block.hooked.path)
+            and weights.prefetchers[card].is_held_up(block.hooked.path)
+        ):
+            call.flush()
+            weights.prefetch(card)
+
+    def _prefetch_in_turn(self, card: torch.device, part: int) -> None:
+        """See Note [Activations first] and Note [Streaming into stages]."""
+        if self._micro_batches and (prefetcher := self._primary.weights.prefetchers.get(card)):
+            prefetcher.prefetch(prefetched_in_turn(prefetcher.buffers, part, self.call.mesh.slices))
+
+    def _after_exchange(self) -> None:
+        """See Note [Activations first]."""
+        self._exchanges += 1
+        for executor in self._executors if self._others else ():
+            executor.weights.prefetch(executor.root.device)
+
+    def enter(self, block: BlockCall) -> None:
+        call, hooked = self.call, block.hooked
+        visit = self._visits[block] = _Visit(call.depth, self._exchanges)
+        call.depth += hooked.is_block
+        for executor in self._others:
+            for group in executor.weights.groups_of(hooked.path):
+                visit.lent.append((group, {}))  # first, in case of an interrupt
+                visit.lent[-1] = group, group.lend()
+                for region, tensor in visit.lent[-1][1].items():
+                    if region not in call.mirrors.edited:
+                        self._copies[region][group.device] = tensor
+            if own := executor.hooked_at.get(hooked.path):
+                own.calls += bool(call.tensors)
+        visit.paired = call.mirrors.pair(self._weights_of(hooked))
+        if hooked.is_block and self._others and (self._tracer.recordings or not self.busy):
+            visit.starts = {card: backend.now(card, timed=True) for card in self._cards}
+            self.busy = self.busy or {card: (start, start) for card, start in visit.starts.items()}
+
+    def _weights_of(self, hooked: HookedModule) -> Iterator[tuple[Region, Tensor, dict[torch.device, Tensor]]]:
+        bound = {
+            region: tensor
+            for group in self._primary.weights.groups_of(hooked.path)
+            for region, tensor in group.memory.items()
+        }
+        for region in hooked.regions:
+            tensor, copies = bound.get(region, region.tensor), self._copies[region]
+            if bound and region.tensor.device in self._cards[1:] and region not in self.call.mirrors.edited:
+                copies[region.tensor.device] = region.tensor
+            if tensor.device == hooked.device:
+                yield region, tensor, copies
+
+    def leave(self, block: BlockCall) -> None:
+        """Later slices run before their weights go. Micro-batches wait for the end of the stage, and keep theirs."""
+        call, hooked, visit = self.call, block.hooked, self._visits.get(block)
+        if visit is None:
+            return
+        if call.tape.pending:
+            streamed = [
+                group for group in self._primary.weights.groups_of(hooked.path) if isinstance(group, OffloadedGroup)
+            ]
+            if backend.is_out_of_memory(sys.exc_info()[1]) and block.output is None:
+                call.tape.discard()
+                call.end_loans()
+            elif self._micro_batches:
+                for group in streamed:
+                    group.is_read_later = True
+                    call.after_flush.append(group.hand_on)
+            elif hooked.is_block or streamed or any(isinstance(group, OffloadedGroup) for group, _ in visit.lent):
+                call.flush()
+        if hooked.is_block and self._others:
+            for card in self._cards:
+                end = backend.now(card, timed=True)
+                self.busy[card] = self.busy[card][0], end
+                if visit.starts and card != self._cards[0] and call.tensors:
+                    self._tracer.add(Span("compute", display_name(hooked.path), card, visit.starts[card], end))
+
+    def release(self, block: BlockCall) -> None:
+        visit = self._visits.get(block)
+        if visit is None:
+            return
+        self.call.depth = visit.depth
+        self.call.mirrors.unpair(visit.paired)
+        for executor in self._executors if self._others else ():  # with no exchange to wait for, the next may come now
+            executor.weights.defer_prefetching(self._exchanges > visit.exchanges and not self.call.seeds.by_rows)
+        for group, memory in visit.lent:
+            for region in memory:
+                self._copies[region].pop(group.device, None)
+            group.take_back()
+        del self._visits[block]
+
+    def close(self) -> None:
+        for block in reversed(list(self._visits)):
+            self.release(block)
+        edited = {
+            slot.module for region in self.call.mirrors.edited for weight in region.weights for slot in weight.slots
+        }  # type: ignore[attr-defined]
+        for executor in self._executors:
+            executor.weights.defer_prefetching(False)
+            if edited and executor is not self._primary:
+                executor.weights.distrust_copies(
+                    None if executor.root.module is not self._primary.root.module else edited
+                )

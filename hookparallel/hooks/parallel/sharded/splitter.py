@@ -1,0 +1,224 @@
+"""Beginning and ending a call with sharded tensors."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import Counter
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+
+from ....devices import backend
+from ....model.index import attributes
+from ....sharding.call import ShardedCall, Tally
+from ....sharding.dispatch import Steps
+from ....sharding.mesh import Mesh, ProcessMesh
+from ....sharding.seeds import Seeds
+from ....sharding.tensor import make_plain, shard_of
+from ....utils import torch_compat, trees
+from ....utils.arguments import Arguments
+from ....utils.shares import apportion
+from ...backward import refuse_backward
+from ..base import Ranks, Splitter, shapes_of
+from . import backends
+from .modes import FunctionMode, ShardingMode
+from .modules import ShardedModules
+
+_WORTH_IT = 0.5  # of the work; a call of which less was split gets a warning
+
+
+@dataclass
+class _Flight:
+    modules: ShardedModules
+    arguments: Arguments
+    rows: list[int] | None
+    shapes: Hashable
+    position: int = field(default_factory=torch_compat.graph_position)
+    undo: list[Callable[[], object]] = field(default_factory=list)  # each is harmless to repeat
+
+
+class ShardedSplitter(Splitter):
+    """The model's code runs once. Its activations have a part on each card, or parts that a card takes in turn."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        super().__init__(ranks)
+        self._executors, self._group, self._tracer = ranks.executors, ranks.group, ranks.services.tracer
+        self._all_modules = list(ranks.tensor_index.modules.values())
+        self._attention_modules = [module for module in self._all_modules if hasattr(module, "processor")]
+        self._steps: Steps = {}
+        self._flight: _Flight | None = None
+        self._mode: ShardingMode | None = None
+        for executor in self._executors if self.split.kind == "tokens" and len(self.devices) > 1 else ():
+            executor.weights.expect_exchanges()
+
+    def scatter(self, arguments: Arguments, positional: int) -> None:
+        request, kind, shapes = self.request, self.split.kind, shapes_of(arguments)
+        self.dealt, self.tally = Counter(), None
+        executors, slices, rows = self._executors[: 1 if request.is_alone else None], request.slices, None
+        if kind != "tokens" and not request.is_alone:
+            rows = self._rows(self.batch_spec.batch(arguments), shapes)
+            executors, slices = (executors[:1], len(rows)) if rows and kind == "micro-batches" else (executors, 1)
+            if rows is None:
+                return
+        self.busy = {}
+        if len(executors) == slices == 1 and self._group is None:
+            return
+        chosen = backends.diffusers_backends(self._attention_modules)
+        if obstacle := self._obstacle(chosen):
+            self._record.unsplittable.add("slices" if len(self.split.shares) == 1 else "batch" if rows else "tokens")
+            return self._not_split(obstacle)
+        if request.is_compiled:
+            self._events.emit("compile_skipped", once=True)
+        mesh = self._mesh([executor.root.device for executor in executors], slices)
+        shares = self.split.shares if mesh.size > 1 else (1.0,)
+        call = ShardedCall(mesh, Seeds(mesh, shares, rows), self._transfers, self._tracer, self.split.overlap)
+        modules = ShardedModules(call, executors, self._tracer, micro_batches=bool(rows) and mesh.size == 1)
+        self._begin(_Flight(modules, arguments, rows, shapes), chosen)
+
+    def _rows(self, batch: int, shapes: Hashable) -> list[int] | None:
+        if self.split.kind == "batch":
+            return self._deal_rows(batch, shapes)
+        self.dealt = Counter(dict.fromkeys(self.primary.computing if batch > 1 else [self.device], batch))
+        return apportion(batch, self.split.shares) if batch > 1 else None
+
+    def _obstacle(self, chosen: dict[Any, list[Any]]) -> str | None:
+        if self.request.is_inside_compiled:
+            return "the whole model is compiled. Compile its blocks instead"
+        if backends.replaces_torchs_attention():
+            return "scaled_dot_product_attention was replaced. Wrap the replacement in hookparallel.split_attention"
+        return "its attention layers use different backends. Select one for all" if len(chosen) > 1 else None
+
+    def _mesh(self, cards: list[torch.device], slices: int) -> Mesh:
+        if self._group is None:
+            return Mesh(cards, slices, self._transfers, self._tracer)
+        mesh = ProcessMesh(self._group, self.split.timeout, self.device, slices, self._transfers, self._tracer)
+        if self.split.slices == 0:  # each rank has gone by its own memory
+            counts = [1 << power for power in range(8)]
+            mesh.slices = counts[mesh.on_all([slices <= count for count in counts], self.device).index(True)]
+        return mesh
+
+    def _begin(self, flight: _Flight, chosen: dict[Any, list[Any]]) -> None:
+        self._flight, modules, call = flight, flight.modules, flight.modules.call
+        stance = torch_compat.compiler_stance()
+        restore_stance = lambda: torch_compat.restore_compiler_stance(stance)  # noqa: E731
+        mode = call.mode = self._mode = ShardingMode(self.primary.is_live, call, self._steps, restore_stance)
+        functions = FunctionMode(self.primary.is_live, call)
+        flight.undo += [restore_stance, mode.stop, functions.stop]
+        for executor in self._executors[1 : len(call.mesh.local)]:
+            executor.weights.begin("", False)
+            executor.weights.refresh_copies()
+        for name, processors in chosen.items():
+            functions.caller, (functions.attention, undo) = backends.NATIVE_CALLER, backends.redirect(name, processors)
+            flight.undo.append(undo)
+        self.primary.weights.on_shared_write = self._before_shared_write
+        self.primary.shard(modules)
+        modules.enter(self.primary.calls[0])
+        for tensor in trees.tensors(flight.arguments):
+            if (
+                type(tensor) is torch.Tensor
+                and tensor.layout is torch.strided
+                and not (tensor.is_nested or shard_of(tensor))
+            ):
+                call.mirrors.of(tensor).is_activation = True
+        torch.clear_autocast_cache()  # the other cards have no copy of what it kept from an earlier call
+        torch_compat.restore_compiler_stance(torch_compat.eager_stance())
+        mode.start()
+        functions.switch(True)
+
+    def _before_shared_write(self) -> None:
+        for executor in self._executors[1:]:
+            for prefetcher in executor.weights.prefetchers.values():
+                prefetcher.drain()
+
+    def gather(self, output: Any, error: BaseException | None) -> Any:
+        flight, completed = self._flight, False
+        if flight is None:
+            return output
+        call, full = flight.modules.call, self._mode and self._mode.dispatcher and self._mode.dispatcher.full_card
+        try:
+            if error is None:
+                call.is_paused = True
+                refuse_backward(output, flight.position)  # first, since that frees what autograd has saved
+                call.finish(self.device)
+                completed = True
+        finally:
+            self._end(flight, completed)
+        if full:
+            self._after_running_out(flight, full, completed)
+        if completed:
+            self._account(flight, call)
+        return output
+
+    def _after_running_out(self, flight: _Flight, card: torch.device, completed: bool) -> None:
+        self._balancer.discard_measurement()
+        if flight.rows:
+            self._balancer.lighten(flight.shapes, flight.rows, self.devices.index(card))
+        if completed:
+            self._events.emit("split_abandoned", device=str(card), target=str(self.device))
+
+    def _account(self, flight: _Flight, call: ShardedCall) -> None:
+        tally, mesh = call.tally, call.mesh
+        self.tally, self._record.tally, self.busy = tally, tally, flight.modules.busy
+        if not tally.split_work:
+            self.dealt = Counter({self.device: sum(flight.rows or ())})
+        elif flight.rows is None:
+            longest = call.seeds.partition(call.seeds.longest).counts
+            counts = [sum(longest[site * mesh.slices : (site + 1) * mesh.slices]) for site in mesh.local]
+            self.dealt = Counter(dict(zip(self.devices, counts)))
+        elif mesh.size > 1:
+            self.dealt = +Counter(dict(zip(self.devices, flight.rows)))
+        for name, count in tally.gathers.items():
+            nbytes = tally.gathered_bytes[name]
+            self._events.emit(
+                "gathered", once=name, operation=name, count=count, nbytes=nbytes, device=str(self.device)
+            )
+        if not (self._record.is_chosen and mesh.size > 1) and (reason := self._why_in_vain(tally)):  # Auto prices it
+            self._not_split(reason)
+
+    def _why_in_vain(self, tally: Tally) -> str | None:
+        if tally.split_share >= _WORTH_IT or not tally.whole_work:
+            return None
+        if not tally.gathers:
+            return f"{1 - tally.split_share:.0%} of its work has too few {self.splits} to share"
+        return (
+            f"{tally.gathered_bytes.most_common(1)[0][0]} needs whole tensors, so most of the work ran on {self.device}"
+        )
+
+    def _end(self, flight: _Flight, completed: bool) -> None:
+        call = flight.modules.call
+        for undo in reversed(flight.undo):
+            undo()
+        call.tape.discard()
+        if not completed and self._group is None:
+            self._keep_state(flight)
+        call.close(completed)
+        flight.modules.close()
+        self.primary.shard(None)
+        self.primary.weights.on_shared_write = lambda: None
+        for executor in self._executors[1 : len(call.mesh.local)]:
+            executor.weights.end(learn=completed)
+        self._flight = self._mode = None
+
+    def _keep_state(self, flight: _Flight) -> None:
+        """Gather what a failed call has left in the model or in its arguments. The rest goes with the error."""
+        kept = [value for module in self._all_modules for _, value in attributes(module)]
+        buffers = [value for module in self._all_modules for value in module._buffers.values()]
+        for tensor in trees.tensors([kept, buffers, flight.arguments]):
+            with contextlib.suppress(Exception):
+                make_plain(tensor)
+
+    def abandon(self) -> None:
+        if self._flight:
+            self._balancer.discard_measurement()
+            self._end(self._flight, completed=False)
+
+    def recover(self) -> None:
+        for device in {*self.devices, *self.primary.computing}:  # any record of a copy may be missing
+            backend.synchronize(device)
+        for executor in self._executors:
+            executor.weights.stop_prefetching()
+        self.abandon()
+        for executor in self._executors[1:]:
+            executor.weights.forget_readers()

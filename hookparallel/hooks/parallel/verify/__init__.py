@@ -1,1 +1,0 @@
-"""Telling whether a split gives what the model itself would."""

@@ -1,0 +1,406 @@
+"""One split call: running a function on each part, and bringing values to where they are needed."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import math
+import operator
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..devices import backend
+from ..devices.trace import Tracer
+from ..devices.transfer import TransferEngine
+from ..errors import HookParallelError
+from ..utils import torch_compat
+from .mesh import Mesh, Parcel
+from .mirrors import Mirrors
+from .partition import Cut, Geometry, Layout, Partition, Ranges, dense_layout, runs_of
+from .seeds import Seeds
+from .stages import Stages
+from .tape import Deferred, Tape, now
+from .tensor import Parts, Shard, Store, make_plain, on_meta, shard_of, sharded, take, view_of
+
+Rows = dict[int, list[Any]]  # by part, the arguments of an operation
+Wanted = tuple[int, Ranges]  # a site, and the indices that it needs
+
+
+@dataclass
+class Tally:
+    """What became of one call."""
+
+    split_work: int = 0  # in multiplications
+    whole_work: int = 0
+    gathers: Counter[str] = field(default_factory=Counter)  # by operation
+    gathered_bytes: Counter[str] = field(default_factory=Counter)
+    exchanged_bytes: int = 0  # the most keys and values that one attention needed on each card
+    operations: int = 0
+    live_bytes: int = 0
+    peak_bytes: int = 0  # that the sharded tensors would have taken whole. It is counted only in a call with slices.
+
+    def hold(self, store: Store, nbytes: int) -> None:
+        def release() -> None:
+            self.live_bytes -= nbytes
+
+        self.live_bytes += nbytes
+        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
+        weakref.finalize(store, release).atexit = False
+
+    def add_work(self, work: int, is_split: bool) -> None:
+        self.split_work += work * is_split
+        self.whole_work += work * (not is_split)
+
+    @property
+    def split_share(self) -> float:
+        return self.split_work / max(1, self.split_work + self.whole_work)
+
+
+class ShardedCall:
+    def __init__(self, mesh: Mesh, seeds: Seeds, transfers: TransferEngine, tracer: Tracer, overlap: bool) -> None:
+        self.mesh, self.seeds, self.overlap, self.transfers = mesh, seeds, overlap, transfers
+        self.mirrors, self.tape, self.tally = Mirrors(transfers), Tape(), Tally()
+        self.stages = Stages(self.tape, transfers, tracer)
+        self.tensors: list[weakref.ref[Tensor]] = []  # every sharded one that may still be alive
+        self.is_paused = False  # the library's own operations on plain tensors are running
+        self.may_seed = True
+        self.mode: object = None  # the dispatch mode that serves it
+        self.depth = 0  # of the blocks that are running
+        self.after_exchange: Callable[[], None] = lambda: None
+        self.after_flush: list[Callable[[], None]] = []
+        self._stores = 0
+
+    def count_store(self) -> int:
+        self._stores += 1
+        if not self._stores % 4096:
+            self.tensors = [reference for reference in self.tensors if reference() is not None]
+        return self._stores
+
+    @contextlib.contextmanager
+    def direct(self) -> Iterator[None]:
+        """For work on parts that does not begin in the dispatcher. As there, no mode or autocast applies to it."""
+        was_paused, self.is_paused = self.is_paused, True
+        try:
+            with torch_compat.like_a_handler(self.mode):
+                yield
+        finally:
+            self.is_paused = was_paused
+            if self.mirrors.used:
+                self.mirrors.mark_again()
+
+    def local_parts(self, partition: Partition) -> list[int]:
+        mesh = self.mesh
+        if len(mesh.local) == mesh.size:
+            return partition.parts
+        return [part for part in partition.parts if mesh.site_of(part) == mesh.home]
+
+    def can_run(self, partition: Partition) -> bool:
+        """A rank of a process group learns a result's shape from a part of its own, so each must have one."""
+        mesh = self.mesh
+        if len(mesh.homes) == 1:
+            return True
+        firsts = {mesh.site_of(part): partition.counts[part] for part in reversed(partition.parts)}
+        return len(firsts) == mesh.size and min(firsts.values()) > 1
+
+    # Running on each part
+
+    def rows(self, args: Sequence[Any], axes: Sequence[tuple[int, int | None]], cut: Cut, home: Any, name: str) -> Rows:
+        """Each part's arguments. ``axes`` has the position of each tensor, and the axis on which to cut it, if any."""
+        rows = {part: list(args) for part in self.local_parts(cut.partition)}
+        for index, axis in axes:
+            if isinstance(args[index], Tensor):
+                pieces = self.pieces(args[index], axis, cut.partition, home, name)
+            else:
+                each = [self.pieces(tensor, axis, cut.partition, home, name) for tensor in args[index]]
+                pieces = {part: [own[part] for own in each] for part in rows}
+            for part, row in rows.items():
+                row[index] = pieces[part]
+        return rows
+
+    def pieces(self, tensor: Tensor, axis: int | None, partition: Partition, home: torch.device, name: str) -> Parts:
+        """For each part, its own indices of one axis of the tensor or, with no axis, all of it."""
+        shard, mesh = shard_of(tensor), self.mesh
+        if shard is None:
+            return self._plain_pieces(tensor, axis, partition, home)
+        cut = shard.layout.cut
+        if shard.store.whole is not None:
+            return self._plain_pieces(self.whole_view(shard), axis, partition, home)
+        if cut and cut.partition is partition and cut.axis == axis:
+            return shard.parts()
+        self.note_gather(name, tensor)
+        if cut and cut.axis == axis:
+            wanted = [(mesh.site_of(part), partition.ranges[part]) for part in partition.parts]
+            return dict(zip(partition.parts, self.collect(shard, wanted)))
+        sites = list(dict.fromkeys(map(mesh.site_of, partition.parts)))
+        wholes = dict(zip(sites, self.copies(shard, sites)))
+        pieces = {part: wholes[mesh.site_of(part)] for part in self.local_parts(partition)}
+        return pieces if axis is None else {part: take(pieces[part], axis, partition.ranges[part]) for part in pieces}
+
+    def _plain_pieces(self, tensor: Tensor, axis: int | None, partition: Partition, home: torch.device) -> Parts:
+        mesh, pieces, lent = self.mesh, {}, None
+        for part in self.local_parts(partition):
+            site, is_deferred = divmod(part, mesh.slices)
+            if is_deferred and lent is None:
+                lent = self.mirrors.lend(tensor, home)
+            if site != mesh.home and tensor.device == home:
+                ranges = None if axis is None else partition.ranges[part]
+                pieces[part] = self.mirrors.on(mesh.cards[site], tensor, axis or 0, ranges)
+            elif is_deferred:
+                pieces[part] = lent if axis is None else Deferred(take, lent, axis, partition.ranges[part])
+            else:
+                self.mirrors.of(tensor)  # so that it is marked again
+                pieces[part] = tensor if axis is None else take(tensor, axis, partition.ranges[part])
+        return pieces
+
+    def launch(
+        self,
+        function: Callable[..., Any],
+        rows: Rows,
+        cut: Cut,
+        home: torch.device,
+        stride: tuple[int, ...] | None = None,
+        is_costly: bool = False,
+    ) -> Any:
+        """Returns the parts' results as a sharded tensor, or a tuple of them. ``stride`` overrules the parts' own."""
+        slices, results = self.mesh.slices, {}
+        for part, row in rows.items():
+            if not (part % slices and results):
+                results[part] = function(*(row if slices == 1 else self.computed(row)))
+        first = next(iter(results.values()))
+        is_one = isinstance(first, Tensor)
+        layouts = [
+            dense_layout(each.dtype, each.shape, stride or each.stride(), cut)
+            for each in ([first] if is_one else first)
+        ]
+        for part, row in rows.items():
+            if part in results:
+                results[part] = _conformed(results[part], layouts, part)
+            else:
+                later = functools.partial(_run_conformed, function, layouts, part)
+                results[part] = self.tape.record(part, later, *row, is_costly=is_costly)
+        if is_one:
+            return self.new_tensor(layouts[0], results, home)
+        return tuple(
+            self.new_tensor(layout, {part: self._item(part, each, index) for part, each in results.items()}, home)
+            for index, layout in enumerate(layouts)
+        )
+
+    def _item(self, part: int, results: Any, index: int) -> Any:
+        return self.tape.record(part, operator.getitem, results, index) if type(results) is Deferred else results[index]
+
+    def new_tensor(self, layout: Layout, parts: Parts, home: torch.device) -> Tensor:
+        dtype, size, stride, _ = layout.geometry
+        if 0 in size:
+            return torch.empty_strided(size, stride, dtype=dtype, device=home)
+        assert layout.cut is not None
+        self.seeds.note(layout.cut.partition)
+        store = Store(self, layout, home, parts)
+        if self.mesh.slices > 1:
+            self.tally.hold(store, math.prod(size) * dtype.itemsize)
+        return sharded(store, layout, home)
+
+    def write(self, function: Callable[..., Any], rows: Rows, targets: Mapping[int, Shard]) -> None:
+        """Run an operation that writes to the arguments at these positions. See Note [Deferred parts]."""
+        home = next(iter(targets.values())).device
+        buffers = {shard.store: shard.buffers() for shard in targets.values()}
+        for store, own in buffers.items():
+            store.buffers, store.turn = {home: own}, self.stages.turn
+        stores = list(buffers)
+        for part, row in rows.items():
+            if not part % self.mesh.slices:
+                self.stages.finish_reads(home, part)
+                function(*self.computed(row))
+                continue
+            views = {index: (stores.index(shard.store), shard.layout.pieces[part]) for index, shard in targets.items()}
+            others = [None if index in targets else arg for index, arg in enumerate(row)]
+            old = [own[part] for own in buffers.values()]
+            new = self.tape.record(part, functools.partial(_write_to_copies, function, views), old, *others)
+            for index, own in enumerate(buffers.values()):
+                own[part] = self._item(part, new, index)
+
+    def computed(self, value: Any) -> Any:
+        """A value, or a list of them, that may have been deferred."""
+        if self.tape.pending and any(
+            type(each) in (Deferred, list) for each in (value if type(value) is list else [value])
+        ):
+            self.mirrors.check_lent()
+        return now(value)
+
+    def flush(self) -> None:
+        """Run all that is deferred, part by part."""
+        if self.tape.pending:
+            with self.direct():
+                self.mirrors.check_lent()
+                for part in sorted(self.tape.pending):
+                    self.tape.run(part)
+        self.end_loans()
+
+    def before_own_write(self, tensor: Tensor) -> None:
+        """The library is about to write to a plain tensor, as when a block's edit of its argument goes home."""
+        if self.tape.pending and self.mirrors.is_read_later(tensor):
+            self.flush()
+
+    def before_unseen_use(self, tensor: Tensor) -> None:
+        """The plain tensor is about to be used in a way that its mark would not survive."""
+        with self.direct():
+            memory = self.mirrors.of(tensor)
+            if not memory.weights:
+                if memory.is_read_later:
+                    self.flush()
+                self.mirrors.forget(tensor, memory)
+                memory.has_escaped = True
+
+    def end_loans(self) -> None:
+        """Nothing that is deferred reads a plain tensor any more."""
+        self.mirrors.end_loans()
+        while self.after_flush:
+            self.after_flush.pop(0)()
+
+    # Gathering
+
+    def note_gather(self, name: str, tensor: Tensor) -> None:
+        self.tally.gathers[name] += 1
+        self.tally.gathered_bytes[name] += tensor.nbytes
+
+    def collect(self, shard: Shard, wanted: Sequence[Wanted]) -> list[Any]:
+        """New tensors with some indices of the shard's own axis. Those for sites in other processes are None."""
+        mesh, geometry, home = self.mesh, shard.layout.geometry, shard.device
+        assert shard.layout.cut is not None
+        (axis, partition), parts = shard.layout.cut, shard.parts()
+        stride = _dense_stride(geometry)
+        parcels, plans = [], []
+        for site, ranges in wanted:
+            runs = runs_of(partition, ranges)
+            plans.append([])
+            for part in dict.fromkeys(run.part for run in runs):
+                own = [run for run in runs if run.part == part]
+                start, count = own[0].position, own[-1].position + own[-1].length - own[0].position
+                tensor = self.computed(parts[part]).narrow(axis, start, count) if part in parts else None
+                size = _resized(geometry.size, axis, count)
+                plans[-1] += [(len(parcels), run.position - start, run) for run in own]
+                parcels.append(Parcel(tensor, mesh.site_of(part), site, size, geometry.dtype))
+        arrived, results = mesh.send(parcels, home)(), []
+        for (site, ranges), plan in zip(wanted, plans):
+            if site not in mesh.local:
+                results.append(None)
+                continue
+            size = _resized(geometry.size, axis, sum(stop - start for start, stop in ranges))
+            order = sorted(range(len(size)), key=lambda dim: (-stride[dim], size[dim] == 1, dim))
+            result = torch.empty_permuted(size, order, dtype=geometry.dtype, device=mesh.card(site, home))
+            for parcel, position, run in plan:
+                result.narrow(axis, run.start, run.length).copy_(arrived[parcel].narrow(axis, position, run.length))
+            results.append(result)
+        return results
+
+    def copies(self, shard: Shard, sites: Sequence[int]) -> list[Any]:
+        """All of a sharded tensor, at each of these sites."""
+        source = shard if shard.layout.cut else Shard(shard.store, shard.store.layout, shard.device)
+        assert source.layout.cut is not None
+        everything = ((0, source.layout.cut.partition.length),)
+        found = self.collect(source, [(site, everything) for site in sites])
+        return (
+            found
+            if source is shard
+            else [None if each is None else view_of(each, shard.layout.geometry) for each in found]
+        )
+
+    def gathered(self, shard: Shard) -> Tensor:
+        """A plain tensor with its values, which is not to be written."""
+        if shard.store.whole is not None:
+            return self.whole_view(shard)
+        found = self.copies(shard, self.mesh.homes)[self.mesh.home]
+        self.mirrors.of(found).is_activation = True
+        return found
+
+    def whole_view(self, shard: Shard) -> Tensor:
+        """Gather the store for good. The result shares its memory, unless that is on another card of a pipeline."""
+        store = shard.store
+        if store.whole is None:
+            store.whole, store.buffers = self.gathered(Shard(store, store.layout, shard.device)), {}
+        whole = store.whole if store.whole.device == shard.device else self.transfers.move(store.whole, shard.device)
+        return view_of(whole, shard.layout.geometry)
+
+    def on_card(self, shard: Shard, card: torch.device) -> Tensor | None:
+        """The same tensor on another card of a pipeline, whose parts follow when they are needed. None if they cannot."""
+        if self.mesh.size > 1 or not backend.has_streams(card) or shard.store.whole is not None:
+            return None
+        self.stages.wanted.append(weakref.ref(moved := sharded(shard.store, shard.layout, card)))
+        return moved
+
+    # The end
+
+    def survivors(self) -> list[Tensor]:
+        return [tensor for reference in self.tensors if shard_of(tensor := reference()) and tensor is not None]
+
+    def finish(self, home: torch.device) -> None:
+        """Make every sharded tensor that is still alive an ordinary one: the results, and what caches have kept."""
+        self.flush()
+        survivors = {tensor: vars(tensor)[torch_compat.SHARD].store.serial for tensor in self.survivors()}
+        alive = set(survivors.values())
+        with self.direct():  # a rank may keep what the others have freed
+            is_alive = self.mesh.on_all([serial in alive for serial in range(self._stores + 1)], home)
+        for tensor in sorted(survivors, key=survivors.__getitem__):
+            if is_alive[survivors[tensor]]:
+                make_plain(tensor)
+
+    def close(self, completed: bool) -> None:
+        self.tape.discard()
+        self.mesh.drain()
+        self.stages.close(completed)
+        self.after_exchange, self.may_seed, self.mode = lambda: None, False, None
+        self.end_loans()
+        self.mirrors.close()
+        if len(self.mesh.homes) > 1:
+            self.mesh.send = _refuse_exchange  # type: ignore[method-assign]
+
+
+def _refuse_exchange(*_: Any, **__: Any) -> Any:
+    raise HookParallelError(
+        "Only some ranks kept this tensor until the end of its call, so it cannot be gathered. Run the same hooks and "
+        "caches on every rank."
+    )
+
+
+def _resized(size: Sequence[int], axis: int, length: int) -> tuple[int, ...]:
+    sizes = list(size)
+    sizes[axis] = length
+    return tuple(sizes)
+
+
+@functools.lru_cache(1024)
+def _dense_stride(geometry: Geometry) -> tuple[int, ...]:
+    return torch.empty_like(on_meta(geometry)).stride()
+
+
+def _conformed(result: Any, layouts: Sequence[Layout], part: int) -> Any:
+    """A kernel may lay out its result differently on each card, and a view of it is found by its layout."""
+    if not isinstance(result, Tensor):
+        return [_conformed(each, [layout], part) for each, layout in zip(result, layouts)]
+    dtype, size, stride, _ = layouts[0].pieces[part]
+    if result.shape != size:
+        raise HookParallelError(
+            f"A kernel returned {tuple(result.shape)} for a part where its split rule promised {size}. Correct the rule."
+        )
+    if result.stride() == stride and not result.storage_offset():
+        return result
+    if not result.storage_offset() and all(a == b or n == 1 for a, b, n in zip(result.stride(), stride, size)):
+        return result.as_strided(size, stride)
+    return torch.empty_strided(size, stride, dtype=dtype, device=result.device).copy_(result)
+
+
+def _run_conformed(function: Callable[..., Any], layouts: Sequence[Layout], part: int, *args: Any) -> Any:
+    return _conformed(function(*args), layouts, part)
+
+
+def _write_to_copies(
+    function: Callable[..., Any], views: Mapping[int, tuple[int, Geometry]], buffers: list[Tensor], *args: Any
+) -> tuple[Tensor, ...]:
+    copies = tuple(buffer.clone() for buffer in buffers)
+    function(*[view_of(copies[views[at][0]], views[at][1]) if at in views else arg for at, arg in enumerate(args)])
+    return copies

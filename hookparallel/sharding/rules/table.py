@@ -1,0 +1,45 @@
+"""The table of rules, by the name of the operator."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Literal, NamedTuple
+
+from ..ops import Op
+from ..steps import Rule
+
+Seeding = Literal["layer", "product", "rows", "lookup", "hidden"]
+
+
+class Entry(NamedTuple):
+    """``seeding`` says when the plain argument at ``position`` starts to be split, but for its last ``core`` axes.
+
+    layer:    always
+    product:  if it is an activation, since weights are multiplied too, as when a LoRA is merged
+    rows:     in a split of the batch
+    lookup:   if it is an index as long as something that is split
+    hidden:   if it is an activation with the shape of the hidden states
+    """
+
+    rule: Rule
+    seeding: Seeding | None = None
+    position: int = 0
+    core: int = 1
+
+
+RULES: dict[str, Entry] = {}
+POINTWISE = "any pointwise operator"
+
+
+def rule_for(names: str, seeding: Seeding | None = None, position: int = 0, core: int = 1) -> Callable[[Rule], Rule]:
+    def register(rule: Rule) -> Rule:
+        RULES.update(dict.fromkeys(names.split(", "), Entry(rule, seeding, position, core)))
+        return rule
+
+    return register
+
+
+def entry_for(op: Op) -> Entry | None:
+    if op.is_random or op.outs or not op.returns_tensors:
+        return None
+    return RULES.get(op.name) or (RULES[POINTWISE] if op.is_pointwise else None)

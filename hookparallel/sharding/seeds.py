@@ -1,0 +1,65 @@
+"""Where a plain tensor starts to be split. Any choice gives the right result, so this is only about speed and memory."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from ..utils.shares import apportion
+from .mesh import Mesh
+from .partition import Cut, Partition, in_turn
+
+FEWEST_TOKENS = 8
+_MINOR = 16  # a run of tokens that is this many times shorter than the longest is not worth slicing
+
+
+class Seeds:
+    """Deals tokens by ``shares``, or with ``rows`` gives each part so many rows of the batch."""
+
+    def __init__(self, mesh: Mesh, shares: Sequence[float], rows: Sequence[int] | None = None) -> None:
+        self.by_rows = rows is not None
+        self.longest = 0  # of the axes that were dealt
+        self.dealt = [0] * mesh.size  # by site, over all those axes
+        self.widths: set[int] = set()  # of the tokens that layers have been given, or have made
+        self._mesh, self._shares, self._rows = mesh, shares, rows
+        self._known: dict[int, Partition] = {}
+
+    def note(self, partition: Partition) -> None:
+        """Tensors of one length are likely to meet, so the next is dealt as the last was."""
+        if self._known.get(partition.length) is not partition and not self.by_rows:
+            sites = {self._mesh.site_of(part) for part in partition.parts}
+            if len(sites) == self._mesh.size and len(partition.parts) > 1:
+                self._known[partition.length] = partition
+                self.longest = max(self.longest, partition.length)
+
+    def knows(self, length: int) -> bool:
+        return length == sum(self._rows) if self._rows else length in self._known
+
+    def is_hidden_state(self, size: Sequence[int]) -> bool:
+        """Whether a tensor has the shape of the tokens that pass from block to block."""
+        return len(size) > 1 and size[-1] in self.widths and max(size[:-1]) >= self.longest > 0
+
+    def cut(self, size: Sequence[int], core: int) -> Cut | None:
+        """For a tensor whose last ``core`` axes must stay whole."""
+        axes = range(-len(size), -core)
+        if not axes or 0 in size:
+            return None
+        if self._rows:
+            batch = sum(self._rows)
+            axis = next((axis for axis in axes if size[axis] == batch), axes[0])
+            return None if size[axis] % batch else Cut(axis, in_turn([n * size[axis] // batch for n in self._rows]))
+        axis = max(axes, key=size.__getitem__)
+        return Cut(axis, self.partition(size[axis])) if size[axis] >= max(FEWEST_TOKENS, 2 * self._mesh.size) else None
+
+    def partition(self, length: int) -> Partition:
+        if length in self._known:
+            return self._known[length]
+        # What a site was given too much of one run, it gets less of the next: a prompt and a picture are later joined.
+        least = [dealt + min(2, length // len(self.dealt)) for dealt in self.dealt]
+        totals = apportion(sum(self.dealt) + length, self._shares, least)
+        counts, self.dealt = [total - dealt for total, dealt in zip(totals, self.dealt)], totals
+        slices, parts = self._mesh.slices, []
+        for count in counts:
+            used = 1 if _MINOR * length < self.longest else max(1, min(slices, count // 2))
+            parts += [(count + index) // used for index in reversed(range(used))] + [0] * (slices - used)
+        self.note(partition := in_turn(parts))
+        return partition
