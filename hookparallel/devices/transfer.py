@@ -140,7 +140,7 @@ class TransferEngine:
             self.count(origin, device, copy.nbytes)
             return copy
         elements = span(tensor)
-        dense = elements == tensor.numel()
+        dense = _is_dense(tensor)
         if not dense and elements > SPAN_LIMIT * tensor.numel():
             tensor, dense = tensor.contiguous(), True
         source = tensor if dense else tensor.as_strided((elements,), (1,))
@@ -158,6 +158,16 @@ def span(tensor: torch.Tensor) -> int:
     if tensor.is_contiguous():
         return tensor.numel()
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill their span. A count would not tell: gaps and repeats may make up for each other."""
+    step = 1
+    for stride, size in sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape) if size > 1):
+        if stride != step:
+            return not tensor.numel()
+        step *= size
+    return True
 
 
 def compact(tensor: torch.Tensor) -> torch.Tensor:
@@ -181,7 +191,7 @@ def _are_like_bytes(source: Tensor, target: Tensor) -> bool:
     if not (is_raw(source) and is_raw(target)) or (source.dtype, source.shape) != (target.dtype, target.shape):
         return False
     both_contiguous = source.is_contiguous() and target.is_contiguous()
-    return both_contiguous or (source.stride() == target.stride() and span(source) == source.numel())
+    return both_contiguous or (source.stride() == target.stride() and _is_dense(source))
 
 
 def same_bytes(first: Tensor, second: Tensor) -> bool:

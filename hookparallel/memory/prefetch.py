@@ -138,11 +138,10 @@ class Prefetcher:
     def buffers(self) -> int:
         return len(self._ring)
 
-    def is_held_up(self, path: str) -> bool:
-        """Whether a block that is not in the ring yet would have to wait for a buffer, or the one after it would."""
-        is_there = any(buffer.copy_plan and buffer.copy_plan.path == path for buffer in self._ring)
-        vacant = sum(not buffer.users for buffer in self._ring)
-        return vacant < 1 if is_there and self.buffers > 2 else vacant < 2
+    def is_held_up(self, copy_plan: CopyPlan) -> bool:
+        """Whether the buffers that are in use leave none for this block or, in a short ring, to prefetch the next."""
+        is_there = any(buffer.copy_plan is copy_plan for buffer in self._ring)
+        return sum(not buffer.users for buffer in self._ring) < (1 if is_there and self.buffers > 2 else 2)
 
     def likely_buffer(self, copy_plan: CopyPlan) -> PrefetchBuffer:
         return self._ring[self._copy_plans.index(copy_plan) % len(self._ring)]

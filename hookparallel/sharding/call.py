@@ -25,7 +25,7 @@ from .mirrors import Mirrors
 from .partition import Cut, Geometry, Layout, Partition, Ranges, dense_layout, runs_of
 from .seeds import Seeds
 from .stages import Stages
-from .tape import Deferred, Tape, now
+from .tape import Deferred, Role, Tape, now
 from .tensor import Parts, Shard, Store, make_plain, on_meta, shard_of, sharded, take, view_of
 
 Rows = dict[int, list[Any]]  # by part, the arguments of an operation
@@ -165,7 +165,7 @@ class ShardedCall:
         cut: Cut,
         home: torch.device,
         stride: tuple[int, ...] | None = None,
-        is_costly: bool = False,
+        role: Role = Role.CHEAP,
     ) -> Any:
         """Returns the parts' results as a sharded tensor, or a tuple of them. ``stride`` overrules the parts' own."""
         slices, results = self.mesh.slices, {}
@@ -183,7 +183,7 @@ class ShardedCall:
                 results[part] = _conformed(results[part], layouts, part)
             else:
                 later = functools.partial(_run_conformed, function, layouts, part)
-                results[part] = self.tape.record(part, later, *row, is_costly=is_costly)
+                results[part] = self.tape.record(part, later, *row, role=role)
         if is_one:
             return self.new_tensor(layouts[0], results, home)
         return tuple(
@@ -222,7 +222,7 @@ class ShardedCall:
             old = [own[part] for own in buffers.values()]
             new = self.tape.record(part, functools.partial(_write_to_copies, function, views), old, *others)
             for index, own in enumerate(buffers.values()):
-                own[part] = self._item(part, new, index)
+                own[part] = self.tape.record(part, operator.getitem, new, index, role=Role.SUM)
 
     def computed(self, value: Any) -> Any:
         """A value, or a list of them, that may have been deferred."""
@@ -241,10 +241,14 @@ class ShardedCall:
                     self.tape.run(part)
         self.end_loans()
 
-    def before_own_write(self, tensor: Tensor) -> None:
-        """The library is about to write to a plain tensor, as when a block's edit of its argument goes home."""
-        if self.tape.pending and self.mirrors.is_read_later(tensor):
+    def before_own_use(self, tensors: list[Tensor], writes: bool) -> None:
+        """The library is about to use plain tensors, as when a block's edit of its argument goes home."""
+        lent = list(filter(self.mirrors.is_read_later, tensors))
+        for tensor in lent:
+            self.mirrors.of(tensor)  # so that it is marked again
+        if writes and lent and lent[0] is tensors[0]:
             self.flush()
+            self.mirrors.forget(lent[0], self.mirrors.of(lent[0]))
 
     def before_unseen_use(self, tensor: Tensor) -> None:
         """The plain tensor is about to be used in a way that its mark would not survive."""

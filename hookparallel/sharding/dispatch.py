@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
@@ -118,8 +119,8 @@ class Dispatcher:
         if op.is_view:
             return op.call(*args, **kwargs)
         if call.is_paused:
-            for tensor in tensors_in([op.get(args, kwargs, name) for name in op.written(args, kwargs)]):
-                call.before_own_write(tensor)
+            if call.tape.pending:
+                call.before_own_use(tensors_in(args), writes=bool(op.written(args, kwargs)))
             return op.func(*args, **kwargs)
         entry = self._entry_for(op)
         if entry and entry.seeding and call.may_seed and (result := self._seed(op, entry, args, kwargs)) is not None:
@@ -145,7 +146,12 @@ class Dispatcher:
     def _seed(self, op: Op, entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run the operation on each part of one plain operand. Its fresh result is the first thing to be sharded."""
         call, seeds = self.call, self.call.seeds
-        tensor = next(iter(tensors_in(args[entry.position : entry.position + 1])), None)
+        position, size, seeding = entry.position, None, entry.seeding
+        if entry.broadcasts:  # such as a modulation for each token, which a mask picks from two
+            given = [(index, arg) for index, arg in enumerate(args) if isinstance(arg, Tensor) and not arg.is_nested]
+            position = next((index for index, arg in given if seeds.is_long(arg.shape)), None)
+            size = position is not None and _broadcast([arg.shape for _, arg in given])
+        tensor = None if position is None else next(iter(tensors_in(args[position : position + 1])), None)
         if (
             tensor is None
             or tensor.layout is not torch.strided
@@ -153,12 +159,15 @@ class Dispatcher:
             or not self._can_seed_on(tensor.device)
         ):
             return None
-        size, seeding = tensor.shape, entry.seeding
+        size = size or tensor.shape
         if seeding == "rows" and not seeds.by_rows:
             return self._split_patches(op, args, kwargs)
         if seeding == "hidden" and (seeds.by_rows or not seeds.is_hidden_state(size)):
             return None
-        if seeding in ("hidden", "product") and not call.mirrors.of(tensor).is_activation:
+        is_spread = tuple(size) != tensor.shape  # from a mask or the like, so it is no weight
+        if seeding in ("hidden", "product") and not (
+            is_spread or any(map(call.mirrors.is_activation, tensors_in(args)))
+        ):
             return None
         if seeding == "lookup" and not any(map(seeds.knows, size)):
             return None
@@ -168,7 +177,7 @@ class Dispatcher:
         key = op, cut, _signature(args, []), (kwargs and (*kwargs, _signature(kwargs.values(), []))) or None
         step = self._steps.get(key, _UNKNOWN)
         if step is _UNKNOWN:
-            step = self._remember(key, entry.rule(Signature(op, args, kwargs, entry.position, cut)))
+            step = self._remember(key, entry.rule(Signature(op, args, kwargs, position, cut)))
         return step and step(call, args, kwargs, tensor.device)
 
     def _split_patches(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
@@ -314,6 +323,10 @@ def _signature(values: Any, shards: list[Shard]) -> tuple[Any, ...]:
         else:
             key.append((float, value == 0) if kind is float else value)
     return tuple(key)
+
+
+def _broadcast(sizes: list[torch.Size]) -> tuple[int, ...]:
+    return tuple(map(max, itertools.zip_longest(*(size[::-1] for size in sizes), fillvalue=1)))[::-1]
 
 
 def _compact_copy(tensor: Tensor) -> Tensor:

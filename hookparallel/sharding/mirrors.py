@@ -49,7 +49,7 @@ class Memory:
 
 class Mirrors:
     def __init__(self, transfers: TransferEngine) -> None:
-        self.used: list[Tensor] = []  # the marked tensors of the present operation, whose kernels may clear the mark
+        self.used: dict[Memory, Tensor] = {}  # what the present operation has found marked. Its kernels may clear that.
         self.edited: set[Hashable] = set()  # the keys of weights
         self._transfers = transfers
         self._memories: dict[int, Memory] = {}  # by the id of the storage
@@ -62,9 +62,9 @@ class Mirrors:
         if memory is None:
             key, memories = id(storage), self._memories
             memory = memories[key] = Memory(weakref.ref(storage, lambda _: memories.pop(key, None)))
-        elif memory.is_marked:
+        elif memory.is_marked and memory not in self.used:
             if torch_compat.is_marked(tensor):
-                self.used.append(tensor)
+                self.used[memory] = tensor
             elif memory.is_read_later:
                 raise _unseen_write()
             else:
@@ -76,15 +76,15 @@ class Mirrors:
         if not (memory.is_marked or memory.has_escaped or memory.weights):
             memory.is_marked = torch_compat.mark(tensor)
             memory.has_escaped = not memory.is_marked
-            self.used += [tensor] * memory.is_marked
+            self.used[memory] = tensor
         return memory.is_marked
 
     def mark_again(self) -> None:
         """After an operation. A kernel that only reads may ask for a writable address all the same."""
-        for tensor in self.used:
-            if not torch_compat.is_marked(tensor) and self._memories[id(tensor.untyped_storage())].is_marked:
+        for memory, tensor in self.used.items():
+            if memory.is_marked and not torch_compat.is_marked(tensor):
                 torch_compat.mark(tensor)
-        self.used = []
+        self.used = {}
 
     def forget(self, tensor: Tensor, memory: Memory) -> None:
         """It is about to be written, and its copies are not."""
@@ -118,6 +118,9 @@ class Mirrors:
     def unpair(self, paired: Iterable[tuple[Memory, Weight]]) -> None:
         for memory, weight in paired:
             memory.weights = [each for each in memory.weights if each is not weight]
+
+    def is_activation(self, tensor: Tensor) -> bool:
+        return tensor.layout is torch.strided and not tensor.is_nested and self.of(tensor).is_activation
 
     def is_everywhere(self, tensor: Tensor, memory: Memory) -> bool:
         weight = _weight_at(tensor, memory)
@@ -187,7 +190,7 @@ class Mirrors:
         for memory in list(self._memories.values()):
             self.unmark(memory)
         self._memories.clear()
-        self.used, self._read_later = [], {}
+        self.used, self._read_later = {}, {}
 
 
 def _start(tensor: Tensor) -> int:

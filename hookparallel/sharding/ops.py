@@ -43,6 +43,7 @@ class Op:
         self.is_view = self.may_view and not self.is_composite
         self.is_pointwise = torch.Tag.pointwise in tags and not self.is_composite
         self.is_random = torch.Tag.nondeterministic_seeded in tags and self.name != ATTENTION
+        self.adds = self.name in ("add", "addcmul")
         self.is_blank = self.name in _BLANK
         self.is_repeatable = not (
             self.is_random or self.reshapes or self.is_blank or self.name in _WAIT_FOR_THE_CARD or self.outs

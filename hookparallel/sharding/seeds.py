@@ -34,9 +34,12 @@ class Seeds:
     def knows(self, length: int) -> bool:
         return length == sum(self._rows) if self._rows else length in self._known
 
+    def is_long(self, size: Sequence[int]) -> bool:
+        return 2 * max(size[:-1], default=0) > self.longest > 0
+
     def is_hidden_state(self, size: Sequence[int]) -> bool:
         """Whether a tensor has the shape of the tokens that pass from block to block."""
-        return len(size) > 1 and size[-1] in self.widths and max(size[:-1]) >= self.longest > 0
+        return len(size) > 1 and size[-1] in self.widths and self.is_long(size)
 
     def cut(self, size: Sequence[int], core: int) -> Cut | None:
         """For a tensor whose last ``core`` axes must stay whole."""
@@ -60,6 +63,7 @@ class Seeds:
         slices, parts = self._mesh.slices, []
         for count in counts:
             used = 1 if _MINOR * length < self.longest else max(1, min(slices, count // 2))
-            parts += [(count + index) // used for index in reversed(range(used))] + [0] * (slices - used)
+            # The first slice's temporaries stay while the others' keys are computed, so it is smaller.
+            parts += apportion(count, [1] + [2] * (used - 1), [min(count, 2)] * used) + [0] * (slices - used)
         self.note(partition := in_turn(parts))
         return partition

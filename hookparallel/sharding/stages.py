@@ -26,7 +26,7 @@ from ..devices.trace import Span, Tracer
 from ..devices.transfer import TransferEngine, bytes_of
 from .mesh import copy_aside
 from .partition import Geometry
-from .tape import Tape, now
+from .tape import Role, Tape, now
 from .tensor import Store, shard_of, view_of
 
 
@@ -94,7 +94,7 @@ class Stages:
         target = landing.flat[: len(flat)]
         read.event, landing.event = copy_aside(flat, target, written, landing.event, self._transfers, self._tracer)
         return self._tape.record(
-            part, self._unpack, landing, part, store.layout.pieces[part], len(flat), is_costly=True
+            part, self._unpack, landing, part, store.layout.pieces[part], len(flat), role=Role.ONCE
         )
 
     def _landing(self, card: torch.device, part: int, nbytes: int) -> _Buffer:

@@ -18,6 +18,7 @@ from ..utils.torch_compat import SHARD
 from .call import ShardedCall
 from .ops import Op
 from .partition import Cut
+from .tape import Role
 from .tensor import shard_of, tensors_in
 
 Step = Callable[[ShardedCall, Sequence[Any], dict[str, Any], torch.device], Any]  # the last is the tensors' device
@@ -87,7 +88,7 @@ class Each:
         if self.written:
             call.write(function, rows, {index: vars(args[index])[SHARD] for index in self.written})
             return args[0] if op.returns else None
-        result = call.launch(function, rows, self.result_cut, home, self.stride)
+        result = call.launch(function, rows, self.result_cut, home, self.stride, Role.SUM if op.adds else Role.CHEAP)
         if op.is_work and isinstance(result, Tensor):
             call.tally.add_work(op.work(args, result), is_split=len(self.cut.partition.parts) > 1)
             call.seeds.widths.add(result.shape[-1])

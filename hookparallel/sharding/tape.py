@@ -8,11 +8,12 @@ a new buffer, and a write to a plain tensor first runs whatever still reads it.
 
 from __future__ import annotations
 
+import enum
 import itertools
 import operator
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 from ..errors import HookParallelError
@@ -21,20 +22,29 @@ _serials = itertools.count()
 _NOTHING: dict[Any, Any] = {}
 
 
+class Role(enum.Enum):
+    """What ``peek`` must know about an operation."""
+
+    CHEAP = enum.auto()
+    SUM = enum.auto()  # as of a residual, which later operations are likely to go on from
+    COSTLY = enum.auto()
+    ONCE = enum.auto()  # it cannot be repeated
+
+
 class Deferred:
     """The result of ``function(*args)``, where arguments, and the members of lists among them, may be deferred too."""
 
-    __slots__ = ("__weakref__", "args", "function", "is_costly", "serial", "value")
+    __slots__ = ("__weakref__", "args", "function", "role", "serial", "value")
 
-    def __init__(self, function: Callable[..., Any], *args: Any, is_costly: bool = False) -> None:
+    def __init__(self, function: Callable[..., Any], *args: Any, role: Role = Role.CHEAP) -> None:
         self.function: Callable[..., Any] | None = function
         self.args, self.serial = args, next(_serials)
-        self.is_costly = is_costly  # so it is never computed twice
+        self.role = role
         self.value: Any = None
 
     def inputs(self) -> list[Deferred]:
         nested = [each for arg in self.args for each in (arg if type(arg) is list else (arg,))]
-        return [each for each in nested if type(each) is Deferred and each.function]
+        return list(filter(_is_pending, nested))
 
     def compute(self, known: Mapping[Deferred, Any] = _NOTHING) -> Any:
         assert self.function is not None
@@ -69,9 +79,14 @@ def then(value: Any, function: Callable[..., Any], *args: Any) -> Any:
     return function(value, *args)
 
 
-def _needed_for(wanted: Sequence[Deferred]) -> list[Deferred]:
+def _is_pending(value: Any) -> bool:
+    return type(value) is Deferred and value.function is not None
+
+
+def _needed_for(values: Sequence[Any]) -> list[Deferred]:
     """Latest first."""
-    found, waiting = set(wanted), list(wanted)
+    waiting = list(filter(_is_pending, values))
+    found = set(waiting)
     while waiting:
         for node in waiting.pop().inputs():
             if node not in found:
@@ -86,22 +101,51 @@ def peek(values: Sequence[Any]) -> list[Any]:
     Attention needs all parts' keys before any part can go on. To keep each part's queries and the rest until then
     would take the memory of the whole tensors.
     """
-    wanted = [value for value in values if type(value) is Deferred and value.function]
-    order = _needed_for(wanted)
-    uses = Counter([*wanted, *(each for node in order for each in node.inputs())])
-    known: dict[Deferred, Any] = {}
+    return _evaluate(values, ())
+
+
+def pass_attentions(values: Sequence[Any]) -> None:
+    """Run the attentions that these depend on, which frees their keys and values once all parts have passed."""
+    order = _needed_for(values)
+    kept = _worth_keeping(order[::-1], _uses(values, order))
+    _evaluate(list(kept), kept)
+
+
+def _uses(values: Sequence[Any], order: list[Deferred]) -> Counter[Deferred]:
+    return Counter([*filter(_is_pending, values), *(each for node in order for each in node.inputs())])
+
+
+def _evaluate(values: Sequence[Any], kept: Collection[Deferred]) -> list[Any]:
+    order, known = _needed_for(values), {}
+    uses = _uses(values, order)
     while order:
         node = order.pop()
         inputs = node.inputs()
-        if node.is_costly:
+        if node in kept or node.role is Role.ONCE:
             node.keep(node.compute(known))
         else:
-            known[node], node.is_costly = node.compute(known), True  # nothing is computed three times
+            known[node] = node.compute(known)
+            node.role = Role.ONCE if node.role is Role.COSTLY else node.role  # in case it is needed after all
         for each in inputs:
             uses[each] -= 1
             if not uses[each]:
                 known.pop(each, None)
     return [_resolved(value, known) for value in values]
+
+
+def _worth_keeping(order: list[Deferred], uses: Counter[Deferred]) -> set[Deferred]:
+    """An earlier attention must not run again. Keep the first sum that all such results have gone into, or else those."""
+    costly = [node for node in order if node.role is Role.COSTLY]
+    live: set[Deferred] = set()  # what descends from them, and is yet to be read
+    for node in order if costly else ():
+        inputs = node.inputs()
+        if node.role is Role.COSTLY or not live.isdisjoint(inputs):
+            live.add(node)
+        uses.subtract(inputs)
+        live.difference_update(each for each in inputs if not uses[each])
+        if node.role is Role.SUM and node.serial > costly[-1].serial and live == {node}:
+            return {node}
+    return set(costly)
 
 
 class Tape:
@@ -110,8 +154,8 @@ class Tape:
     def __init__(self) -> None:
         self.pending: dict[int, list[weakref.ref[Deferred]]] = defaultdict(list)
 
-    def record(self, part: int, function: Callable[..., Any], *args: Any, is_costly: bool = False) -> Deferred:
-        node = Deferred(function, *args, is_costly=is_costly)
+    def record(self, part: int, function: Callable[..., Any], *args: Any, role: Role = Role.CHEAP) -> Deferred:
+        node = Deferred(function, *args, role=role)
         self.pending[part].append(weakref.ref(node))
         return node
 

@@ -67,6 +67,11 @@ class OffloadedGroup(ParamGroup):
         if not self.is_read_later:
             self.hand_on()
 
+    @property
+    def is_held_up(self) -> bool:
+        """By buffers that are read later."""
+        return self._prefetcher.is_held_up(self.copy_plan)
+
     def hand_on(self) -> None:
         """Nothing reads its buffers any more."""
         while self._unreleased:
@@ -90,7 +95,8 @@ class OffloadedGroup(ParamGroup):
         if self._lent:
             self._unreleased.append((self._lent, None))
             self._lent = None
-            self.hand_on()
+            if not self.is_read_later:
+                self.hand_on()
 
     def _memory_in(self, buffer: PrefetchBuffer) -> dict[Region, Tensor]:
         return {region: buffer.view(at, region.tensor) for region, at in self.copy_plan.offsets.items()}

@@ -82,6 +82,9 @@ class RankWeights:
         if prefetcher := self.prefetchers.get(device):
             prefetcher.prefetch(most)
 
+    def is_held_up(self, path: str) -> bool:
+        return any(isinstance(group, OffloadedGroup) and group.is_held_up for group in self.groups_of(path))
+
     def streams(self, path: str) -> bool:
         return any(isinstance(group, OffloadedGroup) for group in self.groups_of(path))
 

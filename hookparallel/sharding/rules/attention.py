@@ -19,7 +19,7 @@ from ..mesh import Arrivals, Parcel
 from ..ops import ATTENTION
 from ..partition import Cut, Partition, Ranges, in_turn, runs_of
 from ..steps import Signature, Step
-from ..tape import peek
+from ..tape import Role, pass_attentions, peek
 from ..tensor import Shard, shard_of, viewed
 from .table import rule_for
 
@@ -57,6 +57,15 @@ def attend(
     home, cut = query.device, _cut_for(call, query, key)
     work = 2 * query.numel() * key.shape[-2]
     call.tally.add_work(work, is_split=len(cut.partition.parts) > 1)
+    if _cut_of(query) is None and cut.partition.parts == [0]:  # a few queries, whose own stream is not split
+        (given,) = _keys_and_values(call, key, value, cut.partition, in_order=True, may_group=False)
+        whole = [
+            each if each is None else call.pieces(each, None, cut.partition, home, ATTENTION)[0]
+            for each in (query, mask)
+        ]
+        if causal:
+            kernel = functools.partial(_causal, kernel, cut.partition.ranges[0])
+        return kernel(whole[0], *call.computed(list(given()[0])), whole[1])
     if call.mesh.slices > 1:
         kernel = functools.partial(_with_kernels, torch_compat.attention_kernels(), kernel)
     mask_axis = cut.axis if mask is not None and mask.dim() >= -cut.axis and mask.shape[cut.axis] > 1 else None
@@ -72,7 +81,7 @@ def attend(
     if len(groups) == 1:
         given = groups[0]()
         rows = {part: [kernels[part], own, *given[part], own_mask] for part, (own, own_mask) in rows.items()}
-        return call.launch(_run, rows, cut, home, is_costly=True)
+        return call.launch(_run, rows, cut, home, role=Role.COSTLY)
     results: dict[int, list[Any]] = {part: [[]] for part in rows}
     repeats = query.shape[-3] // key.shape[-3]
     for some in _heads(key.shape[-3], len(groups)):
@@ -93,7 +102,7 @@ def _cut_for(call: ShardedCall, query: Tensor, key: Tensor) -> Cut:
         )
         if (is_apart or (cut.axis == -2 and cut == _cut_of(query))) and call.can_run(cut.partition):
             return cut
-    if call.seeds.by_rows or query.shape[-2] < 2 * mesh.size:
+    if call.seeds.by_rows or call.seeds.cut(query.shape[-2:], 1) is None:
         if len(mesh.homes) == 1:
             return Cut(-2, in_turn([query.shape[-2]] + [0] * (mesh.size * mesh.slices - 1)))
         raise CannotSplit
@@ -113,7 +122,7 @@ def _each_part(call: ShardedCall, key: Tensor, value: Tensor, axis: int | None, 
 
 
 def _keys_and_values(
-    call: ShardedCall, key: Tensor, value: Tensor, partition: Partition, in_order: bool
+    call: ShardedCall, key: Tensor, value: Tensor, partition: Partition, in_order: bool, may_group: bool = True
 ) -> list[Given]:
     """For each group of heads. All groups are under way before the first is waited for."""
     mesh, cut, shards = call.mesh, _cut_of(key), [shard for shard in map(shard_of, (key, value)) if shard]
@@ -125,7 +134,7 @@ def _keys_and_values(
     if mesh.slices > 1:
         return [exchange().in_slices()]
     seconds = (key.nbytes + value.nbytes) * max(cut.partition.counts) / cut.partition.length / mesh.speed
-    count = head_groups(seconds, key.shape[-3]) if call.overlap and key.dim() == 4 else 1
+    count = head_groups(seconds, key.shape[-3]) if may_group and call.overlap and key.dim() == 4 else 1
     keys, values = (shard.parts() for shard in shards)
     return [
         exchange().at_once({part: [_of_heads(keys[part], some), _of_heads(values[part], some)] for part in keys}, some)
@@ -209,6 +218,8 @@ class _Exchange:
                         wholes[at].narrow(-2, start, run.shape[-2]).copy_(run)
 
         call.mirrors.check_lent()
+        for part in keys:
+            pass_attentions([keys[part], values[part]])
         under_way = []
         for index in range(call.mesh.slices):
             parts = [part for part in partition.parts if part % call.mesh.slices == index]

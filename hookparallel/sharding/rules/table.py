@@ -26,6 +26,10 @@ class Entry(NamedTuple):
     position: int = 0
     core: int = 1
 
+    @property
+    def broadcasts(self) -> bool:
+        return self.rule is RULES[POINTWISE].rule
+
 
 RULES: dict[str, Entry] = {}
 POINTWISE = "any pointwise operator"

@@ -106,8 +106,11 @@ class FunctionMode(HookMode):
             return func(*args, **kwargs)
         if func in _KEPT_WHOLE:
             return self._keep_whole(func, args, kwargs)
-        if func in _TAKE_ADDRESSES and not (shard_of(args[0]) or call.is_paused) and func is not Tensor.untyped_storage:
-            call.before_unseen_use(args[0])
+        if args and isinstance(args[0], Tensor) and not shard_of(args[0]) and func is not Tensor.untyped_storage:
+            with torch_compat.without_functions():
+                is_lent = call.mirrors.is_read_later(args[0])
+            if is_lent or (func in _TAKE_ADDRESSES and not call.is_paused):
+                call.before_unseen_use(args[0])
         sharded = [each for each in args if shard_of(each)]
         gather_all(sharded, getattr(func, "__name__", ""))
         for tensor in sharded if func in _TAKE_ADDRESSES else ():

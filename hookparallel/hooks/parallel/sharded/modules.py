@@ -47,24 +47,35 @@ class ShardedModules:
         self._cards = [executor.root.device for executor in executors]
         self._copies: dict[Region, dict[torch.device, Tensor]] = defaultdict(dict)
         self._visits: dict[BlockCall, _Visit] = {}
-        self._exchanges = 0
+        self._exchanges, self._latest = 0, ""
         call.stages.card, call.after_exchange = self._cards[0], self._after_exchange
         self._primary.weights.defer_prefetching(micro_batches)
 
     def go_to(self, block: BlockCall) -> None:
-        call, card, weights = self.call, block.device, self._primary.weights
-        if card != call.stages.card and not block.hooked.encloses and call.mesh.size == 1:
+        """Later slices run only now that the next block begins, when the model has let go of the last one's input.
+
+        Micro-batches wait for the end of their stage, unless the weights that they keep are in the way.
+        """
+        call, card, hooked = self.call, block.device, block.hooked
+        if card != call.stages.card and not hooked.encloses and call.mesh.size == 1:
             with call.direct():
                 call.mirrors.check_lent()
                 call.stages.go_to(card, call.mesh.slices, functools.partial(self._prefetch_in_turn, card))
                 call.end_loans()
-        elif (
-            call.after_flush
-            and weights.streams(block.hooked.path)
-            and weights.prefetchers[card].is_held_up(block.hooked.path)
-        ):
-            call.flush()
-            weights.prefetch(card)
+        elif hooked.is_block and not self._micro_batches:
+            self._flush()
+        elif call.after_flush and any(each.weights.is_held_up(hooked.path) for each in self._executors):
+            self._flush()
+            self._primary.weights.prefetch(card)
+
+    def _flush(self) -> None:
+        """The time counts for the last block."""
+        is_timed = self.call.tape.pending and self._latest and self._tracer.recordings
+        cards = [self.call.stages.card, *self._cards[1:]] if is_timed else []
+        starts = {card: backend.now(card, timed=True) for card in cards if card}
+        self.call.flush()
+        for card, start in starts.items():
+            self._tracer.add(Span("compute", self._latest, card, start, backend.now(card, timed=True)))
 
     def _prefetch_in_turn(self, card: torch.device, part: int) -> None:
         """See Note [Activations first] and Note [Streaming into stages]."""
@@ -109,23 +120,18 @@ class ShardedModules:
                 yield region, tensor, copies
 
     def leave(self, block: BlockCall) -> None:
-        """Later slices run before their weights go. Micro-batches wait for the end of the stage, and keep theirs."""
         call, hooked, visit = self.call, block.hooked, self._visits.get(block)
         if visit is None:
             return
-        if call.tape.pending:
-            streamed = [
-                group for group in self._primary.weights.groups_of(hooked.path) if isinstance(group, OffloadedGroup)
-            ]
-            if backend.is_out_of_memory(sys.exc_info()[1]) and block.output is None:
-                call.tape.discard()
-                call.end_loans()
-            elif self._micro_batches:
-                for group in streamed:
-                    group.is_read_later = True
-                    call.after_flush.append(group.hand_on)
-            elif hooked.is_block or streamed or any(isinstance(group, OffloadedGroup) for group, _ in visit.lent):
-                call.flush()
+        if call.tape.pending and block.output is None and backend.is_out_of_memory(sys.exc_info()[1]):
+            call.tape.discard()
+            call.end_loans()
+        groups = [*self._primary.weights.groups_of(hooked.path), *(group for group, _ in visit.lent)]
+        for group in groups if call.tape.pending else ():
+            if isinstance(group, OffloadedGroup):
+                group.is_read_later = True
+                call.after_flush.append(group.hand_on)
+        self._latest = hooked.path if hooked.is_block else self._latest
         if hooked.is_block and self._others:
             for card in self._cards:
                 end = backend.now(card, timed=True)
