@@ -51,6 +51,7 @@ def placement(mode, model):
         "disk": lambda: {"": {"compute": A, "store": "disk"}},
         "batch": lambda: hp.Replicate({A: 1, B: 1}),
         "streamed batch": lambda: hp.Replicate({A: 1, B: 1}, budgets={A: budget, B: budget} if B != "cpu" else None),
+        "replicas": lambda: hp.Replicate({A: 1, B: 1}, per_row="x"),
         "micro-batches": lambda: hp.Pipeline({A: 1, B: 1}, micro_batches=2),
         "streamed micro-batches": lambda: hp.Pipeline(
             {A: 1, B: 1}, micro_batches=2, budgets={A: "*", B: budget // 2} if B != "cpu" else None

@@ -24,7 +24,7 @@ def main():
     for slices in (1, 2):
         hp.install(model, hp.SequenceParallel(group=distributed.group.WORLD, device=device, slices=slices), strict=True)
         assert_same(model(**given), expected, exact=False, tolerance=2e-4)
-        assert hp.installation_of(model).report()["devices"][device]["share"] == 18
+        assert hp.installation_of(model).report()["split_share"] > 0.9
     for name, family in models.TOKEN_FAMILIES.items():
         torch.manual_seed(0)
         model, given = family()

@@ -9,7 +9,7 @@ from tests import models
 from tests.models import WIDTH, Toy
 from tests.rig import LIKE, A, B, assert_same, reference, snapshot, vgpu, weight_bytes
 
-MODES = [*models.MODES, "tokens", "slices"]
+MODES = [*models.MODES, "tokens", "slices", "replicas"]
 
 
 class Attending(nn.Module):

@@ -143,14 +143,14 @@ class Calls:
         """In how many slices to run the call. One that cannot fit even so is refused."""
         runtime, session, self._sliced = self._runtime, self._runtime.session, None
         primary, split, strategy = runtime.executors[0], session.placement.split, session.tuner.strategy
-        slices, reason = max(1, split.slices) if split else 1, "that was asked for"
+        slices = max(1, split.slices) if split else 1
         splits_rows = bool(split and split.kind != "tokens" and not session.tuner.is_measuring)
         may_slice = (strategy.may_slice and not is_compiled) or bool(split and split.slices != 1)
         may_slice &= module is runtime.model and not (splits_rows or traits.can_tile(module))
         may_slice &= "slices" not in session.split_record.unsplittable
         if may_not_fit and may_slice and slices == 1:
             room = min(map(self._room_on, primary.computing))
-            slices, reason = splitting.slices_for(peaks and peaks.whole, room), "the whole call may not fit"
+            slices = splitting.slices_for(peaks and peaks.whole, room)
             self._sliced = profile, size, room
         # Rows that are split take less, and Windows pages out what does not fit.
         if may_not_fit and peaks and not splits_rows and not backend.PAGES_OUT:
@@ -159,9 +159,6 @@ class Calls:
             rooms = [self._room_on(torch.device(name)) for name in cards]
             is_on_one = may_slice and len(primary.computing) == 1
             foresight.require_room(runtime.model, peaks, max(rooms) if is_on_one else sum(rooms), cards, may_slice)
-        if slices > 1 and module is runtime.model:
-            device = str(primary.root.device)
-            runtime.events.emit("tokens_sliced", once=(device, slices), device=device, slices=slices, reason=reason)
         return slices
 
     def _learn_from_slices(self) -> None:

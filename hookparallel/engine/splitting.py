@@ -55,10 +55,8 @@ def _suits_replicas(runtime: Runtime, split: Split, arguments: Arguments, is_com
     if session.split_record.refuses_replicas or not (is_users_own or is_compiled):
         return False
     batch_spec = session.config.batch_spec or BatchSpec()
-    if not (
-        vouching.vouched_split(split, classes)
-        and vouching.can_replicate(runtime.model.modules(), arguments, batch_spec)
-    ):
+    vouched = vouching.vouched_split(split, classes)
+    if not (vouched and vouching.can_replicate(runtime.model, vouched, arguments, batch_spec)):
         return False
     return is_users_own or vouching.is_stock(runtime.model, arguments, batch_spec)
 

@@ -222,6 +222,11 @@ class ActivationCache:
             self._remember(tensor, moved)
         return moved
 
+    def fetch_operand(self, tensor: Tensor, device: torch.device) -> Tensor:
+        """For one operation to read. It is not remembered: a residual is used once, and a weight would outstay its budget."""
+        rows = self.sharded_call.rows_on(device, tensor) if self.sharded_call and not shard_of(tensor) else None
+        return self.fetch(tensor, device, remember=False) if rows is None else rows
+
     def _move(self, tensor: Tensor, device: torch.device) -> Tensor:
         """Micro-batches take the copy on the card that they are leaving, since the tensor's own is busy with others."""
         card = self.sharded_call and self.sharded_call.stages.card

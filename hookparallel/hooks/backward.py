@@ -7,7 +7,7 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ..errors import HookParallelError
+from ..sharding.gradients import refuse
 from ..utils import torch_compat, trees
 
 
@@ -34,9 +34,3 @@ def refuse_gradients(stand_in: Tensor) -> None:
     """They would never reach the weight that it stands for."""
     if stand_in.requires_grad and not stand_in.is_inference():
         stand_in.register_post_accumulate_grad_hook(refuse)
-
-
-def refuse(gradients: object) -> NoReturn:
-    raise HookParallelError(
-        "Backward through streamed, copied or split weights would be wrong. Call hp.uninstall(model) to train."
-    )

@@ -81,8 +81,7 @@ class AlignDevicesMode(HookMode):
         for tensor in foreign.values():
             if isinstance(tensor, nn.Parameter):
                 self._events.emit("hook_bypassed", once=tensor.device, store=str(tensor.device), device=str(target))
-        # Not remembered: a residual is used once, and a weight would outstay its budget.
-        copies = {key: self._cache.fetch(tensor, target, remember=False) for key, tensor in foreign.items()}
+        copies = {key: self._cache.fetch_operand(tensor, target) for key, tensor in foreign.items()}
         args, kwargs = trees.map_tensors((args, kwargs), lambda tensor: copies.get(id(tensor), tensor))
         return _on_device(target, function, args, kwargs)
 

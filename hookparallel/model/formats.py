@@ -68,6 +68,12 @@ def register_format(
     _registered[cls] = tensors, rebuild
 
 
+def _place_of(tensor: Any) -> tuple[Any, ...]:
+    """Without asking for its address, which a split call would take for a write."""
+    with torch_compat.without_functions():
+        return tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize, tensor.shape, tensor.stride(), tensor.dtype
+
+
 class _Watched:
     """A weight whose ``.data`` shares its version counter, so that no edit goes unseen."""
 
@@ -79,10 +85,10 @@ class _Watched:
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        before = geometries([self])  # type: ignore[list-item]
+        before = _place_of(self)
         _set_data(self, value)
-        after = geometries([self])  # type: ignore[list-item]
-        if after != before and after[0][0] == before[0][0]:  # any other change shows in the address
+        after = _place_of(self)
+        if after != before and after[:2] == before[:2]:  # any other change shows in the address
             torch.autograd.graph.increment_version(self)  # type: ignore[arg-type]
 
     def to(self: Any, *args: Any, **kwargs: Any) -> Tensor:

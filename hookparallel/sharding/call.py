@@ -17,7 +17,7 @@ from torch import Tensor
 
 from ..devices import backend
 from ..devices.trace import Tracer
-from ..devices.transfer import TransferEngine
+from ..devices.transfer import TransferEngine, is_raw
 from ..errors import HookParallelError
 from ..utils import torch_compat
 from .mesh import Mesh, Parcel
@@ -46,12 +46,12 @@ class Tally:
     peak_bytes: int = 0  # that the sharded tensors would have taken whole. It is counted only in a call with slices.
 
     def hold(self, store: Store, nbytes: int) -> None:
-        def release() -> None:
+        def _on_freed() -> None:
             self.live_bytes -= nbytes
 
         self.live_bytes += nbytes
         self.peak_bytes = max(self.peak_bytes, self.live_bytes)
-        weakref.finalize(store, release).atexit = False
+        weakref.finalize(store, _on_freed).atexit = False
 
     def add_work(self, work: int, is_split: bool) -> None:
         self.split_work += work * is_split
@@ -123,7 +123,7 @@ class ShardedCall:
                 row[index] = pieces[part]
         return rows
 
-    def pieces(self, tensor: Tensor, axis: int | None, partition: Partition, home: torch.device, name: str) -> Parts:
+    def pieces(self, tensor: Tensor, axis: int | None, partition: Partition, home: torch.device, name: str | None) -> Parts:
         """For each part, its own indices of one axis of the tensor or, with no axis, all of it."""
         shard, mesh = shard_of(tensor), self.mesh
         if shard is None:
@@ -133,7 +133,12 @@ class ShardedCall:
             return self._plain_pieces(self.whole_view(shard), axis, partition, home)
         if cut and cut.partition is partition and cut.axis == axis:
             return shard.parts()
-        self.note_gather(name, tensor)
+        if name:
+            self.note_gather(name, tensor)
+            shard.store.gathers += 1
+        if shard.store.gathers > 1 and not (self.seeds.by_rows or self.seeds.is_long(shard.store.layout.geometry.size)):
+            # A short table that was taken for tokens, and whose rows every block wants.
+            return self._plain_pieces(self.whole_view(shard), axis, partition, home)
         if cut and cut.axis == axis:
             wanted = [(mesh.site_of(part), partition.ranges[part]) for part in partition.parts]
             return dict(zip(partition.parts, self.collect(shard, wanted)))
@@ -143,19 +148,19 @@ class ShardedCall:
         return pieces if axis is None else {part: take(pieces[part], axis, partition.ranges[part]) for part in pieces}
 
     def _plain_pieces(self, tensor: Tensor, axis: int | None, partition: Partition, home: torch.device) -> Parts:
-        mesh, pieces, lent = self.mesh, {}, None
+        mesh, mirrors, pieces, lent = self.mesh, self.mirrors, {}, None
+        memory, device = mirrors.of(tensor), tensor.device
         for part in self.local_parts(partition):
             site, is_deferred = divmod(part, mesh.slices)
+            card = mesh.cards[site] if site != mesh.home and device == home else device
             if is_deferred and lent is None:
-                lent = self.mirrors.lend(tensor, home)
-            if site != mesh.home and tensor.device == home:
-                ranges = None if axis is None else partition.ranges[part]
-                pieces[part] = self.mirrors.on(mesh.cards[site], tensor, axis or 0, ranges)
-            elif is_deferred:
+                lent = mirrors.lend(tensor, home)
+            if is_deferred and card is device:
                 pieces[part] = lent if axis is None else Deferred(take, lent, axis, partition.ranges[part])
+            elif axis is None:
+                pieces[part] = tensor if card is device else mirrors.on(card, tensor, memory)
             else:
-                self.mirrors.of(tensor)  # so that it is marked again
-                pieces[part] = tensor if axis is None else take(tensor, axis, partition.ranges[part])
+                pieces[part] = mirrors.piece(card, tensor, memory, axis, partition.ranges[part])
         return pieces
 
     def launch(
@@ -170,10 +175,17 @@ class ShardedCall:
         """Returns the parts' results as a sharded tensor, or a tuple of them. ``stride`` overrules the parts' own."""
         slices, results = self.mesh.slices, {}
         for part, row in rows.items():
-            if not (part % slices and results):
+            if not (results and part % slices):
                 results[part] = function(*(row if slices == 1 else self.computed(row)))
         first = next(iter(results.values()))
         is_one = isinstance(first, Tensor)
+        if is_one and slices == 1:  # the most common case by far
+            layout = dense_layout(first.dtype, first.shape, stride or first.stride(), cut)
+            for part, result in results.items():
+                _, size, strides, _ = layout.pieces[part]
+                if result.stride() != strides or result.shape != size or result.storage_offset():
+                    results[part] = _conformed(result, [layout], part)
+            return self.new_tensor(layout, results, home)
         layouts = [
             dense_layout(each.dtype, each.shape, stride or each.stride(), cut)
             for each in ([first] if is_one else first)
@@ -336,6 +348,26 @@ class ShardedCall:
             return None
         self.stages.wanted.append(weakref.ref(moved := sharded(shard.store, shard.layout, card)))
         return moved
+
+    def rows_on(self, card: torch.device, tensor: Tensor) -> Tensor | None:
+        """A copy of a plain tensor on another card of a pipeline, each of whose micro-batches leaves by itself.
+
+        One copy of it all would wait for all that its own card has queued. None if it has no rows.
+        """
+        is_between_cards = backend.has_streams(card) and backend.has_streams(tensor.device)
+        if not (self.seeds.by_rows and self.mesh.size == 1 and is_between_cards and is_raw(tensor) and tensor.dim()):
+            return None
+        with self.direct():
+            cut = self.seeds.cut(tensor.shape, tensor.dim() - 1) if tensor.is_contiguous() else None
+            if cut is None:
+                return None
+            layout = dense_layout(tensor.dtype, tensor.shape, tensor.stride(), cut)
+            parts = {part: take(tensor, cut.axis, cut.partition.ranges[part]) for part in cut.partition.parts}
+            store = Store(self, layout, tensor.device, parts)
+            store.turn = self.mirrors.of(tensor).turn
+            self.stages.carry([store], card)
+            del store.buffers[tensor.device]
+            return sharded(store, layout, card)
 
     # The end
 

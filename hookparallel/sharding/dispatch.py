@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -25,7 +25,7 @@ from .rules.table import Entry
 from .steps import Signature, Step
 from .tensor import Shard, shard_of, tensors_in, view_of, viewed, with_tensors
 
-Steps = dict[Hashable, Step | None]  # by signature. They last from call to call.
+Steps = dict[Hashable, Any]  # by signature. They last from call to call.
 
 _MOST_STEPS = 16384
 _UNKNOWN: Any = object()
@@ -35,11 +35,23 @@ _FACTORIES |= {f"new_{name}" for name in _FACTORIES}
 Decompose = Callable[[Op, Sequence[Any], dict[str, Any]], Any]
 
 
+class Leaf(NamedTuple):
+    """An operation that was not taken apart into others."""
+
+    args: Sequence[Any]
+    kwargs: dict[str, Any]
+    result: Any
+    step: Step | None  # if it ran by a rule, and wrote nothing
+    is_view: bool  # it computed nothing
+
+
 class Dispatcher:
     def __init__(self, call: ShardedCall, steps: Steps, decompose: Decompose) -> None:
         self.call = call
         self.full_card: torch.device | None = None  # the fullest, when an operation ran out of memory
-        self._steps, self._decompose = steps, decompose
+        self.steps, self._decompose = steps, decompose
+        self.leaves: list[Leaf] | None = None  # while someone wants to know
+        self._ran: Step | None = None
         self._entry_for = functools.cache(entry_for)
 
     def run(self, func: Any, has_sharded: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -48,6 +60,8 @@ class Dispatcher:
         if op.is_composite:
             torch_compat.allow_lazy_conjugates()
         try:
+            if self.leaves is not None:
+                return self._noting(self.leaves, op, args, kwargs)
             return self._with_sharded(op, args, kwargs) if has_sharded else self._with_plain(op, args, kwargs)
         except RuntimeError as error:
             if not self._may_retreat(error, op, args, kwargs):
@@ -58,15 +72,27 @@ class Dispatcher:
         self._retreat()
         return self.run(func, has_sharded, args, kwargs)
 
+    def _noting(self, leaves: list[Leaf], op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        before, self._ran = len(leaves), None
+        leaves.append(Leaf(args, kwargs, None, None, False))  # in case it raises, and the function goes on
+        result = self._with_sharded(op, args, kwargs)
+        if len(leaves) > before + 1:
+            del leaves[before]
+        elif not (op.written(args, kwargs) or op.reshapes or (op.is_random and not op.is_composite)):
+            is_view = op.is_view or all(_shares_memory(each, args[0]) for each in tensors_in([result]) or [None])
+            is_view = is_view or isinstance(result, torch.dtype)
+            leaves[before] = Leaf(args, kwargs, result, self._ran, is_view)
+        return result
+
     def _with_sharded(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         shards: list[Shard] = []
         key = op, _signature(args, shards), (kwargs and (*kwargs, _signature(kwargs.values(), shards))) or None
         call = self.call
         if not shards:
             return self._with_plain(op, args, kwargs)
-        step = self._steps.get(key, _UNKNOWN)
+        step = self.steps.get(key, _UNKNOWN)
         if step is _UNKNOWN:
-            step = self._remember(key, self._plan(op, args, kwargs))
+            step = self.remember(key, self._plan(op, args, kwargs))
         for shard in shards:
             # A view of a gathered store stays one of that store, which knows of all the cards that use it.
             if shard.store.call is not call or (shard.store.whole is not None and type(step) is not View):
@@ -76,20 +102,22 @@ class Dispatcher:
                 result = step(call, args, kwargs, shards[0].device)
             except CannotSplit:
                 return self._gather(op, args, kwargs)
+            self._ran = step
             return _reshape(args[0], result) if op.reshapes else result
         if op.name in _FACTORIES:  # it needs only the dtype and the device of its tensor
             return self._with_plain(op, [torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:]], kwargs)
         if op.name == "_to_copy" and (card := _indexed(kwargs.get("device") or shards[0].device)) != shards[0].device:
             if (moved := call.on_card(shards[0], card)) is not None:
-                return self._with_sharded(op, [moved], {**kwargs, "device": card})
+                result, self._ran = self._with_sharded(op, [moved], {**kwargs, "device": card}), None
+                return result
         if op.is_composite and not (self._entry_for(op) and op.name != "to" and op.name != "matmul"):
             return self._decompose(op, args, kwargs)
         return self._gather(op, args, kwargs)
 
-    def _remember(self, key: Hashable, step: Step | None) -> Step | None:
-        if len(self._steps) > _MOST_STEPS:
-            self._steps.clear()
-        self._steps[key] = step
+    def remember(self, key: Hashable, step: Any) -> Any:
+        if len(self.steps) > _MOST_STEPS:
+            self.steps.clear()
+        self.steps[key] = step
         return step
 
     def _plan(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Step | None:
@@ -175,9 +203,9 @@ class Dispatcher:
         if cut is None or tensors_in(kwargs.values()) or not call.can_run(cut.partition):
             return None
         key = op, cut, _signature(args, []), (kwargs and (*kwargs, _signature(kwargs.values(), []))) or None
-        step = self._steps.get(key, _UNKNOWN)
+        step = self.steps.get(key, _UNKNOWN)
         if step is _UNKNOWN:
-            step = self._remember(key, entry.rule(Signature(op, args, kwargs, position, cut)))
+            step = self.remember(key, entry.rule(Signature(op, args, kwargs, position, cut)))
         return step and step(call, args, kwargs, tensor.device)
 
     def _split_patches(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
@@ -323,6 +351,17 @@ def _signature(values: Any, shards: list[Shard]) -> tuple[Any, ...]:
         else:
             key.append((float, value == 0) if kind is float else value)
     return tuple(key)
+
+
+def _shares_memory(result: Tensor | None, given: Any) -> bool:
+    if result is None or result is given or not isinstance(given, Tensor):
+        return result is given is not None
+    is_plain = not (torch_compat.is_sharded(result) or torch_compat.is_sharded(given))
+    return (
+        is_plain
+        and result.layout is given.layout is torch.strided
+        and result.untyped_storage() is given.untyped_storage()
+    )
 
 
 def _broadcast(sizes: list[torch.Size]) -> tuple[int, ...]:

@@ -9,6 +9,8 @@ marked memory, so the mark is cleared before that, and when the call ends. Weigh
 
 from __future__ import annotations
 
+import functools
+import math
 import weakref
 from collections.abc import Hashable, Iterable, Mapping
 from typing import Any, NamedTuple
@@ -29,19 +31,21 @@ class Weight(NamedTuple):
     key: Hashable
     start: int  # in bytes
     stop: int
+    form: tuple[Any, ...]  # its dtype, size and stride
     copies: dict[torch.device, Tensor]
 
 
 class Memory:
     """One plain storage."""
 
-    __slots__ = ("copies", "has_escaped", "is_activation", "is_marked", "is_read_later", "pieces", "storage", "weights")
+    __slots__ = ("copies", "has_escaped", "is_activation", "is_marked", "is_read_later", "pieces", "storage", "turn", "weights")
 
     def __init__(self, storage: weakref.ref[torch.UntypedStorage]) -> None:
         self.storage = storage
         self.copies: dict[torch.device, Tensor] = {}  # each over a storage with the same bytes
         self.pieces: dict[Hashable, Tensor] = {}  # copies of some of it
-        self.weights: list[Weight] = []
+        self.weights: dict[int, Weight] = {}  # by where each starts
+        self.turn = math.inf  # the stage of a pipeline in which it was last written, if that is known
         self.is_activation = False  # it descends from the call's arguments
         self.is_marked = self.is_read_later = False
         self.has_escaped = False  # someone has its address, and may write there at any time
@@ -60,8 +64,9 @@ class Mirrors:
         storage = tensor.untyped_storage()
         memory = self._memories.get(id(storage))
         if memory is None:
-            key, memories = id(storage), self._memories
-            memory = memories[key] = Memory(weakref.ref(storage, lambda _: memories.pop(key, None)))
+            # Its reference is the default of ``pop``, which runs no Python that an interrupt could land in.
+            forget = functools.partial(self._memories.pop, id(storage))
+            memory = self._memories[id(storage)] = Memory(weakref.ref(storage, forget))
         elif memory.is_marked and memory not in self.used:
             if torch_compat.is_marked(tensor):
                 self.used[memory] = tensor
@@ -88,9 +93,9 @@ class Mirrors:
 
     def forget(self, tensor: Tensor, memory: Memory) -> None:
         """It is about to be written, and its copies are not."""
-        memory.copies, memory.pieces = {}, {}
+        memory.copies, memory.pieces, memory.turn = {}, {}, math.inf
         start = _start(tensor)
-        for weight in memory.weights:
+        for weight in memory.weights.values():
             if weight.start < start + span(tensor) * tensor.itemsize and start < weight.stop:
                 weight.copies.clear()
                 self.edited.add(weight.key)
@@ -107,17 +112,17 @@ class Mirrors:
         """Say that these weights on the first card equal those on the others, until ``unpair``."""
         paired = []
         for key, tensor, copies in weights:
-            if tensor.layout is torch.strided and tensor.numel():
-                memory, start = self.of(tensor), _start(tensor)
-                memory.copies, memory.pieces = {}, {}
-                self.unmark(memory)
-                memory.weights.append(weight := Weight(key, start, start + span(tensor) * tensor.itemsize, copies))
+            memory, start = self.of(tensor), _start(tensor)
+            if memory.is_marked or memory.pieces:
+                self.forget(tensor, memory)
+            weight = Weight(key, start, start + span(tensor) * tensor.itemsize, _form(tensor), copies)
+            if memory.weights.setdefault(start, weight) is weight:
                 paired.append((memory, weight))
         return paired
 
     def unpair(self, paired: Iterable[tuple[Memory, Weight]]) -> None:
         for memory, weight in paired:
-            memory.weights = [each for each in memory.weights if each is not weight]
+            memory.weights.pop(weight.start, None)
 
     def is_activation(self, tensor: Tensor) -> bool:
         return tensor.layout is torch.strided and not tensor.is_nested and self.of(tensor).is_activation
@@ -126,21 +131,26 @@ class Mirrors:
         weight = _weight_at(tensor, memory)
         return bool(weight.copies if weight else memory.copies)
 
-    def on(self, card: torch.device, tensor: Tensor, axis: int = 0, ranges: Ranges | None = None) -> Tensor:
-        """The tensor on another card, or those ranges of one axis. Whatever must be copied for that is kept."""
-        memory = self.of(tensor)
-        whole = self._known_copy(card, tensor, memory)
-        if whole is None and ranges is None and _fills_its_storage(tensor) and self.guard(tensor, memory):
+    def on(self, card: torch.device, tensor: Tensor, memory: Memory) -> Tensor:
+        """The tensor on another card. Whatever must be copied for that is kept."""
+        copy = self._known_copy(card, tensor, memory)
+        if copy is None and _fills_its_storage(tensor) and self.guard(tensor, memory) and card not in memory.copies:
             flat = view_of(tensor, Geometry(torch.uint8, (tensor.untyped_storage().nbytes(),), (1,)))
             memory.copies[card] = self._transfers.move(flat, card)
-            whole = self._known_copy(card, tensor, memory)
-        if whole is not None:
-            return whole if ranges is None else take(whole, axis, ranges)
-        key = card, geometry_of(tensor), tensor.is_conj(), tensor.is_neg(), axis, ranges
+            copy = self._known_copy(card, tensor, memory)
+        return self.piece(card, tensor, memory, 0, None) if copy is None else copy
+
+    def piece(self, card: torch.device, tensor: Tensor, memory: Memory, axis: int, ranges: Ranges | None) -> Tensor:
+        """Some ranges of one axis, on any card. It is kept unless it is a mere view, as every block may want it."""
+        key = card, _form(tensor), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg(), axis, ranges
         piece = memory.pieces.get(key)
         if piece is None:
-            piece = self._transfers.move(tensor if ranges is None else take(tensor, axis, ranges), card)
-            if self.guard(tensor, memory):
+            whole = tensor if card == tensor.device else self._known_copy(card, tensor, memory)
+            source = tensor if whole is None else whole
+            piece = source if ranges is None else take(source, axis, ranges)
+            if whole is None:
+                piece = self._transfers.move(piece, card)
+            if (whole is None or (ranges and len(ranges) > 1)) and self.guard(tensor, memory):
                 memory.pieces[key] = piece
         return piece
 
@@ -150,15 +160,15 @@ class Mirrors:
         if not memory.weights:
             copy, shift = memory.copies.get(card), 0
         elif (weight := _weight_at(tensor, memory)) and (copy := weight.copies.get(card)) is not None:
+            if weight.form == _form(tensor) and weight.form[2] == copy.stride():  # so it is all of the weight
+                return copy
             shift = _start(copy) - weight.start
         else:
             return None
         if copy is None or shift % tensor.itemsize:
             return None
-        size, stride, offset = tensor.shape, tensor.stride(), int(tensor.storage_offset()) + shift // tensor.itemsize
-        if (size, stride, offset, tensor.dtype) == (copy.shape, copy.stride(), copy.storage_offset(), copy.dtype):
-            return copy
-        return view_of(copy, Geometry(tensor.dtype, size, stride, offset))
+        offset = int(tensor.storage_offset()) + shift // tensor.itemsize
+        return view_of(copy, (tensor.dtype, tensor.shape, tensor.stride(), offset))
 
     def lend(self, tensor: Tensor, home: torch.device) -> Tensor:
         """Call this for a plain tensor that a deferred operation will read, or whose copy it will.
@@ -197,13 +207,18 @@ def _start(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.itemsize
 
 
+def _form(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.shape, tensor.stride()
+
+
 def _weight_at(tensor: Tensor, memory: Memory) -> Weight | None:
-    if memory.weights:
-        start = _start(tensor)
-        for weight in memory.weights:
-            if weight.start <= start < weight.stop and start + span(tensor) * tensor.itemsize <= weight.stop:
-                return weight
-    return None
+    if not memory.weights:
+        return None
+    start = _start(tensor)
+    if (weight := memory.weights.get(start)) and weight.form == _form(tensor):
+        return weight
+    stop = start + span(tensor) * tensor.itemsize
+    return next((each for each in memory.weights.values() if each.start <= start and stop <= each.stop), None)
 
 
 def _fills_its_storage(tensor: Tensor) -> bool:

@@ -39,7 +39,7 @@ def run_plain(call: ShardedCall, op: Op, args: Sequence[Any], kwargs: dict[str, 
         return result
     is_activation = any(memory.is_activation for memory in memories)
     for memory in results:
-        memory.is_activation = is_activation
+        memory.is_activation, memory.turn = is_activation, call.stages.turn
     if op.is_random:
         _agree(call, made)
     home, nbytes = call.mesh.cards[0], sum(each.nbytes for each in made)
@@ -71,7 +71,9 @@ def _repeat(call: ShardedCall, card: torch.device, op: Op, args: Sequence[Any], 
     home = call.mesh.cards[0]
 
     def there(values: Any) -> list[Any]:
-        values = with_tensors(values, lambda each: call.mirrors.on(card, each) if each.device == home else each)
+        values = with_tensors(
+            values, lambda each: call.mirrors.on(card, each, call.mirrors.of(each)) if each.device == home else each
+        )
         return [card if type(value) is torch.device else value for value in values]
 
     return op.call(*there(args), **dict(zip(kwargs, there(kwargs.values()))))
@@ -90,6 +92,8 @@ def _write(
     memories = [given[each] for each in targets]
     if any(memory.is_read_later for memory in memories):
         call.flush()
+    for target in targets:
+        call.stages.before_write(target.device)
     is_activation = any(memory.is_activation for memory in given.values())
     for memory in memories:
         memory.is_activation |= is_activation and not memory.weights

@@ -121,6 +121,12 @@ class Stages:
             read.event.make_wait(backend.current_stream(card))
         self._reads.pop((card, part), None)
 
+    def before_write(self, card: torch.device) -> None:
+        """To a plain tensor there, which side streams may be reading."""
+        for own, part in list(self._reads):
+            if own == card:
+                self.finish_reads(card, part)
+
     def close(self, completed: bool) -> None:
         if not completed:  # a copy may be in flight that no event records
             for card in {key[0] for key in (*self._reads, *self._landings)}:

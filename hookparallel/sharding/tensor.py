@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ..utils import torch_compat
 from ..utils.torch_compat import SHARD
+from .gradients import unrecorded
 from .partition import Geometry, Layout, Ranges, view_layout
 from .tape import then
 
@@ -29,13 +30,15 @@ Parts = dict[int, Any]  # by part, a tensor or a ``Deferred``
 class Store:
     """The memory behind a sharded tensor and all its views: a buffer for each part or, once gathered, one ``whole``."""
 
-    __slots__ = ("__weakref__", "buffers", "call", "layout", "serial", "turn", "whole")
+    __slots__ = ("__weakref__", "buffers", "call", "gathers", "layout", "serial", "turn", "whole")
 
     def __init__(self, call: ShardedCall, layout: Layout, device: torch.device, parts: Parts) -> None:
         self.call, self.layout = call, layout
         self.buffers = {device: parts}  # in a pipeline, each card that has been given the tensor has a copy
         self.whole: Tensor | None = None
-        self.serial, self.turn = call.count_store(), call.stages.turn
+        self.gathers = 0
+        self.serial = call.count_store()
+        self.turn: float = call.stages.turn  # the stage of a pipeline in which it was last written
 
 
 class Shard:
@@ -85,10 +88,11 @@ def make_plain(tensor: Tensor) -> Tensor:
     if shard := shard_of(tensor):
         with shard.store.call.direct(), torch.inference_mode(tensor.is_inference()):
             plain = torch_compat.alias(shard.store.call.whole_view(shard))
-            plain.requires_grad = tensor.requires_grad
-            # Views of it still refer to the object that is swapped out.
-            plain.__dict__ = {name: vars(tensor).pop(name) for name in (SHARD, "__torch_dispatch__")}
-            torch_compat.swap_implementations(tensor, plain)
+            anchor = torch.empty(0, device="cpu", requires_grad=True) if tensor.requires_grad else None
+        plain = plain if anchor is None else unrecorded(plain, anchor)
+        # Views of it still refer to the object that is swapped out.
+        plain.__dict__ = {name: vars(tensor).pop(name) for name in (SHARD, "__torch_dispatch__")}
+        torch_compat.swap_implementations(tensor, plain)
     return tensor
 
 
@@ -108,7 +112,7 @@ def _dispatch_outside_a_call(func: Any, types: Any, args: Any = (), kwargs: Any 
     return args[0] if args and result is plain_args[0] else result
 
 
-def view_of(buffer: Tensor, geometry: Geometry) -> Tensor:
+def view_of(buffer: Tensor, geometry: Geometry | tuple[Any, ...]) -> Tensor:
     """The offset counts from the start of the buffer's storage."""
     dtype, size, stride, offset = geometry
     if buffer.dtype is dtype:

@@ -27,7 +27,7 @@ def block_calls(installation):
 
 
 @pytest.mark.parametrize("compiled_first", [False, True])
-@pytest.mark.parametrize("mode", [*EXACT_MODES, "batch", "micro-batches"])
+@pytest.mark.parametrize("mode", [*EXACT_MODES, "replicas"])
 def test_blocks_compile_whole_and_once(mode, compiled_first, tmp_path):
     model, x, backend = Toy(count=12), sample(), Counting()
     expected = reference(model, x)
@@ -43,7 +43,28 @@ def test_blocks_compile_whole_and_once(mode, compiled_first, tmp_path):
         for _ in range(3):
             assert_same(model(x), expected, exact=False)
     assert backend.graphs == graphs
-    assert 1 <= graphs <= {"pipeline": 2, "batch": 4, "micro-batches": 4}.get(mode, 1)
+    assert 1 <= graphs <= {"pipeline": 2, "replicas": 4}.get(mode, 1)
+
+
+@pytest.mark.parametrize("mode", ["batch", "micro-batches"])
+def test_sharded_tensors_say_that_they_run_blocks_uncompiled(mode, events, no_gradients):
+    model, x, backend = Toy(), sample(), Counting()
+    expected = reference(model, x)
+    for block in model.blocks:
+        block.compile(backend=backend, fullgraph=True)
+    with place(mode, model, on_event=events):
+        assert_same(model(x), expected, exact=False)
+    assert (backend.graphs, events.warnings) == (0, ["compile_skipped"])
+    model.to(A)(x)
+    assert backend.graphs == 1
+
+
+def test_a_whole_compiled_model_is_not_sharded(events, no_gradients):
+    model, x = Toy(), sample()
+    expected, compiled = reference(model, x), torch.compile(model, backend="eager")
+    place("batch", model, on_event=events)
+    assert_same(compiled(x), expected)
+    assert "Compile its blocks" in events.named("batch_not_split")[0]["reason"]
 
 
 class Float8Block(nn.Module):

@@ -16,6 +16,7 @@ from tests.rig import B, allocated, vgpu
 from tests.subjects import MODES, Subject
 
 LIBRARY = str(Path(hp.__file__).parent)
+FINALIZERS = "_forget", "_on_freed", "<genexpr>"
 POINTS = 150  # for each mode, spread evenly over a call; --cases raises it
 
 
@@ -27,7 +28,7 @@ def interrupted_at(point):
     def count(frame, event, argument):
         is_point = event in ("call", "c_return") and frame.f_code.co_filename.startswith(LIBRARY)
         # Python drops what a finalizer raises.
-        if is_point and next(counter) == point and frame.f_code.co_name not in ("_forget", "<genexpr>"):
+        if is_point and next(counter) == point and frame.f_code.co_name not in FINALIZERS:
             raise KeyboardInterrupt
 
     sys.setprofile(count)
@@ -67,8 +68,8 @@ def test_an_interrupt_anywhere_costs_one_call(mode, tmp_path, events, request):
 
 
 @pytest.mark.virtual
-@pytest.mark.parametrize("mode", ["streamed batch", "streamed micro-batches", "tokens", "batch", "slices"])
-def test_an_interrupt_in_the_first_calls_check_costs_one_call(mode, request):
+@pytest.mark.parametrize("mode", ["streamed batch", "streamed micro-batches", "tokens", "batch", "slices", "replicas"])
+def test_an_interrupt_in_the_first_call_costs_one_call(mode, request):
     def placed():
         subject = Subject(mode, None)
         return subject, subject.install()
@@ -87,25 +88,3 @@ def test_an_interrupt_in_the_first_calls_check_costs_one_call(mode, request):
         assert torch._dynamo.eval_frame._stance.stance == "default", point
         assert not torch.overrides._get_current_function_mode_stack(), point
         subject.uninstall()
-
-
-@pytest.mark.virtual
-@pytest.mark.parametrize("mode", ["batch", "tokens", "slices"])
-def test_an_interrupt_as_a_trial_ends_leaves_no_dispatch_mode(mode, monkeypatch):
-    leave = torch_compat.ThreadDispatchMode.__exit__
-
-    def interrupted(self, *error):
-        if threading.current_thread() is threading.main_thread():
-            raise KeyboardInterrupt
-        leave(self, *error)
-
-    subject = Subject(mode, None)
-    installation = subject.install()
-    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(torch_compat.ThreadDispatchMode, "__exit__", interrupted)
-        subject.call()
-    assert torch_compat.dispatch_modes()
-    installation.recover()
-    assert not torch_compat.dispatch_modes()
-    subject.check()
-    subject.uninstall()

@@ -24,7 +24,7 @@ def sharding(shares, slices=1, rows=None):
     mesh = Mesh([torch.device(card) for card, _ in shares], slices, transfers, tracer)
     call = ShardedCall(mesh, Seeds(mesh, [share for _, share in shares], rows), transfers, tracer, overlap=True)
     mode = call.mode = ShardingMode(lambda: True, call, STEPS, lambda: None)
-    functions, completed = FunctionMode(lambda: True, call), False
+    functions, completed = FunctionMode(lambda: True, mode.dispatcher), False
     mode.start()
     functions.switch(True)
     try:

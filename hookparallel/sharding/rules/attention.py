@@ -117,7 +117,8 @@ Given = Callable[[], dict[int, tuple[Any, Any]]]  # waits, and returns each part
 
 
 def _each_part(call: ShardedCall, key: Tensor, value: Tensor, axis: int | None, partition: Partition) -> Given:
-    keys, values = (call.pieces(each, axis, partition, key.device, ATTENTION) for each in (key, value))
+    name = ATTENTION if axis else None  # all keys must come to each card anyway, which is no gather
+    keys, values = (call.pieces(each, axis, partition, key.device, name) for each in (key, value))
     return lambda: {part: (keys[part], values[part]) for part in call.local_parts(partition)}
 
 

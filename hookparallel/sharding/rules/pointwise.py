@@ -55,12 +55,6 @@ def batch_norm(given: Signature) -> Step | None:
     return None if given["training"] else _keeping(given, given.args[0].dim() - 1)
 
 
-@rule_for("constant_pad_nd")
-def pad(given: Signature) -> Step | None:
-    amounts = given["pad"][-2 * given.axis - 2 : -2 * given.axis]
-    return None if any(amounts) else given.each({0: given.axis})
-
-
 @rule_for("glu")
 def glu(given: Signature) -> Step | None:
     return None if (given["dim"] - given.axis) % given.args[0].dim() == 0 else given.each({0: given.axis})

@@ -60,6 +60,28 @@ def repeat(given: Signature) -> Step | None:
     return given.each({0: given.axis}) if len(repeats) >= given.args[0].dim() and repeats[given.axis] == 1 else None
 
 
+@rule_for("constant_pad_nd")
+def pad(given: Signature) -> Step | None:
+    """Along the split axis, the padding goes to the parts that have its ends."""
+    amounts, (axis, partition), op = list(given["pad"]), given.cut, given.op
+    at = -2 * axis - 2
+    if not any(amounts[at : at + 2]):
+        return given.each({0: axis})
+    if len(amounts) % 2 or min(amounts[at : at + 2]) < 0:
+        return None
+    owners = partition.indexed()[0]
+    before, after = ([amount * (part == owner) for part in range(len(partition.counts))] for amount, owner in zip(amounts[at : at + 2], owners[[0, -1]].tolist()))
+    cut = Cut(axis, joined([each for each in (in_turn(before), partition, in_turn(after)) if each.length]))
+
+    def step(call: ShardedCall, args: Sequence[Any], kwargs: dict[str, Any], home: torch.device) -> Tensor:
+        rows = call.rows(args, [(0, axis)], Cut(axis, partition), home, op.name)
+        for part, row in rows.items():
+            row[1] = [*amounts[:at], before[part], after[part], *amounts[at + 2 :]]
+        return call.launch(op.call, rows, cut, home)
+
+    return step
+
+
 @rule_for("stack")
 def stack(given: Signature) -> Step | None:
     tensors, dim = given.args[0], given["dim"]

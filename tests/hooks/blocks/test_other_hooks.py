@@ -58,7 +58,7 @@ def test_layerwise_casting_needs_uploads_only(mode, after_install, context, even
 
 
 @pytest.mark.parametrize("mode", ["tokens", "batch"])
-def test_a_step_cache_runs_unsplit_until_it_is_disabled(mode, events):
+def test_a_step_cache_skips_and_splits(mode, events):
     from diffusers import FirstBlockCacheConfig
 
     model, plain, given = flux_pair(2)
@@ -69,7 +69,8 @@ def test_a_step_cache_runs_unsplit_until_it_is_disabled(mode, events):
         given["hidden_states"] = given["hidden_states"] + 0.01 * step
         with model.cache_context("cond"), plain.cache_context("cond"):
             assert_same(model(**given), plain(**given), exact=False)
-    assert events.warnings == [f"{mode}_not_split"] and "step cache" in str(installation.report())
+    blocks = len(model.transformer_blocks) + len(model.single_transformer_blocks)
+    assert not events.warnings and blocks < installation.report()["devices"][B]["block_calls"] < 3 * blocks
     model.disable_cache(), plain.disable_cache()
     assert_same(model(**given), plain(**given), exact=False)
     assert installation.report()["devices"][B]["share"] > 0

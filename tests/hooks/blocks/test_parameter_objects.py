@@ -57,9 +57,7 @@ class ScaledOnce(nn.Linear):
 @pytest.mark.parametrize("layer", [TransposedOnce, ScaledOnce])
 def test_what_a_forward_does_to_its_parameter_once_is_done_once(mode, layer):
     pair = Pair(Toy(lambda: layer(WIDTH, WIDTH)), mode)
-    assert not pair.is_split_and_right(sample(4))
-    for _ in range(2):
-        pair.is_split_and_right(sample(4))
+    assert [pair.is_split_and_right(sample(4)) for _ in range(3)] == ["batch" in mode] * 3
 
 
 class Gained(Block):

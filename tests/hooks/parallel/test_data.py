@@ -93,11 +93,11 @@ def test_lists_with_one_entry_a_sample():
 
     model, x, names = Toy(body=body), [sample(4) for _ in range(3)], ["a", "bb", "ccc"]
     expected = reference(model, x, names)
-    for per_row in (None, ["x", "names"]):
+    for per_row, rows in [(None, [3, 0]), (["x", "names"], [2, 1])]:  # without it, only tensors have rows
         installation = hp.install(model, hp.Replicate({A: 1, B: 1}, per_row=per_row))
         with torch.no_grad():
             assert_same(model(x, names=names), expected, exact=False)
-        assert rows_of(installation) == [2, 1]
+        assert rows_of(installation) == rows
 
 
 def mixes_rows(self, x):
@@ -114,15 +114,15 @@ def keeps_a_batch_statistic(self, x):
 
 
 @pytest.mark.parametrize("body", [mixes_rows, returns_a_mean, keeps_a_batch_statistic])
-def test_a_model_that_cannot_be_split_runs_whole_with_one_warning(body, events):
+def test_a_model_that_mixes_rows_is_split_all_the_same(body, events):
     model = Toy(count=1, body=body)
     model.register_buffer("seen", torch.zeros(1))
     plain = copy.deepcopy(model).to(A)
     place("batch", model, on_event=events)
     with torch.no_grad():
-        for x in (torch.zeros(4, WIDTH).to(A), sample(4)):  # equal rows must not pass for proof
-            assert_same((model(x), model.seen), (plain(x), plain.seen))
-    assert events.warnings == ["batch_not_split"]
+        for x in (torch.zeros(4, WIDTH).to(A), sample(4)):
+            assert_same((model(x), model.seen), (plain(x), plain.seen), exact=False)
+    assert not events.warnings and hp.installation_of(model).report()["split_share"] == 1
 
 
 def test_side_effects_happen_once():
@@ -150,10 +150,10 @@ def test_generation_keeps_its_cache_whole(events):
     expected = copy.deepcopy(model).to(A).generate(**options)
     place("batch", model, on_event=events)
     assert model.generate(**options).tolist() == expected.tolist()
-    assert "cache" in events.named("batch_not_split")[0]["reason"]
+    assert not events.warnings and rows_of(hp.installation_of(model)) == [1, 1]
 
 
-def test_declared_arguments_skip_the_check_and_are_validated():
+def test_declared_arguments_go_to_replicas_and_are_validated():
     model, x, table, calls = Toy(body=lambda self, x, table: self.blocks[0](x) * table[0]), sample(2), sample(2), []
     expected = reference(model, x, table)
     model.blocks[0].register_forward_hook(lambda *_: calls.append(1) and None)
@@ -170,7 +170,8 @@ def test_declared_arguments_skip_the_check_and_are_validated():
 @pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode, torch.enable_grad])
 def test_lanes_run_at_once_in_the_callers_modes(context):
     def body(self, x):
-        barrier.wait(10)
+        if len(seen) > 1:  # in the first call they take turns
+            barrier.wait(10)
         modes = (
             torch.is_grad_enabled(),
             torch.is_inference_mode_enabled(),
@@ -217,7 +218,7 @@ def test_replicas_stream_from_one_copy(store, tmp_path):
     model, x = Toy(count=24), sample(64)
     expected, total = reference(model, x), weight_bytes(model)
     budgets, base = {A: total * 3 // 4, B: total // 2}, allocated(collect=True)
-    # The second card has no room for the whole batch, which the check needs.
+    # The second card has no room for the whole batch.
     vgpu.configure(vgpu.Card(), vgpu.Card(memory=base[1] + budgets[B] + 7 * x.nbytes))
     weights = models.save(model, tmp_path / "model.safetensors")
     installation = hp.install(

@@ -1,9 +1,10 @@
-"""A split must give what a plain copy gives, whatever has happened to the model or to the call since its check."""
+"""A split must give what a plain copy gives, whatever has happened to the model or to the call since the last."""
 
 import contextvars
 import enum
 import functools
 import random
+import threading
 
 import numpy
 import pytest
@@ -31,7 +32,7 @@ def tokens(*shape):
     return torch.randint(64, shape).to(A)
 
 
-@pytest.mark.parametrize("mode", SPLITS)
+@pytest.mark.parametrize("mode", [*SPLITS, hp.Replicate({A: 1, B: 1}, per_row="input_ids")])
 def test_what_an_unsplit_call_changes_reaches_the_replica(mode):
     rope = {"rope_type": "dynamic", "factor": 4.0, "rope_theta": 10.0}
     pair = Pair(llama(max_position_embeddings=16, rope_parameters=rope, initializer_range=0.3), mode)
@@ -64,13 +65,15 @@ def test_what_a_root_pre_hook_sets_from_the_whole_batch_reaches_the_replica(afte
     pair = Pair(Toy(Scaled), request, (lambda model: None) if after_install else add_hook, on_event=events, strict=True)
     if after_install:
         pair.each(add_hook)
-    assert [pair.is_split_and_right(sample(4)) for _ in range(3)] == [not after_install, True, True]
-    assert bool(events.named("split_deferred")) == after_install
+    is_deferred = after_install and per_row is not None
+    assert [pair.is_split_and_right(sample(4)) for _ in range(3)] == [not is_deferred, True, True]
+    assert bool(events.named("split_deferred")) == is_deferred
 
 
-def test_the_callers_context_variables_reach_the_replica():
+@pytest.mark.parametrize("per_row", [None, "x"])
+def test_the_callers_context_variables_reach_the_replica(per_row):
     gain = contextvars.ContextVar("gain", default=1.0)
-    pair = Pair(Toy(body=lambda m, x: m.blocks[0](x) * gain.get()))
+    pair = Pair(Toy(body=lambda m, x: m.blocks[0](x) * gain.get()), hp.Replicate({A: 1, B: 1}, per_row=per_row))
 
     def call(value):
         gain.set(value)
@@ -83,7 +86,7 @@ class Counter:
     __slots__ = ("count",)
 
 
-@pytest.mark.parametrize("mode", SPLITS)
+@pytest.mark.parametrize("mode", [*SPLITS, "replicas"])
 def test_state_of_any_kind_advances_once_a_call(mode):
     def body(m, x):
         m.deep["a"][0]["b"][0]["c"][0]["count"] += 1
@@ -119,14 +122,14 @@ def test_a_count_of_rows_is_the_whole_batchs():
         return m.blocks[0](x)
 
     pair = Pair(Toy(body=body), prepare=lambda m: setattr(m, "seen", 0))
-    assert not pair.is_split_and_right(sample(4)) and pair.model.seen == 4
+    assert pair.is_split_and_right(sample(4)) and pair.model.seen == 4
 
 
-def test_a_loss_that_agrees_once_is_not_trusted(events):
+def test_a_loss_is_the_whole_batchs(events):
     pair, same = Pair(llama(initializer_range=0.3).bfloat16(), on_event=events), tokens(1, 9).repeat(4, 1)
     for given in (same, tokens(4, 9), tokens(4, 9)):
         assert_same(pair.model(given, labels=given).loss, pair.plain(given, labels=given).loss, exact=False)
-    assert set(events.warnings) == {"batch_not_split"}
+    assert not events.warnings
 
 
 @pytest.mark.parametrize("first", [False, True], ids=["none kept", "all kept"])
@@ -140,8 +143,8 @@ def test_a_result_whose_rows_depend_on_values_is_whole(result, first, events):
 
     pair = Pair(Toy(body=body, count=1), prepare=lambda m: setattr(m, "calls", 2), on_event=events)
     for keep in ([first] * 4, [True, False, False, True], [False, False, True, True]):
-        was_split = pair.is_split_and_right(sample(4), torch.tensor(keep).to(A))
-    assert events.warnings == ([] if was_split else ["batch_not_split"])
+        assert pair.is_split_and_right(sample(4), torch.tensor(keep).to(A))
+    assert not events.warnings
 
 
 def keeps_a_mean(m, x):
@@ -157,7 +160,7 @@ def draws(m, x):
 
 
 @pytest.mark.parametrize("effect", [keeps_a_mean, edits_a_buffer, draws])
-def test_an_effect_that_starts_after_the_check_is_noticed(effect, events):
+def test_an_effect_that_starts_in_a_later_call_is_the_whole_batchs(effect, events):
     def body(m, x, time):
         if time < 0.5:
             effect(m, x)
@@ -166,17 +169,7 @@ def test_an_effect_that_starts_after_the_check_is_noticed(effect, events):
     model = Toy(body=body, count=1)
     model.register_buffer("mean", torch.zeros(()))
     pair = Pair(model, on_event=events)
-    assert [pair.is_split_and_right(sample(4), time) for time in (0.9, 0.7, 0.3, 0.2)] == [True, True, False, False]
-    assert events.warnings == ["batch_not_split"]
-
-
-def test_a_wrong_split_that_cannot_be_undone_is_an_error_once():
-    pair = Pair(Toy(body=lambda m, x, time: (m.blocks[0](x.add_(1)), x.mean() if time < 0.5 else x.new_ones(()))))
-    pair.model(sample(4), 0.9)
-    with pytest.raises(hp.HookParallelError, match="has no rows, and differs"):
-        pair.model(sample(4), 0.2)
-    x = sample(4)
-    assert_same(pair.model(x.clone(), 0.2), pair.plain(x, 0.2))
+    assert all(pair.is_split_and_right(sample(4), time) for time in (0.9, 0.7, 0.3, 0.2)) and not events.warnings
 
 
 class Mode(enum.Enum):
@@ -201,30 +194,27 @@ SETTINGS = {
 
 @pytest.mark.parametrize("as_attribute", [False, True])
 @pytest.mark.parametrize("setting", SETTINGS)
-def test_a_changed_setting_is_checked_again(setting, as_attribute):
+def test_a_setting_may_start_to_mix_rows(setting, as_attribute):
     harmless, harmful, function_of = SETTINGS[setting]
     pair = Pair(Toy(body=lambda m, x, given: m.blocks[0](function_of(m.given if as_attribute else given)(x))))
     for given in (harmless, harmful, harmless):
         if as_attribute:
             pair.each(lambda model, given=given: setattr(model, "given", given))
-        assert pair.is_split_and_right(sample(4), None if as_attribute else given) == (given is harmless)
+        assert pair.is_split_and_right(sample(4), None if as_attribute else given)
 
 
-def test_a_replaced_hook_and_a_hooks_flag_are_checked_again():
+def test_a_hook_may_start_to_mix_rows():
     pair, flags = Pair(Toy()), {"mix": False}
-    for hook, harmless in [(lambda *h: h[2] * 2, True), (lambda *h: h[2].flip(0), False)]:
-        with pair.model.blocks[1].register_forward_hook(hook), pair.plain.blocks[1].register_forward_hook(hook):
-            assert pair.is_split_and_right(sample(4)) == harmless
     pair.each(lambda m: m.blocks[1].register_forward_hook(lambda *h: mixing(flags["mix"])(h[2])))
     for flags["mix"] in (False, True):
-        assert pair.is_split_and_right(sample(4)) != flags["mix"]
+        assert pair.is_split_and_right(sample(4))
 
 
-def test_equal_closures_and_a_growing_history_are_checked_once(events):
-    pair = Pair(Toy(body=lambda m, x, f: m.history.append(0.5) or m.blocks[0](f(x))), on_event=events)
-    pair.each(lambda model: setattr(model, "history", [0.5]))
-    assert all(pair.is_split_and_right(sample(4), mixing(False)) for _ in range(4))
-    assert len(events.named("split_checked")) == 1
+def test_a_value_in_a_thread_local_is_not_lost_on_replicas():
+    pair = Pair(Toy(body=lambda m, x: m.blocks[0](x) * m.local.gain), "replicas")
+    pair.each(lambda model: setattr(model, "local", threading.local()))
+    pair.each(lambda model: setattr(model.local, "gain", 3.0))
+    assert pair.is_split_and_right(sample(4))
 
 
 def rwkv():
@@ -241,8 +231,7 @@ def rwkv():
 @pytest.mark.parametrize("mode", SPLITS)
 def test_a_model_that_rescales_its_weights_does_so_once(mode, events):
     pair = Pair(rwkv(), mode, on_event=events)
-    assert [pair.is_split_and_right(tokens(4, 5), tolerance=1e-3) for _ in range(3)] == [False, True, True]
-    assert "edits its weight" in events.named("batch_not_split")[0]["reason"]
+    assert [pair.is_split_and_right(tokens(4, 5), tolerance=1e-3) for _ in range(3)] == [True] * 3
     hp.uninstall(pair.model)
     assert_same(pair.model.state_dict(), pair.plain.cpu().state_dict())
 
@@ -267,7 +256,7 @@ NOISES = {
 
 
 @pytest.mark.parametrize("noise", NOISES)
-def test_trials_draw_no_random_numbers(noise):
+def test_random_numbers_are_drawn_as_they_are_unsplit(noise):
     def run(model):
         torch.manual_seed(1), random.seed(1), numpy.random.seed(1)
         generator = torch.Generator().manual_seed(1)

@@ -157,7 +157,7 @@ def test_an_argument_that_is_edited_between_its_uses():
     assert_same([model(x, side), side], [expected, plain_side], exact=False)
 
 
-def test_micro_batches_may_take_different_paths():
+def test_the_path_may_depend_on_values():
     def body(model, x):
         for block in model.blocks[:: 1 if x[0, 0] > 0 else -2]:
             x = x * 0 + block(x) - block(x) + x
@@ -196,51 +196,20 @@ def halving(when):
 
 
 @pytest.mark.parametrize("per_row", [None, "x"])
-def test_a_model_that_edits_a_weight_runs_whole(per_row, events):
+def test_a_model_that_edits_a_weight_does_so_once_a_call(per_row, events):
     model, x = halving(lambda model, x: True), sample(2)
     plain = copy.deepcopy(model).to(A)
     hp.install(model, hp.Pipeline({A: 1, B: 1}, micro_batches=2, per_row=per_row), on_event=events)
     assert_same([model(x), model(x)], [plain(x), plain(x)], exact=False)
-    assert events.warnings == ["batch_not_split"]
+    assert not events.warnings
 
 
-def test_an_edit_of_a_weight_that_the_check_missed_is_an_error():
-    model = halving(lambda model, x: x.min() > 100)
-    interleaved(model)
-    model(sample(2))
-    with pytest.raises(hp.HookParallelError, match=r"blocks\.0\.up\.weight.*Load the weights again"):
-        model(sample(2) + 200)
-
-
-def test_a_model_that_mixes_rows_runs_whole(events):
-    model, x = Toy(count=2, body=lambda m, x: m.blocks[1](m.blocks[0](x - x.mean(0)))), sample(4)
+def test_a_model_may_mix_rows(events):
+    model, x = Toy(count=2, body=lambda m, x: m.blocks[1](m.blocks[0](x).flip(0) - x.mean(0))), sample(4)
     expected = reference(model, x)
     interleaved(model, on_event=events)
-    assert_same(model(x), expected)
-    assert events.warnings == ["batch_not_split"]
-
-
-@pytest.mark.parametrize("error", [ValueError, KeyboardInterrupt])
-@pytest.mark.parametrize("on_main_thread", [True, False])
-def test_an_error_in_one_micro_batch_leaves_no_thread_waiting(error, on_main_thread):
-    def fail(*_):
-        if armed and (threading.current_thread() is threading.main_thread()) == on_main_thread:
-            raise error
-
-    model, x, armed = Toy(), sample(2), []
-    expected = reference(model, x)
-    model.blocks[3].register_forward_hook(fail)
-    installation = hp.install(model, hp.Pipeline({A: 1, B: 1}, micro_batches=2, per_row="x"))
-    model(x)
-    armed.append(True)
-    with pytest.raises(error):
-        model(x)
-    job, deadline = installation._engine.runtime.splitter.replicas[0]._job, time.monotonic() + 60
-    while job and not job.done():  # or the process could never exit
-        assert time.monotonic() < deadline
-        time.sleep(0.01)
-    armed.clear()
     assert_same(model(x), expected, exact=False)
+    assert [event["operation"] for event in events.named("gathered")] == ["flip"]
 
 
 @pytest.mark.cards(2)

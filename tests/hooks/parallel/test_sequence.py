@@ -240,22 +240,45 @@ def test_a_warm_up_call_of_zeros_does_not_hide_a_wrong_plan():
         model(*(torch.zeros_like(tensor) for tensor in inputs()))
 
 
-def keeps_a_middle_result(self, x, table):
-    for block in self.blocks:
-        self.last = x
-        x = block(x, table)
-    return x
+@pytest.mark.parametrize("cards", [[A, B], pytest.param([A, B, C], marks=pytest.mark.cards(3))], ids=["two", "three"])
+@pytest.mark.parametrize("family", models.TOKEN_FAMILIES)
+def test_compiled_blocks_with_float8_weights_stay_compiled(family, cards, events, no_gradients):
+    from torchao.quantization import Float8WeightOnlyConfig, quantize_
+
+    def backend(graph, example):
+        return lambda *given: ran.update(str(each.device) for each in given if torch.is_tensor(each)) or graph(*given)
+
+    torch.compiler.reset()
+    (model, given), ran = models.TOKEN_FAMILIES[family](), set()
+    blocks = [each for each in model.modules() if type(each).__name__.endswith("TransformerBlock")]
+    for block in blocks:
+        quantize_(block, Float8WeightOnlyConfig())
+    given = to(A, given)
+    expected = reference(model, **given)
+    for block in blocks:
+        block.compile(backend=backend)
+    hp.install(model, hp.SequenceParallel(dict.fromkeys(cards, 1)), on_event=events)
+    with torch._dynamo.config.patch(recompile_limit=64):
+        assert_same([model(**given), model(**given)], [expected] * 2, exact=False)
+    assert ran >= set(cards) and not events.warnings
+
+    blocks[0].register_forward_hook(lambda *_: None)  # nobody vouches for a hooked model
+    ran.clear()
+    assert_same(model(**given), expected, exact=False)
+    assert not ran and events.warnings == ["compile_skipped"]
 
 
-def adds_noise(self, x, table):
-    return [x := block(x + torch.randn_like(x), table) for block in self.blocks][-1]
+@pytest.mark.parametrize("by_rows", [False, True])
+def test_replicas_take_turns_in_the_first_call_of_a_size(by_rows, no_gradients):
+    def tune(*_):
+        inside.append(None)
+        threading.Event().wait(0.02)
+        crowds.append(len(inside))
+        inside.pop()
 
-
-@pytest.mark.parametrize("body", [keeps_a_middle_result, adds_noise])
-def test_a_call_with_effects_that_a_split_would_change_runs_whole(body, events, no_gradients):
-    model, given = Toy(Layer, body=body), inputs()
-    plain = copy.deepcopy(model).to(A)
-    hp.install(model, hp.SequenceParallel({A: 1, B: 1}, plan=PLAN), on_event=events)
-    results = [(torch.manual_seed(1) and each(*given), getattr(each, "last", None)) for each in (model, plain)]
-    assert_same(*results)
-    assert events.warnings == ["tokens_not_split"]
+    model, inside, crowds = Toy(Layer, count=2), [], []
+    for block in model.blocks:
+        block.attention.k.register_forward_hook(tune)
+    hp.install(model, hp.Replicate({A: 1, B: 1}, per_row="x")) if by_rows else split(model)
+    model(*inputs(11)), model(*inputs(12))
+    assert set(crowds) == {1}

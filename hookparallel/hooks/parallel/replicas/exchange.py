@@ -14,6 +14,7 @@ from torch.nn import functional
 from ....errors import HookParallelError
 from ....placement.token_plans import head_groups
 from ....sharding.rules.attention import Kernel
+from ....utils import torch_compat
 from ....utils.shares import apportion, ranges
 from ...modes import HookMode
 from .mailboxes import Mailboxes, Pending
@@ -54,8 +55,15 @@ class Redirect(HookMode):
         finally:
             self.switch(True)
 
+    @torch_compat.never_compile
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """torch.compile looks through this, so that only the attention itself breaks a block's graph."""
+        if func is not functional.scaled_dot_product_attention:
+            return func(*args, **(kwargs or {}))
+        return super().__torch_function__(func, types, args, kwargs)
+
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if function is not functional.scaled_dot_product_attention or not (self.is_on and self.is_live()):
+        if not (self.is_on and self.is_live()):
             return function(*args, **kwargs)
         given = {**dict(zip(("query", "key", "value", "attn_mask", "dropout_p", "is_causal"), args)), **kwargs}
         if given.get("is_causal") or given.get("dropout_p"):

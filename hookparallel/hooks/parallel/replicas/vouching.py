@@ -40,12 +40,11 @@ def vouched_split(split: Split, classes: Sequence[str]) -> Split | None:
     return (plan := token_plans.find(classes)) and dataclasses.replace(split, plan=plan)
 
 
-def can_replicate(modules: Iterable[nn.Module], arguments: Arguments, batch_spec: BatchSpec) -> bool:
+def can_replicate(model: nn.Module, split: Split, arguments: Arguments, batch_spec: BatchSpec) -> bool:
     """False for what no promise about rows or tokens covers: state that the threads would share, or cannot see."""
-    shares_a_generator = any(
-        is_generator(node) and not isinstance(path[-1], int) for path, node in trees.walk(arguments)
-    )
-    return not (shares_a_generator or batch_spec.has_tools(arguments) or any(map(_has_a_tool, modules)))
+    shared = {name: value for name, value in arguments.items() if name not in (split.per_row or ())}
+    has_a_generator = any(is_generator(node) for _, node in trees.walk(shared))
+    return not (has_a_generator or batch_spec.has_tools(arguments) or any(map(_has_a_tool, model.modules())))
 
 
 def _has_a_tool(module: nn.Module) -> bool:

@@ -11,13 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from ....devices import backend
+from ....sharding import shortcuts
 from ....sharding.call import ShardedCall
 from ....sharding.dispatch import Dispatcher, Steps
 from ....sharding.entry import gather_all
+from ....sharding.gradients import unrecorded
 from ....sharding.ops import Op
 from ....sharding.tensor import shard_of
 from ....utils import torch_compat, trees
-from ...backward import refuse
 from ...modes import HookDispatchMode, HookMode
 
 _NO_DISPATCH = Tensor.__torch_dispatch__
@@ -76,36 +77,62 @@ _NEED_MEMORY = {
     *(Tensor.tolist, Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.__repr__, Tensor.__format__, Tensor.set_),
     *(Tensor.as_strided_, Tensor.is_set_to, Tensor.is_shared, Tensor.data.__set__, torch.tensor),  # type: ignore[attr-defined]
 }
-_SPECIAL = _KEPT_WHOLE | _TAKE_ADDRESSES | _NEED_MEMORY
-_CONVERTING = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+_QUERIES = {Tensor.size, Tensor.dim, Tensor.stride, Tensor.numel, Tensor.is_contiguous, Tensor.__len__}
+_READS_A_PROPERTY, _HANDLES_MEMORY, _COMPUTES, _IS_FOREIGN = "property", "memory", "computes", "foreign"
+_PLAIN = (Tensor,)
+_kinds: dict[Any, str] = {}
+
+
+def _classify(func: Any) -> str:
+    home = getattr(func, "__module__", None) or getattr(getattr(func, "__objclass__", None), "__module__", "")
+    if func in _TAKE_ADDRESSES or func in _NEED_MEMORY:
+        kind = _HANDLES_MEMORY
+    elif func in _QUERIES or getattr(func, "__name__", "") == "__get__":
+        kind = _READS_A_PROPERTY
+    elif home in ("torch", "torch._C", "torch._C._nn", "torch._tensor", "torch.functional", "torch.nn.functional"):
+        kind = _COMPUTES
+    else:
+        return _IS_FOREIGN  # and not kept, since it may be a closure
+    return _kinds.setdefault(func, kind)
+
+
+def _converts(kind: type[Tensor]) -> bool:
+    inherited = Tensor.__torch_function__.__func__  # type: ignore[attr-defined]
+    return kind is not Tensor and getattr(kind.__torch_function__, "__func__", None) is inherited
 
 
 class FunctionMode(HookMode):
     """Sees what never reaches the dispatcher. ``attention`` stands in for torch's, when ``caller`` calls that."""
 
-    def __init__(self, is_live: Callable[[], bool], call: ShardedCall) -> None:
+    def __init__(self, is_live: Callable[[], bool], dispatcher: Dispatcher | None) -> None:
         super().__init__(is_live)
-        self.call: ShardedCall | None = call
+        self._dispatcher = dispatcher
         self.attention: Callable[..., Any] | None = None
         self.caller = ""
 
     def stop(self) -> None:
-        self.call = None
+        self._dispatcher = None
         self.switch(False)
 
     @torch_compat.never_compile
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if types and any(
-            getattr(kind.__torch_function__, "__func__", None) is _CONVERTING and kind is not Tensor for kind in types
-        ):
-            return self._for_a_subclass(func, args, kwargs or {})
-        if func not in _SPECIAL:
+        kind, dispatcher = _kinds.get(func) or _classify(func), self._dispatcher
+        if kind is _READS_A_PROPERTY or dispatcher is None:
             return func(*args, **kwargs) if kwargs else func(*args)
-        call, kwargs = self.call, kwargs or {}
-        if call is None or not self.is_live():
-            return func(*args, **kwargs)
-        if func in _KEPT_WHOLE:
-            return self._keep_whole(func, args, kwargs)
+        kwargs, call = kwargs or {}, dispatcher.call
+        if types and types != _PLAIN:
+            if any(_converts(each) for each in types) and self.is_live():
+                return self._for_a_subclass(call, func, args, kwargs)
+        elif kind is _COMPUTES and not (call.is_paused or torch.is_grad_enabled() or torch_compat.has_autocast()):
+            if (
+                call.may_seed
+                and dispatcher.leaves is None
+                and torch_compat.count_dispatch_modes()
+                and not self.attention
+            ):
+                return shortcuts.run(dispatcher, func, self._through_the_dispatcher, args, kwargs)
+        if kind is not _HANDLES_MEMORY or not self.is_live():
+            return self._through_the_dispatcher(func, args, kwargs)
         if args and isinstance(args[0], Tensor) and not shard_of(args[0]) and func is not Tensor.untyped_storage:
             with torch_compat.without_functions():
                 is_lent = call.mirrors.is_read_later(args[0])
@@ -117,7 +144,9 @@ class FunctionMode(HookMode):
             call.before_unseen_use(tensor)
         return func(*args, **kwargs)
 
-    def _keep_whole(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _through_the_dispatcher(self, func: Any, args: Any, kwargs: Any) -> Any:
+        if func not in _KEPT_WHOLE or not self.is_live():
+            return func(*args, **kwargs)
         if self.attention and func is functional.scaled_dot_product_attention and _is_called_by(self.caller):
             return self.attention(*args, **kwargs)
         with torch_compat.below_autograd():
@@ -125,14 +154,11 @@ class FunctionMode(HookMode):
         if torch.is_grad_enabled() and (
             given := [each for each in trees.tensors([args, kwargs]) if each.requires_grad]
         ):
-            return trees.map_tensors(result, lambda tensor: _Unrecorded.apply([tensor], *given))
+            return trees.map_tensors(result, lambda tensor: unrecorded(tensor, given[0]))
         return result
 
-    def _for_a_subclass(self, func: Any, args: Any, kwargs: Any) -> Any:
+    def _for_a_subclass(self, call: ShardedCall, func: Any, args: Any, kwargs: Any) -> Any:
         """It turns each result into its own class, which only a plain tensor can take."""
-        call = self.call
-        if call is None or not self.is_live() or getattr(func, "__name__", "") == "__get__":
-            return func(*args, **kwargs)
         gather_all(trees.tensors([args, kwargs]), "a tensor subclass")
         may_seed, call.may_seed = call.may_seed, False
         try:
@@ -146,15 +172,3 @@ def _is_called_by(function: str) -> bool:
     while frame.f_back and frame.f_globals["__name__"].partition(".")[0] in ("hookparallel", "torch"):
         frame = frame.f_back
     return frame.f_code.co_name == function
-
-
-class _Unrecorded(torch.autograd.Function):
-    """Stands in the graph for an operation that autograd did not see."""
-
-    @staticmethod
-    def forward(context: Any, result: list[Tensor], *given: Tensor) -> Tensor:
-        return result[0]
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> NoReturn:
-        refuse(gradients)

@@ -18,6 +18,7 @@ from ....devices.trace import Span, Tracer
 from ....model.index import Region
 from ....placement.solver.interleaving import prefetched_in_turn
 from ....sharding.call import ShardedCall
+from ....utils import torch_compat
 from ....utils.fqn import display_name
 from ...executor import Executor
 from ...interface import BlockCall, HookedModule
@@ -89,6 +90,10 @@ class ShardedModules:
             executor.weights.prefetch(executor.root.device)
 
     def enter(self, block: BlockCall) -> None:
+        with torch_compat.without_functions():
+            self._enter(block)
+
+    def _enter(self, block: BlockCall) -> None:
         call, hooked = self.call, block.hooked
         visit = self._visits[block] = _Visit(call.depth, self._exchanges)
         call.depth += hooked.is_block
@@ -116,7 +121,7 @@ class ShardedModules:
             tensor, copies = bound.get(region, region.tensor), self._copies[region]
             if bound and region.tensor.device in self._cards[1:] and region not in self.call.mirrors.edited:
                 copies[region.tensor.device] = region.tensor
-            if tensor.device == hooked.device:
+            if tensor.device == hooked.device and tensor.layout is torch.strided and tensor.numel():
                 yield region, tensor, copies
 
     def leave(self, block: BlockCall) -> None:

@@ -104,7 +104,7 @@ class ShardedSplitter(Splitter):
         stance = torch_compat.compiler_stance()
         restore_stance = lambda: torch_compat.restore_compiler_stance(stance)  # noqa: E731
         mode = call.mode = self._mode = ShardingMode(self.primary.is_live, call, self._steps, restore_stance)
-        functions = FunctionMode(self.primary.is_live, call)
+        functions = FunctionMode(self.primary.is_live, mode.dispatcher)
         flight.undo += [restore_stance, mode.stop, functions.stop]
         for executor in self._executors[1 : len(call.mesh.local)]:
             executor.weights.begin("", False)
@@ -121,7 +121,8 @@ class ShardedSplitter(Splitter):
                 and tensor.layout is torch.strided
                 and not (tensor.is_nested or shard_of(tensor))
             ):
-                call.mirrors.of(tensor).is_activation = True
+                memory = call.mirrors.of(tensor)
+                memory.is_activation, memory.turn = True, 0
         torch.clear_autocast_cache()  # the other cards have no copy of what it kept from an earlier call
         torch_compat.restore_compiler_stance(torch_compat.eager_stance())
         mode.start()
@@ -169,6 +170,9 @@ class ShardedSplitter(Splitter):
             self.dealt = Counter(dict(zip(self.devices, counts)))
         elif mesh.size > 1:
             self.dealt = +Counter(dict(zip(self.devices, flight.rows)))
+        if flight.rows is None and mesh.slices > 1 and tally.split_work:
+            reason = "that was asked for" if self.split.slices > 1 else "the whole call may not fit"
+            self._events.emit("tokens_sliced", once=mesh.slices, device=str(self.device), slices=mesh.slices, reason=reason)
         for name, count in tally.gathers.items():
             nbytes = tally.gathered_bytes[name]
             self._events.emit(

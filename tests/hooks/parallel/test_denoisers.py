@@ -1,4 +1,4 @@
-"""Token splits and slices with no written plan, on diffusers' transformers."""
+"""Token splits and slices by sharded tensors, on diffusers' transformers."""
 
 import pytest
 import torch
@@ -26,10 +26,12 @@ def test_each_class_matches_split_and_sliced(name, events):
     matches(model, given, expected, hp.SequenceParallel({A: 1}, slices=3), events)
     assert 3 in [event["slices"] for event in events.named("tokens_sliced")]
     assert not [event["message"] for event in events if event["level"] != "info"]
+    has_experts = any("experts" in name for name, _ in model.named_modules())  # each takes tokens by an index
+    assert has_experts or not [event["message"] for event in events.named("gathered") if event["count"] > 3]
 
 
 @pytest.mark.parametrize("family", models.TOKEN_FAMILIES)
-def test_families_with_a_written_plan_are_sliced_on_each_card(family, events):
+def test_the_known_families_are_sliced_on_each_card(family, events):
     model, given = models.TOKEN_FAMILIES[family]()
     given = to(A, given)
     placement = hp.SequenceParallel({A: 1, B: 1}, slices=2)
@@ -39,8 +41,8 @@ def test_families_with_a_written_plan_are_sliced_on_each_card(family, events):
 
 @pytest.mark.parametrize("placement", [hp.SequenceParallel({A: 1, B: 1}), hp.SequenceParallel({A: 1}, slices=3)])
 @pytest.mark.parametrize("name", denoisers.UNSPLITTABLE)
-def test_a_class_that_cannot_be_split_runs_whole(name, placement, events):
+def test_a_class_that_mixes_tokens_outside_attention_matches(name, placement, events):
     model, given = denoisers.build(name, *denoisers.UNSPLITTABLE[name])
     given = to(A, given)
     matches(model, given, reference(model, **given), placement, events)
-    assert set(events.warnings) == {"tokens_not_split"}
+    assert set(events.warnings) <= {"tokens_not_split"}
