@@ -4,11 +4,11 @@ import argparse
 import sys
 
 import torch
-from hookparallel.hooks.parallel.verify import compare
 from torch import nn
 from torch.nn import functional
 
 from benchmarks import common
+from hookparallel.hooks.parallel import compare
 
 TOKENS = 48, 16
 

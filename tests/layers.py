@@ -8,6 +8,7 @@ from torch.nn import functional
 
 import hookparallel as hp
 from tests.models import Toy
+from tests.rig import A
 
 WIDTH = 256
 
@@ -165,3 +166,15 @@ LAYERS = {
 def build(name):
     torch.manual_seed(1)
     return Toy(LAYERS[name], count=4).requires_grad_(False)
+
+
+def on_the_first_card(model, name):
+    for block in model.blocks:  # in these two formats, .to() leaves the tensors in attributes behind
+        old = getattr(block, "weight", None)
+        if name == "gguf":
+            block._parameters["weight"] = new = old.as_subclass(torch.Tensor).to(A).as_subclass(Packed)
+            new.tensor_shape, new.patches = old.tensor_shape, [(old.patches[0][0].to(A), "scale")]
+        elif name == "bitsandbytes int8":
+            payload = old.data.to(A)
+            block.weight = type(old)(payload, requires_grad=False, CB=payload, SCB=old.SCB.to(A))
+    return model.to(A)

@@ -7,16 +7,17 @@ import types
 import psutil
 import pytest
 import torch
-from hookparallel.hooks.parallel.sequence.comm import ProcessGroupComm
 from torch.nn import functional
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import hookparallel as hp
 from hookparallel.devices import backend, ram
+from hookparallel.devices.trace import Tracer
 from hookparallel.devices.transfer import TransferEngine
 from hookparallel.events import Events
 from hookparallel.memory import probe
+from hookparallel.sharding.mesh import Parcel, ProcessMesh
 from hookparallel.utils import torch_compat
 from tests import layers, models
 from tests.models import Block, Toy, place, sample
@@ -195,8 +196,9 @@ def test_nccl_is_waited_for_without_holding_up_the_host(transport, arguments, mo
     work = types.SimpleNamespace(wait=lambda *given: waits.append(given))
     monkeypatch.setattr(torch.distributed, "get_backend", lambda group: transport)
     monkeypatch.setattr(torch.distributed, "all_to_all_single", lambda *given, async_op: work)
-    comm = ProcessGroupComm(types.SimpleNamespace(rank=lambda: 0), 5, TransferEngine(Events(), {}))
-    comm.start([sample(), sample()], [(2, 32)] * 2)()
+    group, cpu = types.SimpleNamespace(rank=lambda: 0, size=lambda: 2), torch.device("cpu")
+    mesh = ProcessMesh(group, 5, cpu, 1, TransferEngine(Events(), {}), Tracer())
+    mesh.send([Parcel(torch.ones(4), 0, 1, (4,), torch.float32)], cpu)()
     assert list(map(len, waits)) == [arguments]
 
 

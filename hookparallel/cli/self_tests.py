@@ -15,7 +15,7 @@ from ..api import install
 from ..engine.report import Report
 from ..errors import summary
 from ..events import CATALOGUE
-from ..hooks.parallel.verify.compare import QUANTIZED
+from ..hooks.parallel.compare import QUANTIZED
 from ..placement.strategies.auto import Auto
 from ..placement.strategies.offload import Offload
 from ..placement.strategies.pipeline import Pipeline

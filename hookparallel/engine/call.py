@@ -21,7 +21,7 @@ from ..placement.limits import computing_cards
 from ..placement.machine import Machine
 from ..placement.model_spec import ModelSpec
 from ..placement.plan import Placement
-from ..placement.values import CPU, DISK
+from ..placement.values import AS_NEEDED, CPU, DISK
 from ..utils.arguments import Arguments
 from ..utils.fqn import display_name
 from . import foresight, splitting
@@ -63,7 +63,8 @@ class Calls:
             runtime.replan(session.tuner.before(size, peaks.sliced if peaks else 0, self._survey))
         slices = self._slices_or_refusal(call.module, size, profile, may_not_fit, peaks, is_compiled)
         if call.module is runtime.model:
-            request = Request(slices, session.tuner.is_measuring, runtime.sync.is_compiled, is_inside_compiled)
+            is_alone = session.tuner.is_measuring or not self._can_all_help(peaks)
+            request = Request(slices, is_alone, runtime.sync.is_compiled, is_inside_compiled)
             runtime.split_by(splitting.choose_splitter(runtime, arguments, request))
         primary = runtime.executors[0]
         if call.module is not runtime.model:
@@ -161,6 +162,17 @@ class Calls:
             foresight.require_room(runtime.model, peaks, max(rooms) if is_on_one else sum(rooms), cards, may_slice)
         return slices
 
+    def _can_all_help(self, peaks: Peaks | None) -> bool:
+        """In a call that fits only in slices, each card of a token split still needs all keys and values."""
+        runtime = self._runtime
+        needed = max(peaks.sliced if peaks else 0, runtime.session.split_record.sliced_room) if self._sliced else 0
+        helpers = [each.root.device for each in runtime.executors[1:]] if needed else []
+        short = [card for card in helpers if needed > self._room_on(card)]
+        if short and not runtime.session.split_record.is_chosen:
+            reason = f"{short[0]} has no room for all its keys and values. Free memory there, or use another card"
+            runtime.events.emit("tokens_not_split", block="the model", reason=reason)
+        return not short
+
     def _learn_from_slices(self) -> None:
         """A call in slices shows what it would have taken whole."""
         record = self._runtime.session.split_record
@@ -189,7 +201,9 @@ class Calls:
         if room and room.warn_of_paging():
             session.tuner.measure_again()
         if error and ran_out and not isinstance(error, HookParallelError):
-            may_slice = bool(self._plan.spec.attention) and not (session.tuner.strategy.may_slice or runtime.splitter)
+            split = session.placement.split
+            has_tried = session.tuner.strategy.may_slice or bool(split and split.slices == AS_NEEDED)
+            may_slice = bool(self._plan.spec.attention) and not has_tried
             advice = foresight.remedy(runtime.model, may_slice and not runtime.limits.is_hosted)
             error.args = (f"{error}\nThe call's activations do not fit. {advice}.",)
         if ran_out and runtime.limits.is_hosted and runtime.team.replicated:

@@ -63,5 +63,5 @@ def remedy(model: nn.Module, slices_would_help: bool) -> str:
             "little, so they are never switched on for you"
         )
     if slices_would_help:
-        return "Use Auto or SequenceParallel with slices=, which run blocks on slices of their tokens"
+        return "Use Auto or SequenceParallel with slices='auto', which run blocks on slices of their tokens"
     return "Use a smaller input or batch, or free memory"

@@ -46,7 +46,8 @@ class Report(dict[str, Any]):
                 for name, each in self["gathered"].items()
             ]
             text.append(
-                f"Split in the last call: {self['split_share']:.0%} of the work. Gathered: {', '.join(gathers) or 'nothing'}"
+                f"Split in the last call: {self['split_share']:.0%} of the work. "
+                f"Gathered: {', '.join(gathers) or 'nothing'}"
             )
         if refused := sum(row["refused_allocations"] for row in self["devices"].values()):
             text.append(f"Allocations that a full card refused: {refused}")

@@ -223,7 +223,7 @@ class ActivationCache:
         return moved
 
     def fetch_operand(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """For one operation to read. It is not remembered: a residual is used once, and a weight would outstay its budget."""
+        """For one operation to read. It is not kept: a residual is used once, and a weight has a budget."""
         rows = self.sharded_call.rows_on(device, tensor) if self.sharded_call and not shard_of(tensor) else None
         return self.fetch(tensor, device, remember=False) if rows is None else rows
 

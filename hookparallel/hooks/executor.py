@@ -230,7 +230,7 @@ class Executor:
     def shard(self, sharding: Sharding | None) -> None:
         """Inside the root's call: from here on it has sharded tensors, or with None has them no more."""
         if state := self._state:
-            state.sharding, state.activations.sharded_call = sharding, sharding and sharding.call
+            state.sharding, state.activations.sharded_call = sharding, sharding.call if sharding else None
 
     def start_aligning(self) -> None:
         """Some weights have just left their card, so from here on the parents' code may meet two devices."""

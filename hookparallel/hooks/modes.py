@@ -43,7 +43,7 @@ class HookMode(TorchFunctionMode):
 
 
 class HookDispatchMode(torch_compat.TorchDispatchMode):
-    """``is_live`` is as for ``HookMode``. torch's own ``with`` is not used, since it sets flags of the whole process."""
+    """``is_live`` is as for ``HookMode``. torch's own ``with`` would set flags of the whole process."""
 
     supports_higher_order_operators = True
 

@@ -71,7 +71,13 @@ def register_format(
 def _place_of(tensor: Any) -> tuple[Any, ...]:
     """Without asking for its address, which a split call would take for a write."""
     with torch_compat.without_functions():
-        return tensor.untyped_storage(), tensor.storage_offset() * tensor.itemsize, tensor.shape, tensor.stride(), tensor.dtype
+        return (
+            tensor.untyped_storage(),
+            tensor.storage_offset() * tensor.itemsize,
+            tensor.shape,
+            tensor.stride(),
+            tensor.dtype,
+        )
 
 
 class _Watched:

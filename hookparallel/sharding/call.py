@@ -7,9 +7,7 @@ import functools
 import math
 import operator
 import weakref
-from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -20,46 +18,19 @@ from ..devices.trace import Tracer
 from ..devices.transfer import TransferEngine, is_raw
 from ..errors import HookParallelError
 from ..utils import torch_compat
-from .mesh import Mesh, Parcel
+from .collect import collect, copies
+from .mesh import Mesh
 from .mirrors import Mirrors
-from .partition import Cut, Geometry, Layout, Partition, Ranges, dense_layout, runs_of
+from .partition import Cut, Geometry, Layout, Partition, dense_layout
 from .seeds import Seeds
 from .stages import Stages
+from .tally import Tally
 from .tape import Deferred, Role, Tape, now
-from .tensor import Parts, Shard, Store, make_plain, on_meta, shard_of, sharded, take, view_of
+from .tensor import Parts, Shard, Store, make_plain, shard_of, sharded, take, view_of
 
 Rows = dict[int, list[Any]]  # by part, the arguments of an operation
-Wanted = tuple[int, Ranges]  # a site, and the indices that it needs
 
-
-@dataclass
-class Tally:
-    """What became of one call."""
-
-    split_work: int = 0  # in multiplications
-    whole_work: int = 0
-    gathers: Counter[str] = field(default_factory=Counter)  # by operation
-    gathered_bytes: Counter[str] = field(default_factory=Counter)
-    exchanged_bytes: int = 0  # the most keys and values that one attention needed on each card
-    operations: int = 0
-    live_bytes: int = 0
-    peak_bytes: int = 0  # that the sharded tensors would have taken whole. It is counted only in a call with slices.
-
-    def hold(self, store: Store, nbytes: int) -> None:
-        def _on_freed() -> None:
-            self.live_bytes -= nbytes
-
-        self.live_bytes += nbytes
-        self.peak_bytes = max(self.peak_bytes, self.live_bytes)
-        weakref.finalize(store, _on_freed).atexit = False
-
-    def add_work(self, work: int, is_split: bool) -> None:
-        self.split_work += work * is_split
-        self.whole_work += work * (not is_split)
-
-    @property
-    def split_share(self) -> float:
-        return self.split_work / max(1, self.split_work + self.whole_work)
+_READS_OF_A_TABLE = 4
 
 
 class ShardedCall:
@@ -123,7 +94,9 @@ class ShardedCall:
                 row[index] = pieces[part]
         return rows
 
-    def pieces(self, tensor: Tensor, axis: int | None, partition: Partition, home: torch.device, name: str | None) -> Parts:
+    def pieces(
+        self, tensor: Tensor, axis: int | None, partition: Partition, home: torch.device, name: str | None
+    ) -> Parts:
         """For each part, its own indices of one axis of the tensor or, with no axis, all of it."""
         shard, mesh = shard_of(tensor), self.mesh
         if shard is None:
@@ -134,16 +107,18 @@ class ShardedCall:
         if cut and cut.partition is partition and cut.axis == axis:
             return shard.parts()
         if name:
-            self.note_gather(name, tensor)
+            self.tally.add_gather(name, tensor)
             shard.store.gathers += 1
-        if shard.store.gathers > 1 and not (self.seeds.by_rows or self.seeds.is_long(shard.store.layout.geometry.size)):
-            # A short table that was taken for tokens, and whose rows every block wants.
+        is_long = self.seeds.by_rows or self.seeds.is_long(shard.store.layout.geometry.size)
+        if shard.store.gathers > (_READS_OF_A_TABLE if is_long else 1):
+            # A table that was taken for tokens, and whose rows every block wants.
             return self._plain_pieces(self.whole_view(shard), axis, partition, home)
+        self.mirrors.check_lent()
         if cut and cut.axis == axis:
             wanted = [(mesh.site_of(part), partition.ranges[part]) for part in partition.parts]
-            return dict(zip(partition.parts, self.collect(shard, wanted)))
+            return dict(zip(partition.parts, collect(mesh, shard, wanted)))
         sites = list(dict.fromkeys(map(mesh.site_of, partition.parts)))
-        wholes = dict(zip(sites, self.copies(shard, sites)))
+        wholes = dict(zip(sites, copies(mesh, shard, sites)))
         pieces = {part: wholes[mesh.site_of(part)] for part in self.local_parts(partition)}
         return pieces if axis is None else {part: take(pieces[part], axis, partition.ranges[part]) for part in pieces}
 
@@ -173,7 +148,8 @@ class ShardedCall:
         role: Role = Role.CHEAP,
     ) -> Any:
         """Returns the parts' results as a sharded tensor, or a tuple of them. ``stride`` overrules the parts' own."""
-        slices, results = self.mesh.slices, {}
+        slices = self.mesh.slices
+        results: Parts = {}
         for part, row in rows.items():
             if not (results and part % slices):
                 results[part] = function(*(row if slices == 1 else self.computed(row)))
@@ -280,57 +256,12 @@ class ShardedCall:
 
     # Gathering
 
-    def note_gather(self, name: str, tensor: Tensor) -> None:
-        self.tally.gathers[name] += 1
-        self.tally.gathered_bytes[name] += tensor.nbytes
-
-    def collect(self, shard: Shard, wanted: Sequence[Wanted]) -> list[Any]:
-        """New tensors with some indices of the shard's own axis. Those for sites in other processes are None."""
-        mesh, geometry, home = self.mesh, shard.layout.geometry, shard.device
-        assert shard.layout.cut is not None
-        (axis, partition), parts = shard.layout.cut, shard.parts()
-        stride = _dense_stride(geometry)
-        parcels, plans = [], []
-        for site, ranges in wanted:
-            runs = runs_of(partition, ranges)
-            plans.append([])
-            for part in dict.fromkeys(run.part for run in runs):
-                own = [run for run in runs if run.part == part]
-                start, count = own[0].position, own[-1].position + own[-1].length - own[0].position
-                tensor = self.computed(parts[part]).narrow(axis, start, count) if part in parts else None
-                size = _resized(geometry.size, axis, count)
-                plans[-1] += [(len(parcels), run.position - start, run) for run in own]
-                parcels.append(Parcel(tensor, mesh.site_of(part), site, size, geometry.dtype))
-        arrived, results = mesh.send(parcels, home)(), []
-        for (site, ranges), plan in zip(wanted, plans):
-            if site not in mesh.local:
-                results.append(None)
-                continue
-            size = _resized(geometry.size, axis, sum(stop - start for start, stop in ranges))
-            order = sorted(range(len(size)), key=lambda dim: (-stride[dim], size[dim] == 1, dim))
-            result = torch.empty_permuted(size, order, dtype=geometry.dtype, device=mesh.card(site, home))
-            for parcel, position, run in plan:
-                result.narrow(axis, run.start, run.length).copy_(arrived[parcel].narrow(axis, position, run.length))
-            results.append(result)
-        return results
-
-    def copies(self, shard: Shard, sites: Sequence[int]) -> list[Any]:
-        """All of a sharded tensor, at each of these sites."""
-        source = shard if shard.layout.cut else Shard(shard.store, shard.store.layout, shard.device)
-        assert source.layout.cut is not None
-        everything = ((0, source.layout.cut.partition.length),)
-        found = self.collect(source, [(site, everything) for site in sites])
-        return (
-            found
-            if source is shard
-            else [None if each is None else view_of(each, shard.layout.geometry) for each in found]
-        )
-
     def gathered(self, shard: Shard) -> Tensor:
         """A plain tensor with its values, which is not to be written."""
         if shard.store.whole is not None:
             return self.whole_view(shard)
-        found = self.copies(shard, self.mesh.homes)[self.mesh.home]
+        self.mirrors.check_lent()
+        found = copies(self.mesh, shard, self.mesh.homes)[self.mesh.home]
         self.mirrors.of(found).is_activation = True
         return found
 
@@ -343,7 +274,7 @@ class ShardedCall:
         return view_of(whole, shard.layout.geometry)
 
     def on_card(self, shard: Shard, card: torch.device) -> Tensor | None:
-        """The same tensor on another card of a pipeline, whose parts follow when they are needed. None if they cannot."""
+        """The same tensor on another card of a pipeline, whose parts follow when needed. None if they cannot."""
         if self.mesh.size > 1 or not backend.has_streams(card) or shard.store.whole is not None:
             return None
         self.stages.wanted.append(weakref.ref(moved := sharded(shard.store, shard.layout, card)))
@@ -403,17 +334,6 @@ def _refuse_exchange(*_: Any, **__: Any) -> Any:
     )
 
 
-def _resized(size: Sequence[int], axis: int, length: int) -> tuple[int, ...]:
-    sizes = list(size)
-    sizes[axis] = length
-    return tuple(sizes)
-
-
-@functools.lru_cache(1024)
-def _dense_stride(geometry: Geometry) -> tuple[int, ...]:
-    return torch.empty_like(on_meta(geometry)).stride()
-
-
 def _conformed(result: Any, layouts: Sequence[Layout], part: int) -> Any:
     """A kernel may lay out its result differently on each card, and a view of it is found by its layout."""
     if not isinstance(result, Tensor):
@@ -421,7 +341,7 @@ def _conformed(result: Any, layouts: Sequence[Layout], part: int) -> Any:
     dtype, size, stride, _ = layouts[0].pieces[part]
     if result.shape != size:
         raise HookParallelError(
-            f"A kernel returned {tuple(result.shape)} for a part where its split rule promised {size}. Correct the rule."
+            f"A kernel returned {tuple(result.shape)} where its split rule promised {size}. Correct the rule."
         )
     if result.stride() == stride and not result.storage_offset():
         return result
@@ -437,6 +357,6 @@ def _run_conformed(function: Callable[..., Any], layouts: Sequence[Layout], part
 def _write_to_copies(
     function: Callable[..., Any], views: Mapping[int, tuple[int, Geometry]], buffers: list[Tensor], *args: Any
 ) -> tuple[Tensor, ...]:
-    copies = tuple(buffer.clone() for buffer in buffers)
-    function(*[view_of(copies[views[at][0]], views[at][1]) if at in views else arg for at, arg in enumerate(args)])
-    return copies
+    new = tuple(buffer.clone() for buffer in buffers)
+    function(*[view_of(new[views[at][0]], views[at][1]) if at in views else arg for at, arg in enumerate(args)])
+    return new

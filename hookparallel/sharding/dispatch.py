@@ -79,7 +79,8 @@ class Dispatcher:
         if len(leaves) > before + 1:
             del leaves[before]
         elif not (op.written(args, kwargs) or op.reshapes or (op.is_random and not op.is_composite)):
-            is_view = op.is_view or all(_shares_memory(each, args[0]) for each in tensors_in([result]) or [None])
+            made = tensors_in([result])
+            is_view = op.is_view or (bool(made) and all(_shares_memory(each, args[0]) for each in made))
             is_view = is_view or isinstance(result, torch.dtype)
             leaves[before] = Leaf(args, kwargs, result, self._ran, is_view)
         return result
@@ -106,10 +107,10 @@ class Dispatcher:
             return _reshape(args[0], result) if op.reshapes else result
         if op.name in _FACTORIES:  # it needs only the dtype and the device of its tensor
             return self._with_plain(op, [torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:]], kwargs)
-        if op.name == "_to_copy" and (card := _indexed(kwargs.get("device") or shards[0].device)) != shards[0].device:
-            if (moved := call.on_card(shards[0], card)) is not None:
-                result, self._ran = self._with_sharded(op, [moved], {**kwargs, "device": card}), None
-                return result
+        card = _indexed(kwargs.get("device") or shards[0].device)
+        if op.name == "_to_copy" and card != shards[0].device and (moved := call.on_card(shards[0], card)) is not None:
+            result, self._ran = self._with_sharded(op, [moved], {**kwargs, "device": card}), None
+            return result
         if op.is_composite and not (self._entry_for(op) and op.name != "to" and op.name != "matmul"):
             return self._decompose(op, args, kwargs)
         return self._gather(op, args, kwargs)
@@ -177,9 +178,9 @@ class Dispatcher:
         position, size, seeding = entry.position, None, entry.seeding
         if entry.broadcasts:  # such as a modulation for each token, which a mask picks from two
             given = [(index, arg) for index, arg in enumerate(args) if isinstance(arg, Tensor) and not arg.is_nested]
-            position = next((index for index, arg in given if seeds.is_long(arg.shape)), None)
-            size = position is not None and _broadcast([arg.shape for _, arg in given])
-        tensor = None if position is None else next(iter(tensors_in(args[position : position + 1])), None)
+            position = next((index for index, arg in given if seeds.is_long(arg.shape)), len(args))
+            size = position < len(args) and _broadcast([arg.shape for _, arg in given])
+        tensor = next(iter(tensors_in(args[position : position + 1])), None)
         if (
             tensor is None
             or tensor.layout is not torch.strided
@@ -270,7 +271,7 @@ class Dispatcher:
         for_good = args if op.may_view or not op.is_aten else [op.get(args, kwargs, name) for name in names]
         for tensor in tensors_in((*args, *kwargs.values())):
             if (shard := shard_of(tensor)) and shard.store.whole is None and not _is_leaving(op, kwargs, call):
-                call.note_gather(op.name, tensor)
+                call.tally.add_gather(op.name, tensor)
         for shard in filter(None, map(shard_of, tensors_in(for_good))):
             shard.store.call.whole_view(shard)
 
@@ -353,9 +354,9 @@ def _signature(values: Any, shards: list[Shard]) -> tuple[Any, ...]:
     return tuple(key)
 
 
-def _shares_memory(result: Tensor | None, given: Any) -> bool:
-    if result is None or result is given or not isinstance(given, Tensor):
-        return result is given is not None
+def _shares_memory(result: Tensor, given: Any) -> bool:
+    if result is given or not isinstance(given, Tensor):
+        return result is given
     is_plain = not (torch_compat.is_sharded(result) or torch_compat.is_sharded(given))
     return (
         is_plain

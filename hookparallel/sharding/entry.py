@@ -29,11 +29,26 @@ def attend_in_parts(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, m
     return kernel(query, key, value, mask)
 
 
+def by_tokens(layer: Callable[..., Tensor], tokens: Tensor, *weights: Tensor | None) -> Tensor:
+    """The result of a linear layer, whatever kernel it uses."""
+    shard, given = shard_of(tokens), (tokens, *weights)
+    cut = shard.layout.cut if shard and shard.store.whole is None else None
+    if not (shard and cut and cut.axis < -1 and (call := shard.store.call).can_run(cut.partition)):
+        gather_all([each for each in given if each is not None], "linear")
+        return layer(*given)
+    axes = [(index, None if index else cut.axis) for index, each in enumerate(given) if each is not None]
+    in_context = torch_compat.with_present_autocast(layer, tokens.device.type)
+    with call.direct():
+        result = call.launch(in_context, call.rows(given, axes, cut, shard.device, "linear"), cut, shard.device)
+    call.tally.add_work(result.numel() * tokens.shape[-1], is_split=len(cut.partition.parts) > 1)
+    return result
+
+
 def gather_all(tensors: list[Tensor], name: str) -> None:
     """Make them plain for good, for code that needs their addresses."""
     for tensor in tensors:
         if (shard := shard_of(tensor)) and shard.store.whole is None:
-            shard.store.call.note_gather(name, tensor)
+            shard.store.call.tally.add_gather(name, tensor)
         make_plain(tensor)
 
 
@@ -44,8 +59,8 @@ def split_attention(kernel: Callable[..., Tensor], *, tokens_first: bool = False
     positions. A causal call, or one with dropout or with other tensors than a mask, is gathered and runs whole.
 
     Args:
-        kernel: It takes the query, the key and the value first, each (batch, heads, tokens, width). A mask is the fourth
-            argument, or ``attn_mask``.
+        kernel: It takes the query, the key and the value first, each (batch, heads, tokens, width). A mask is the
+            fourth argument, or ``attn_mask``.
         tokens_first: Its tensors are (batch, tokens, heads, width), as FlashAttention's are. SageAttention's
             ``tensor_layout="NHD"`` says the same.
     """

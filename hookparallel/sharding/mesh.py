@@ -55,7 +55,7 @@ def copy_aside(
 
 
 class Mesh:
-    """The cards of this process, each with ``slices`` consecutive parts. With one site, that is wherever a tensor is."""
+    """The cards of this process, each with ``slices`` consecutive parts. A single site is wherever a tensor is."""
 
     def __init__(self, cards: Sequence[torch.device], slices: int, transfers: TransferEngine, tracer: Tracer) -> None:
         self.cards, self.slices, self.size = list(cards), slices, len(cards)

@@ -38,7 +38,17 @@ class Weight(NamedTuple):
 class Memory:
     """One plain storage."""
 
-    __slots__ = ("copies", "has_escaped", "is_activation", "is_marked", "is_read_later", "pieces", "storage", "turn", "weights")
+    __slots__ = (
+        "copies",
+        "has_escaped",
+        "is_activation",
+        "is_marked",
+        "is_read_later",
+        "pieces",
+        "storage",
+        "turn",
+        "weights",
+    )
 
     def __init__(self, storage: weakref.ref[torch.UntypedStorage]) -> None:
         self.storage = storage

@@ -103,10 +103,9 @@ def _write(
     may_repeat = may_repeat and _missing(call, sources, [given[each] for each in sources]) < sum(
         t.nbytes for t in targets
     )
-    if may_repeat and op.name == "copy_" and not (is_activation or memories[0].copies) and _is_all(targets[0]):
-        # A blank that is filled whole, as when a weight is cast.
-        if mirrors.guard(targets[0], memories[0]):
-            memories[0].copies = {card: targets[0].new_empty(targets[0].numel(), device=card) for card in others}
+    fills_a_blank = op.name == "copy_" and targets and not (is_activation or memories[0].copies) and _is_all(targets[0])
+    if may_repeat and fills_a_blank and mirrors.guard(targets[0], memories[0]):  # as when a weight is cast
+        memories[0].copies = {card: targets[0].new_empty(targets[0].numel(), device=card) for card in others}
     is_in_step = False
     try:
         if may_repeat and all(len(memory.copies) == len(others) for memory in memories):

@@ -1,4 +1,4 @@
-"""Where a plain tensor starts to be split. Any choice gives the right result, so this is only about speed and memory."""
+"""Where a plain tensor starts to be split. Any choice is right, and only speed and memory depend on it."""
 
 from __future__ import annotations
 

@@ -41,7 +41,8 @@ class _Unusual(Exception):
 
 def run(dispatcher: Dispatcher, func: Callable[..., Any], slow: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """``slow(func, args, kwargs)`` calls the function through the dispatcher."""
-    call, tensors = dispatcher.call, []
+    call = dispatcher.call
+    tensors: list[Tensor] = []
     try:
         key = func, _signature(args, tensors, call), kwargs and (*kwargs, _signature(kwargs.values(), tensors, call))
     except _Unusual:
@@ -54,7 +55,7 @@ def run(dispatcher: Dispatcher, func: Callable[..., Any], slow: Callable[..., An
         return tensors[0]
     if known is _UNKNOWN:
         return _learn(dispatcher, key if kwargs else key[:2], tensors, slow, func, args, kwargs)
-    if known is not None and (result := _replay(call, known, tensors)) is not None:  # type: ignore[arg-type]
+    if known is not None and (result := _replay(call, known, tensors)) is not None:
         return result
     return slow(func, args, kwargs)
 
@@ -123,6 +124,8 @@ def _signature(values: Sequence[Any], tensors: list[Tensor], call: ShardedCall) 
             tensors.append(value)
             if (shard := value.__dict__.get(SHARD)) is None:
                 if value.layout is not torch.strided or value.is_nested or value.is_conj() or value.is_neg():
+                    raise _Unusual
+                if kind.__torch_dispatch__ is not torch_compat.NO_DISPATCH:  # a quantized weight
                     raise _Unusual
                 key.append((value.shape, value.stride(), value.dtype, value.device))
             elif shard.store.call is call and shard.store.whole is None:

@@ -129,7 +129,7 @@ class Stages:
 
     def close(self, completed: bool) -> None:
         if not completed:  # a copy may be in flight that no event records
-            for card in {key[0] for key in (*self._reads, *self._landings)}:
+            for card in {key[0] for key in self._reads} | {key[0] for key in self._landings}:
                 backend.synchronize(card)
         for card, part in list(self._reads):
             self.finish_reads(card, part)

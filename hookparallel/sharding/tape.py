@@ -116,7 +116,8 @@ def _uses(values: Sequence[Any], order: list[Deferred]) -> Counter[Deferred]:
 
 
 def _evaluate(values: Sequence[Any], kept: Collection[Deferred]) -> list[Any]:
-    order, known = _needed_for(values), {}
+    order = _needed_for(values)
+    known: dict[Deferred, Any] = {}
     uses = _uses(values, order)
     while order:
         node = order.pop()
@@ -134,7 +135,7 @@ def _evaluate(values: Sequence[Any], kept: Collection[Deferred]) -> list[Any]:
 
 
 def _worth_keeping(order: list[Deferred], uses: Counter[Deferred]) -> set[Deferred]:
-    """An earlier attention must not run again. Keep the first sum that all such results have gone into, or else those."""
+    """An earlier attention must not run again. Keep the first sum that all such results went into, or else those."""
     costly = [node for node in order if node.role is Role.COSTLY]
     live: set[Deferred] = set()  # what descends from them, and is yet to be read
     for node in order if costly else ():

@@ -25,6 +25,8 @@ without_subclass_functions = torch._C.DisableTorchFunctionSubclass
 without_functions = torch._C.DisableTorchFunction
 without_subclass_dispatch = torch._C._DisableTorchDispatch
 no_torch_function = torch._C._disabled_torch_function_impl
+NO_DISPATCH = Tensor.__torch_dispatch__
+FUNCTION_HOMES = {"torch", "torch._C", "torch._C._nn", "torch._tensor", "torch.functional", "torch.nn.functional"}
 make_subclass = Tensor._make_subclass
 make_wrapper: Callable[..., Any] = Tensor._make_wrapper_subclass
 
@@ -58,6 +60,7 @@ SHARD = "_hookparallel_shard"  # the attribute that only they have
 below_autograd = torch._C._AutoDispatchBelowAutograd  # where a linear layer or an attention is still one operator
 swap_implementations = torch._C._swap_tensor_impl
 is_marked = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_as_when_called = torch._C._RestorePythonTLSSnapshot  # type: ignore[attr-defined]
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _LAZY_BITS = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
 
@@ -66,7 +69,7 @@ class _Wrapper(Tensor):
     """torch makes a tensor without memory only for a class that has this method."""
 
     @classmethod
-    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
         return NotImplemented
 
 
@@ -132,7 +135,7 @@ def allow_lazy_conjugates() -> None:
 
 def had_autocast(device_type: str) -> bool:
     """In a mode's handler, whether the operation was called under autocast."""
-    with torch._C._RestorePythonTLSSnapshot():
+    with _as_when_called():
         return torch.is_autocast_enabled(device_type)
 
 
@@ -140,7 +143,7 @@ def decompose(mode: TorchDispatchMode, operator: Any, args: Any, kwargs: Any, wi
     """In the mode's handler: run a composite operator so that the mode sees the operators inside it."""
     push_dispatch_mode(mode)
     try:
-        with torch._C._RestorePythonTLSSnapshot() if with_autocast else contextlib.nullcontext():
+        with _as_when_called() if with_autocast else contextlib.nullcontext():
             return operator._op_dk(_COMPOSITE, *args, **kwargs)
     finally:
         pop_dispatch_mode()

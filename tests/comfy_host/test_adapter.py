@@ -16,7 +16,8 @@ from torch.nn import functional
 
 import hookparallel as hp
 from hookparallel.comfy import nodes, place, report
-from hookparallel.comfy.arguments import ComfyBatchSpec, exchanging
+from hookparallel.comfy.arguments import ComfyBatchSpec
+from hookparallel.comfy.attention import AttentionOverride
 from tests.models import WIDTH, Block, Toy, sample
 from tests.rig import A, B, assert_same, places, reference, vgpu, weight_bytes
 
@@ -211,9 +212,11 @@ def test_the_attention_override_exchanges_for_any_kernel():
         result = (q @ k.mT).softmax(-1) @ v
         return result if skip_output_reshape else result.transpose(1, 2).flatten(2)
 
+    kernel.__module__ = "comfy.ldm.modules.attention"
+
     class Attending(Block):
         def forward(self, x):
-            return super().forward(x + exchanging(None)(kernel, *[functional.normalize(x, dim=-1)] * 3, heads=4))
+            return super().forward(x + AttentionOverride(None)(kernel, *[functional.normalize(x, dim=-1)] * 3, heads=4))
 
     network, x = Toy(Attending), torch.randn(1, 7, WIDTH).to(A)
     expected, plan = reference(network, x), hp.TokenPlan((hp.TokenBlocks("blocks", "", ("x",)),), "caller")

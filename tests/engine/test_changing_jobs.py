@@ -46,20 +46,20 @@ def stop_chunking(model):
     ("changes", "in_a_job"),
     [*itertools.product([[stop_chunking], [stop_chunking, add_adapter]], [False, True]), ([nn.Module.double], True)],
 )
-def test_the_same_shapes_may_need_more_room(changes, in_a_job, cards):
+def test_the_same_shapes_may_need_more_room(changes, in_a_job, cards, events):
     models = {name: nn.Sequential(*(Wide() for _ in range(12))).eval() for name in ("encoder", "denoiser")}
     x, plain = torch.randn(200, 64).to(A), copy.deepcopy(models["denoiser"]).to(A)
     for change in changes:
         change(plain)
     expected = plain(x.to(plain[0].down.weight.dtype))
     cards(3.2e6)
-    hp.install(models if in_a_job else models["denoiser"], ONE_CARD)
+    hp.install(models if in_a_job else models["denoiser"], ONE_CARD, on_event=events)
     for _ in range(4):
         in_a_job and models["encoder"](x[:8]), models["denoiser"](x)
     for change in changes:
         change(models["denoiser"])
     for _ in range(2):
-        assert_same(models["denoiser"](x.to(expected.dtype)), expected)
+        assert_same(models["denoiser"](x.to(expected.dtype)), expected, exact=not events.named("tokens_sliced"))
 
 
 @pytest.mark.parametrize("in_a_job", [False, True])

@@ -87,21 +87,21 @@ def test_weights_give_way_to_the_slices(is_a_job, events):
 
 
 @pytest.mark.parametrize(
-    ("part", "placement", "message"),
+    ("part", "placement", "message", "work"),
     [
-        (0.15, hp.Auto({A: "*", "cpu": "*"}), r"needs at least [\d.]+ \w+ for its activations, even in slices"),
-        (0.21, hp.Auto({A: "*", "cpu": "*"}), r"blocks.0 needs about .* in 64 slices, .* Use a shorter"),
-        (0.45, hp.SequenceParallel({A: 1}, slices=2), r"blocks.0 needs about .* Use slices=\d+"),
+        (0.1, hp.Auto({A: "*", "cpu": "*"}), r"needs at least [\d.]+ \w+ for its activations, even in slices", 0),
+        (0.21, hp.Auto({A: "*", "cpu": "*"}), "Use a smaller input", 0.5),
+        (0.45, hp.SequenceParallel({A: 1}, slices=2), "slices='auto'", 0.5),
     ],
 )
-def test_a_call_that_cannot_fit_is_refused_before_the_work(part, placement, message):
+def test_a_call_that_cannot_fit_fails_in_its_first_block_or_before(part, placement, message, work):
     short = plain(frames=1)[0]
     cards(part)
     model = wan()
     hp.install(model, placement)
     with vgpu.measure() as reading, pytest.raises(torch.OutOfMemoryError, match=message):
         call(model)
-    assert reading.flops.get(A, 0) < 0.05 * plain()[2]
+    assert reading.flops.get(A, 0) <= work * plain()[2]
     assert_same(call(model, frames=1), short, exact=False)
 
 

@@ -4,14 +4,12 @@ import contextlib
 import gc
 import itertools
 import sys
-import threading
 from pathlib import Path
 
 import pytest
 import torch
 
 import hookparallel as hp
-from hookparallel.utils import torch_compat
 from tests.rig import B, allocated, vgpu
 from tests.subjects import MODES, Subject
 

@@ -10,7 +10,7 @@ from torch.nn import functional
 
 import hookparallel as hp
 from hookparallel.model import formats
-from tests.layers import IN_FILES, LAYERS, WIDTH, Packed, build, frozen
+from tests.layers import IN_FILES, LAYERS, WIDTH, build, frozen, on_the_first_card
 from tests.models import Toy, placement
 from tests.rig import A, B, assert_same, vgpu
 
@@ -25,17 +25,8 @@ RESTING = {
 
 
 def expected_of(name, x):
-    model = build(name)
-    for block in model.blocks:  # in these two formats, .to() leaves the tensors in attributes behind
-        old = getattr(block, "weight", None)
-        if name == "gguf":
-            block._parameters["weight"] = new = old.as_subclass(torch.Tensor).to(A).as_subclass(Packed)
-            new.tensor_shape, new.patches = old.tensor_shape, [(old.patches[0][0].to(A), "scale")]
-        elif name == "bitsandbytes int8":
-            payload = old.data.to(A)
-            block.weight = type(old)(payload, requires_grad=False, CB=payload, SCB=old.SCB.to(A))
     with torch.no_grad():
-        return model.to(A)(x)
+        return on_the_first_card(build(name), name)(x)
 
 
 def write(model, path):

@@ -14,7 +14,7 @@ from ...devices.backend import StreamEvent
 from ...model.batch_spec import BatchSpec
 from ...model.index import TensorIndex
 from ...placement.rows import Split
-from ...sharding.call import Tally
+from ...sharding.tally import Tally
 from ...utils import trees
 from ...utils.arguments import Arguments
 from ..executor import Executor
@@ -41,7 +41,7 @@ class Request:
     """How the coming call is to be run."""
 
     slices: int = 1
-    is_alone: bool = False  # on the model's own cards and with the batch whole, because it is being measured
+    is_alone: bool = False  # on the model's own cards and with the batch whole, as when it is being measured
     is_compiled: bool = False  # some of the model is
     is_inside_compiled: bool = False  # the call is made by compiled code
 

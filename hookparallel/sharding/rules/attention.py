@@ -57,15 +57,9 @@ def attend(
     home, cut = query.device, _cut_for(call, query, key)
     work = 2 * query.numel() * key.shape[-2]
     call.tally.add_work(work, is_split=len(cut.partition.parts) > 1)
-    if _cut_of(query) is None and cut.partition.parts == [0]:  # a few queries, whose own stream is not split
-        (given,) = _keys_and_values(call, key, value, cut.partition, in_order=True, may_group=False)
-        whole = [
-            each if each is None else call.pieces(each, None, cut.partition, home, ATTENTION)[0]
-            for each in (query, mask)
-        ]
-        if causal:
-            kernel = functools.partial(_causal, kernel, cut.partition.ranges[0])
-        return kernel(whole[0], *call.computed(list(given()[0])), whole[1])
+    if _cut_of(query) is None and cut.partition.parts == [0]:  # their own stream is not split
+        whole = call.pieces(query, None, cut.partition, home, ATTENTION)[0]
+        return _few_queries(call, kernel, whole, key, value, mask, cut.partition, causal)
     if call.mesh.slices > 1:
         kernel = functools.partial(_with_kernels, torch_compat.attention_kernels(), kernel)
     mask_axis = cut.axis if mask is not None and mask.dim() >= -cut.axis and mask.shape[cut.axis] > 1 else None
@@ -87,8 +81,26 @@ def attend(
     for some in _heads(key.shape[-3], len(groups)):
         given, heads = groups.pop(0)(), slice(some.start * repeats, some.stop * repeats)
         for part, (own, own_mask) in rows.items():
-            results[part][0].append(kernels[part](_of_heads(own, heads), *given.pop(part), _of_heads(own_mask, heads)))
+            keys, values = given.pop(part)
+            results[part][0].append(kernels[part](_of_heads(own, heads), keys, values, _of_heads(own_mask, heads)))
+    del keys, values
     return call.launch(_join_heads, results, cut, home)
+
+
+def _few_queries(
+    call: ShardedCall,
+    kernel: Kernel,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Any,
+    own: Partition,
+    causal: bool,
+) -> Any:
+    (arrive,) = _keys_and_values(call, key, value, own, in_order=True, may_group=False)
+    mask = mask if mask is None else call.pieces(mask, None, own, query.device, ATTENTION)[0]
+    key, value = call.computed(list(arrive()[0]))
+    return _causal(kernel, own.ranges[0], query, key, value, mask) if causal else kernel(query, key, value, mask)
 
 
 def _cut_for(call: ShardedCall, query: Tensor, key: Tensor) -> Cut:
@@ -189,7 +201,7 @@ class _Exchange:
         pairs = {
             site: wholes[site, 0].unbind() if self._is_packed else (wholes[site, 0], wholes[site, 1]) for site in sites
         }
-        return {part: pairs[self._call.mesh.site_of(part)] for part in self._readers}  # type: ignore[misc]
+        return {part: pairs[self._call.mesh.site_of(part)] for part in self._readers}
 
     def at_once(self, own: dict[int, list[Tensor]], heads: slice | None) -> Given:
         parts = self._partition.parts
@@ -271,12 +283,16 @@ def _causal(kernel: Kernel, own: Ranges, query: Tensor, key: Tensor, value: Tens
     return kernel(query, key.narrow(-2, 0, seen), value.narrow(-2, 0, seen), allowed)
 
 
+def _is_ordinary(given: Signature) -> bool:
+    return can_attend(given.args[0], given.args[1], given.args[2], given["attn_mask"])
+
+
 @rule_for(ATTENTION, "layer")
 def scaled_dot_product(given: Signature) -> Step | None:
     op, causal = given.op, given["is_causal"]
     if given["dropout_p"] or (causal and given["attn_mask"] is not None):
         return None
-    if not can_attend(*given.args[:3], given["attn_mask"]):
+    if not _is_ordinary(given):
         return None
     heads = [each.shape[-3:-2] for each in given.args[:2]]
     if heads[0] != heads[1] and not (given["enable_gqa"] and heads[0][0] % heads[1][0] == 0):
@@ -302,7 +318,7 @@ def int8_attention(given: Signature) -> Step | None:
         scale = op.get(args, kwargs, "scale")
         return attend(call, kernel, args[0], args[1], args[2], args[3] if is_masked else None)
 
-    return step if can_attend(*given.args[:3], given["attn_mask"]) else None
+    return step if _is_ordinary(given) else None
 
 
 @rule_for("flash_attn::_flash_attn_forward")

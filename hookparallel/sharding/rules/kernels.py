@@ -37,14 +37,15 @@ def register_split_rule(operator: Any, core_axes: Mapping[str, int]) -> None:
     Args:
         operator: The operator, like ``torch.ops.pack.rope``.
         core_axes: For each argument that has tokens, how many of its last axes the kernel needs whole, like
-            ``{"x": 1, "table": 2}``. The axes before those broadcast. Other arguments, such as weights, are given whole.
+            ``{"x": 1, "table": 2}``. The axes before those broadcast. Weights and the like are given whole.
             Each result has the axes of the first one named, and the operator may write to any that are named.
     """
     overload = getattr(operator, "default", operator)
     overload = getattr(overload, "_opoverload", overload)  # as ``torch.library.custom_op`` returns it
     if not isinstance(overload, torch_compat.OPERATORS[0]) or overload.namespace == "aten":
         raise HookParallelError(
-            f"register_split_rule takes an operator made with torch.library, like torch.ops.pack.rope; got {quoted(operator)}."
+            f"register_split_rule takes an operator made with torch.library, like torch.ops.pack.rope; "
+            f"got {quoted(operator)}."
         )
     schema = torch_compat.schema_of(overload)
     tensors = [each.name for each in schema.arguments if "Tensor" in str(each.type) and not each.kwarg_only]

@@ -70,7 +70,10 @@ def pad(given: Signature) -> Step | None:
     if len(amounts) % 2 or min(amounts[at : at + 2]) < 0:
         return None
     owners = partition.indexed()[0]
-    before, after = ([amount * (part == owner) for part in range(len(partition.counts))] for amount, owner in zip(amounts[at : at + 2], owners[[0, -1]].tolist()))
+    before, after = (
+        [amount * (part == owner) for part in range(len(partition.counts))]
+        for amount, owner in zip(amounts[at : at + 2], owners[[0, -1]].tolist())
+    )
     cut = Cut(axis, joined([each for each in (in_turn(before), partition, in_turn(after)) if each.length]))
 
     def step(call: ShardedCall, args: Sequence[Any], kwargs: dict[str, Any], home: torch.device) -> Tensor:

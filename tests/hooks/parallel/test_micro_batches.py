@@ -3,7 +3,6 @@
 import copy
 import dataclasses
 import threading
-import time
 
 import pytest
 import torch

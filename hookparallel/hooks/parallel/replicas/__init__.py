@@ -1,1 +1,1 @@
-"""Splitting by replicas: a copy of the model in a thread for each card. It is used only where someone vouches for it."""
+"""Splitting by replicas: a copy of the model in a thread for each card. Someone must vouch for it."""

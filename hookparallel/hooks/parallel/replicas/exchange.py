@@ -96,7 +96,7 @@ class Exchange:
         if query.dim() != 4 or {query.shape[2], key.shape[2]} != {self.counts[self.rank]}:
             raise HookParallelError(
                 f"Attention got queries {tuple(query.shape)} and keys {tuple(key.shape)}, where self-attention over "
-                f"{self.counts[self.rank]} tokens was expected. The token plan does not fit this attention; leave it out."
+                f"{self.counts[self.rank]} tokens was expected. The token plan does not fit it; leave that out."
             )
         return self._attend(kernel, query, key, value, None if mask is None else self._key_mask(mask), early)
 

@@ -1,9 +1,9 @@
-"""Whether anyone vouches that replicas give a call's own result. Nothing verifies that, so when in doubt nobody does."""
+"""Whether anyone vouches that replicas give a call's own result. When in doubt, nobody does."""
 
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from torch import nn
 
@@ -36,8 +36,10 @@ def vouched_split(split: Split, classes: Sequence[str]) -> Split | None:
     if is_users_own(split, classes):
         return split
     if split.kind == "batch":
-        return (per_row := token_plans.find_per_row(classes)) and dataclasses.replace(split, per_row=per_row)
-    return (plan := token_plans.find(classes)) and dataclasses.replace(split, plan=plan)
+        per_row = token_plans.find_per_row(classes)
+        return dataclasses.replace(split, per_row=per_row) if per_row else None
+    plan = token_plans.find(classes)
+    return dataclasses.replace(split, plan=plan) if plan else None
 
 
 def can_replicate(model: nn.Module, split: Split, arguments: Arguments, batch_spec: BatchSpec) -> bool:

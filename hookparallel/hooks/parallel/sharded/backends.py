@@ -1,4 +1,4 @@
-"""Attention kernels that bypass torch's operators, as a model may have been set to use."""
+"""Kernels that bypass torch's operators, as a model may have been set to use."""
 
 from __future__ import annotations
 
@@ -11,7 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ....sharding.entry import IS_SPLIT, split_attention
+from ....model import formats
+from ....sharding.entry import IS_SPLIT, by_tokens, split_attention
 
 NATIVE_CALLER = "_native_attention"  # the function of diffusers' that calls torch's attention
 
@@ -57,3 +58,12 @@ def redirect(name: Any, processors: list[Any]) -> tuple[Callable[..., Tensor], C
         return kernel(*(each.transpose(1, 2) for each in (query, key, value)), **options).transpose(1, 2)
 
     return attention, undo
+
+
+def linear_in_parts(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """For a quantized weight that calls a compiled kernel itself. Each card makes it anew from its own copies."""
+
+    def layer(rows: Tensor, own_bias: Tensor | None, *memory: Tensor) -> Tensor:
+        return functional.linear(rows, formats.with_memory(weight, memory), own_bias)
+
+    return by_tokens(layer, input, bias, *map(formats.bare, formats.inner_tensors(weight)))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from typing import Any, NoReturn
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,8 +20,7 @@ from ....sharding.ops import Op
 from ....sharding.tensor import shard_of
 from ....utils import torch_compat, trees
 from ...modes import HookDispatchMode, HookMode
-
-_NO_DISPATCH = Tensor.__torch_dispatch__
+from . import backends
 
 
 class ShardingMode(HookDispatchMode):
@@ -52,7 +51,7 @@ class ShardingMode(HookDispatchMode):
             gather_all(trees.tensors([args, kwargs]), func.name())
             return func(*args, **kwargs)
         for kind in types:
-            if kind is not Tensor and kind.__torch_dispatch__ is not _NO_DISPATCH:
+            if kind is not Tensor and kind.__torch_dispatch__ is not torch_compat.NO_DISPATCH:
                 return NotImplemented  # a quantized weight turns the operation into plain ones, which come back here
         try:
             return dispatcher.run(func, bool(types), args, kwargs)
@@ -71,7 +70,8 @@ _KEPT_WHOLE = {
 # These hand out a tensor's memory, or replace it.
 _TAKE_ADDRESSES = {
     *(Tensor.data_ptr, Tensor.untyped_storage, Tensor.storage, Tensor.numpy, Tensor.__array__, Tensor.__dlpack__),
-    *(Tensor.__cuda_array_interface__.__get__, Tensor.share_memory_, Tensor.resize_, Tensor.resize_as_),  # type: ignore[attr-defined]
+    *(Tensor.__cuda_array_interface__.__get__, Tensor.share_memory_, Tensor.resize_, Tensor.resize_as_),
+    getattr(Tensor, "const_data_ptr", Tensor.data_ptr),
 }
 _NEED_MEMORY = {
     *(Tensor.tolist, Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.__repr__, Tensor.__format__, Tensor.set_),
@@ -89,7 +89,7 @@ def _classify(func: Any) -> str:
         kind = _HANDLES_MEMORY
     elif func in _QUERIES or getattr(func, "__name__", "") == "__get__":
         kind = _READS_A_PROPERTY
-    elif home in ("torch", "torch._C", "torch._C._nn", "torch._tensor", "torch.functional", "torch.nn.functional"):
+    elif home in torch_compat.FUNCTION_HOMES:
         kind = _COMPUTES
     else:
         return _IS_FOREIGN  # and not kept, since it may be a closure
@@ -124,12 +124,8 @@ class FunctionMode(HookMode):
             if any(_converts(each) for each in types) and self.is_live():
                 return self._for_a_subclass(call, func, args, kwargs)
         elif kind is _COMPUTES and not (call.is_paused or torch.is_grad_enabled() or torch_compat.has_autocast()):
-            if (
-                call.may_seed
-                and dispatcher.leaves is None
-                and torch_compat.count_dispatch_modes()
-                and not self.attention
-            ):
+            is_ordinary = call.may_seed and dispatcher.leaves is None and not self.attention
+            if is_ordinary and torch_compat.count_dispatch_modes():
                 return shortcuts.run(dispatcher, func, self._through_the_dispatcher, args, kwargs)
         if kind is not _HANDLES_MEMORY or not self.is_live():
             return self._through_the_dispatcher(func, args, kwargs)
@@ -149,8 +145,13 @@ class FunctionMode(HookMode):
             return func(*args, **kwargs)
         if self.attention and func is functional.scaled_dot_product_attention and _is_called_by(self.caller):
             return self.attention(*args, **kwargs)
-        with torch_compat.below_autograd():
-            result = func(*args, **kwargs)
+        try:
+            with torch_compat.below_autograd():
+                result = func(*args, **kwargs)
+        except RuntimeError as error:
+            if not (func is functional.linear and torch_compat.is_address_error(error)):
+                raise
+            result = backends.linear_in_parts(*args, **kwargs)
         if torch.is_grad_enabled() and (
             given := [each for each in trees.tensors([args, kwargs]) if each.requires_grad]
         ):

@@ -161,9 +161,8 @@ class ShardedModules:
     def close(self) -> None:
         for block in reversed(list(self._visits)):
             self.release(block)
-        edited = {
-            slot.module for region in self.call.mirrors.edited for weight in region.weights for slot in weight.slots
-        }  # type: ignore[attr-defined]
+        weights = [weight for region in self._copies if region in self.call.mirrors.edited for weight in region.weights]
+        edited = {slot.module for weight in weights for slot in weight.slots}
         for executor in self._executors:
             executor.weights.defer_prefetching(False)
             if edited and executor is not self._primary:

@@ -12,10 +12,11 @@ import torch
 
 from ....devices import backend
 from ....model.index import attributes
-from ....sharding.call import ShardedCall, Tally
+from ....sharding.call import ShardedCall
 from ....sharding.dispatch import Steps
 from ....sharding.mesh import Mesh, ProcessMesh
 from ....sharding.seeds import Seeds
+from ....sharding.tally import Tally
 from ....sharding.tensor import make_plain, shard_of
 from ....utils import torch_compat, trees
 from ....utils.arguments import Arguments
@@ -27,6 +28,10 @@ from .modes import FunctionMode, ShardingMode
 from .modules import ShardedModules
 
 _WORTH_IT = 0.5  # of the work; a call of which less was split gets a warning
+_NEEDS_ADDRESSES = (
+    "A compiled kernel asked for the address of a tensor that is split. Wrap an attention function in "
+    "hookparallel.split_attention, and call any other kernel through torch.library. Auto does not split the next call."
+)
 
 
 @dataclass
@@ -146,6 +151,9 @@ class ShardedSplitter(Splitter):
                 completed = True
         finally:
             self._end(flight, completed)
+        if error and torch_compat.is_address_error(error):
+            self._record.unsplittable.update(("slices", "tokens", "batch", "micro-batches"))
+            error.args = (_NEEDS_ADDRESSES,)
         if full:
             self._after_running_out(flight, full, completed)
         if completed:
@@ -172,14 +180,16 @@ class ShardedSplitter(Splitter):
             self.dealt = +Counter(dict(zip(self.devices, flight.rows)))
         if flight.rows is None and mesh.slices > 1 and tally.split_work:
             reason = "that was asked for" if self.split.slices > 1 else "the whole call may not fit"
-            self._events.emit("tokens_sliced", once=mesh.slices, device=str(self.device), slices=mesh.slices, reason=reason)
+            self._events.emit(
+                "tokens_sliced", once=mesh.slices, device=str(self.device), slices=mesh.slices, reason=reason
+            )
         for name, count in tally.gathers.items():
             nbytes = tally.gathered_bytes[name]
             self._events.emit(
                 "gathered", once=name, operation=name, count=count, nbytes=nbytes, device=str(self.device)
             )
-        if not (self._record.is_chosen and mesh.size > 1) and (reason := self._why_in_vain(tally)):  # Auto prices it
-            self._not_split(reason)
+        if not (self._record.is_chosen and mesh.size > 1) and (why := self._why_in_vain(tally)):  # Auto prices it
+            self._not_split(why)
 
     def _why_in_vain(self, tally: Tally) -> str | None:
         if tally.split_share >= _WORTH_IT or not tally.whole_work:

@@ -1,0 +1,67 @@
+"""Assembling some or all indices of a sharded tensor at the sites that want them."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from .mesh import Mesh, Parcel
+from .partition import Geometry, Ranges, Run, runs_of
+from .tape import now
+from .tensor import Shard, on_meta, view_of
+
+Wanted = tuple[int, Ranges]  # a site, and the indices that it needs
+
+
+def collect(mesh: Mesh, shard: Shard, wanted: Sequence[Wanted]) -> list[Any]:
+    """New tensors with some indices of the shard's own axis. Those for sites in other processes are None."""
+    geometry, home = shard.layout.geometry, shard.device
+    assert shard.layout.cut is not None
+    (axis, partition), parts = shard.layout.cut, shard.parts()
+    parcels: list[Parcel] = []
+    plans: list[list[tuple[int, int, Run]]] = [[] for _ in wanted]  # each run's parcel, and its position there
+    for (site, ranges), plan in zip(wanted, plans):
+        runs = runs_of(partition, ranges)
+        for part in dict.fromkeys(run.part for run in runs):
+            own = [run for run in runs if run.part == part]
+            start, count = own[0].position, own[-1].position + own[-1].length - own[0].position
+            tensor = now(parts[part]).narrow(axis, start, count) if part in parts else None
+            size = _resized(geometry.size, axis, count)
+            plan += [(len(parcels), run.position - start, run) for run in own]
+            parcels.append(Parcel(tensor, mesh.site_of(part), site, size, geometry.dtype))
+    arrived, stride = mesh.send(parcels, home)(), _dense_stride(geometry)
+
+    def assemble(site: int, plan: list[tuple[int, int, Run]]) -> torch.Tensor:
+        size = _resized(geometry.size, axis, sum(run.length for *_, run in plan))
+        order = sorted(range(len(size)), key=lambda dim: (-stride[dim], size[dim] == 1, dim))
+        result = torch.empty_permuted(size, order, dtype=geometry.dtype, device=mesh.card(site, home))
+        for parcel, position, run in plan:
+            result.narrow(axis, run.start, run.length).copy_(arrived[parcel].narrow(axis, position, run.length))
+        return result
+
+    return [assemble(site, plan) if site in mesh.local else None for (site, _), plan in zip(wanted, plans)]
+
+
+def copies(mesh: Mesh, shard: Shard, sites: Sequence[int]) -> list[Any]:
+    """All of a sharded tensor, at each of these sites."""
+    source = shard if shard.layout.cut else Shard(shard.store, shard.store.layout, shard.device)
+    assert source.layout.cut is not None
+    everything = ((0, source.layout.cut.partition.length),)
+    found = collect(mesh, source, [(site, everything) for site in sites])
+    if source is shard:
+        return found
+    return [None if each is None else view_of(each, shard.layout.geometry) for each in found]
+
+
+def _resized(size: Sequence[int], axis: int, length: int) -> tuple[int, ...]:
+    sizes = list(size)
+    sizes[axis] = length
+    return tuple(sizes)
+
+
+@functools.lru_cache(1024)
+def _dense_stride(geometry: Geometry) -> tuple[int, ...]:
+    return torch.empty_like(on_meta(geometry)).stride()
