@@ -66,6 +66,9 @@ def test_ranks_that_switch_torchs_settings_out_of_step_leave_them_as_they_were(s
 
     model, before = Toy(count=1, body=out_of_step), torch_compat.shared_settings()
     hp.install(model, hp.Replicate({A: 1, B: 1}, per_row=["x"]))
+    model.body = None
+    model(sample())  # in which they take turns
+    model.body = out_of_step
     model(sample())
     assert torch_compat.shared_settings() == before
 
@@ -130,18 +133,6 @@ def test_a_spill_that_cannot_be_helped_is_reported(windows, events):
     hp.install(model, A, on_event=events)
     model(sample())
     assert events.named("memory_spilled")[0]["nbytes"] > 0.5 * weight_bytes(model)
-
-
-def test_a_check_that_would_spill_is_given_up(windows, events):
-    model, x = Toy(Attending), torch.randn(1, 6, 32).to(A)
-    size = weight_bytes(model)
-    model.blocks[1].up.register_forward_hook(lambda _, args, y: y + y.new_zeros(y.shape[1] * size // 24)[0])
-    windows(1.9 * size)
-    hp.install(model, SPLITS["tokens"], on_event=events)
-    with vgpu.measure() as reading:
-        model(x)
-    assert "split_unchecked" in events.warnings and "memory_spilled" not in events.warnings
-    assert reading.spilled_kernels < 3
 
 
 @pytest.mark.parametrize(

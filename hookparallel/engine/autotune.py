@@ -189,11 +189,11 @@ class AutoTuner(Tuner):
             self._events.emit("room_made", nbytes=left)
             return None
         failed, waste = frozenset(self._record.unsplittable), self._waste(plan)
-        if error or not (self._due or failed != workload.unsplittable or waste):
+        if failed == workload.unsplittable and (error or not (self._due or waste)):
             return None
         reason = "the split did not suit the call"
         workload = dataclasses.replace(workload, waste={**workload.waste, **waste})
-        if self._due:
+        if self._due and not error:
             self._due, reason = False, "a call was measured"
             tally, sliced = self._record.tally, self._record.sliced_room
             activations = max(self._activations, tally.peak_bytes if tally and not sliced else 0)

@@ -111,7 +111,9 @@ def build_team(
                     raise
                 raise ReplicaDoesNotFit(placement, rank) from None
         if split and (len(split.shares) > 1 or split.slices != 1):
-            ranks = Ranks(split, placement.group, tensor_index, team.executors, options, record, services)
+            ranks = Ranks(
+                split, placement.group, tensor_index, plan.spec.width, team.executors, options, record, services
+            )
             team.sharded = ShardedSplitter(ranks)
             if vouched:
                 ranks = dataclasses.replace(ranks, split=vouched)
@@ -126,4 +128,6 @@ def build_team(
 def build_slicer(plan: Plan, team: Team, options: Options, record: SplitRecord, services: Services) -> ShardedSplitter:
     """For a plan with no split: what runs a call in slices, if it would not fit otherwise."""
     split = Split("tokens", (1.0,), slices=AS_NEEDED)
-    return ShardedSplitter(Ranks(split, None, plan.tensor_index, team.executors[:1], options, record, services))
+    return ShardedSplitter(
+        Ranks(split, None, plan.tensor_index, plan.spec.width, team.executors[:1], options, record, services)
+    )

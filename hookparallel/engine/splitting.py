@@ -44,7 +44,7 @@ def choose_splitter(runtime: Runtime, arguments: Arguments, request: Request) ->
     if team.sharded is None and request.slices > 1:
         team.sharded = build_slicer(plan, team, session.config, record, runtime.services)
     if team.sharded:
-        team.sharded.request = request
+        team.sharded.expect(request, arguments)
     return team.sharded
 
 

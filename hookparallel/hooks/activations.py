@@ -230,7 +230,7 @@ class ActivationCache:
     def _move(self, tensor: Tensor, device: torch.device) -> Tensor:
         """Micro-batches take the copy on the card that they are leaving, since the tensor's own is busy with others."""
         card = self.sharded_call and self.sharded_call.stages.card
-        near = self._copy_of(tensor, card) if card and card != device else None
+        near = self._copy_of(tensor, card) if card and device not in (card, tensor.device) else None
         return self._transfers.move(near.tensor if near else tensor, device)
 
     def _copies_of(self, tensor: Tensor) -> dict[object, CachedCopy]:

@@ -44,7 +44,7 @@ class ShardedCall:
         self.mode: object = None  # the dispatch mode that serves it
         self.depth = 0  # of the blocks that are running
         self.after_exchange: Callable[[], None] = lambda: None
-        self.after_flush: list[Callable[[], None]] = []
+        self.after_flush: dict[Callable[[], None], int] = {}  # each with the turn that all parts must have finished
         self._stores = 0
 
     def count_store(self) -> int:
@@ -129,7 +129,7 @@ class ShardedCall:
             site, is_deferred = divmod(part, mesh.slices)
             card = mesh.cards[site] if site != mesh.home and device == home else device
             if is_deferred and lent is None:
-                lent = mirrors.lend(tensor, home)
+                lent = mirrors.lend(tensor, home, self.stages.turn)
             if is_deferred and card is device:
                 pieces[part] = lent if axis is None else Deferred(take, lent, axis, partition.ranges[part])
             elif axis is None:
@@ -221,12 +221,13 @@ class ShardedCall:
         return now(value)
 
     def flush(self) -> None:
-        """Run all that is deferred, part by part."""
+        """Run all that is deferred."""
         if self.tape.pending:
             with self.direct():
                 self.mirrors.check_lent()
-                for part in sorted(self.tape.pending):
-                    self.tape.run(part)
+                while self.tape.pending:
+                    for part in sorted(self.tape.pending):
+                        self.stages.advance(part)
         self.end_loans()
 
     def before_own_use(self, tensors: list[Tensor], writes: bool) -> None:
@@ -248,11 +249,12 @@ class ShardedCall:
                 self.mirrors.forget(tensor, memory)
                 memory.has_escaped = True
 
-    def end_loans(self) -> None:
-        """Nothing that is deferred reads a plain tensor any more."""
-        self.mirrors.end_loans()
-        while self.after_flush:
-            self.after_flush.pop(0)()
+    def end_loans(self, through: float = math.inf) -> None:
+        """Nothing that was deferred up to this turn reads a plain tensor any more."""
+        self.mirrors.end_loans(through)
+        for callback in [callback for callback, turn in self.after_flush.items() if turn <= through]:
+            del self.after_flush[callback]
+            callback()
 
     # Gathering
 
@@ -293,10 +295,9 @@ class ShardedCall:
             if cut is None:
                 return None
             layout = dense_layout(tensor.dtype, tensor.shape, tensor.stride(), cut)
-            parts = {part: take(tensor, cut.axis, cut.partition.ranges[part]) for part in cut.partition.parts}
-            store = Store(self, layout, tensor.device, parts)
+            store = Store(self, layout, tensor.device, self._plain_pieces(tensor, *cut, tensor.device))
             store.turn = self.mirrors.of(tensor).turn
-            self.stages.carry([store], card)
+            self.stages.carry(store, card)
             del store.buffers[tensor.device]
             return sharded(store, layout, card)
 

@@ -191,7 +191,7 @@ class Dispatcher:
         size = size or tensor.shape
         if seeding == "rows" and not seeds.by_rows:
             return self._split_patches(op, args, kwargs)
-        if seeding == "hidden" and (seeds.by_rows or not seeds.is_hidden_state(size)):
+        if seeding == "hidden" and not seeds.is_hidden_state(size):
             return None
         is_spread = tuple(size) != tensor.shape  # from a mask or the like, so it is no weight
         if seeding in ("hidden", "product") and not (
@@ -230,7 +230,7 @@ class Dispatcher:
     def _new_hidden_state(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         """A blank that the model is about to fill with its tokens must be split from the start, or it never can be."""
         call, at = self.call, op.positions["size"]
-        if call.depth or call.seeds.by_rows or not call.seeds.is_hidden_state(size := args[at]):
+        if call.depth or not (call.seeds.longest and call.seeds.is_hidden_state(size := args[at])):
             return None
         home = _indexed(kwargs.get("device") or (args[0].device if at else backend.CPU))
         cut = call.seeds.cut(size, 1) if self._can_seed_on(home) and kwargs.get("memory_format") is None else None

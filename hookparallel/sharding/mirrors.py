@@ -22,7 +22,7 @@ from ..devices.transfer import TransferEngine, span
 from ..errors import HookParallelError
 from ..utils import torch_compat
 from .partition import Geometry, Ranges
-from .tensor import geometry_of, take, view_of
+from .tensor import geometry_of, shard_of, take, view_of
 
 
 class Weight(NamedTuple):
@@ -67,7 +67,7 @@ class Mirrors:
         self.edited: set[Hashable] = set()  # the keys of weights
         self._transfers = transfers
         self._memories: dict[int, Memory] = {}  # by the id of the storage
-        self._read_later: dict[Memory, Tensor] = {}
+        self._read_later: dict[Memory, tuple[Tensor, int]] = {}  # each with the last turn that reads it
 
     def of(self, tensor: Tensor) -> Memory:
         """What is known, and still true, of the tensor's storage."""
@@ -134,6 +134,14 @@ class Mirrors:
         for memory, weight in paired:
             memory.weights.pop(weight.start, None)
 
+    def note_input(self, tensor: Tensor) -> Memory | None:
+        """It is an argument of the model or of a block. None if it is no ordinary tensor."""
+        if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested or shard_of(tensor):
+            return None
+        memory = self.of(tensor)
+        memory.is_activation = True
+        return memory
+
     def is_activation(self, tensor: Tensor) -> bool:
         return tensor.layout is torch.strided and not tensor.is_nested and self.of(tensor).is_activation
 
@@ -180,7 +188,7 @@ class Mirrors:
         offset = int(tensor.storage_offset()) + shift // tensor.itemsize
         return view_of(copy, (tensor.dtype, tensor.shape, tensor.stride(), offset))
 
-    def lend(self, tensor: Tensor, home: torch.device) -> Tensor:
+    def lend(self, tensor: Tensor, home: torch.device, turn: int) -> Tensor:
         """Call this for a plain tensor that a deferred operation will read, or whose copy it will.
 
         Returns what to record for it: another object, since a weight's may be pointed at other memory meanwhile.
@@ -189,7 +197,8 @@ class Mirrors:
         if not memory.weights and (tensor.device != home or not self.guard(tensor, memory)):
             return tensor.clone()
         memory.is_read_later = True
-        alias = self._read_later[memory] = view_of(tensor, geometry_of(tensor))
+        alias = view_of(tensor, geometry_of(tensor))
+        self._read_later[memory] = alias, turn
         return alias
 
     def is_read_later(self, tensor: Tensor) -> bool:
@@ -198,13 +207,13 @@ class Mirrors:
 
     def check_lent(self) -> None:
         """Before deferred operations run."""
-        for alias in self._read_later.values():
+        for alias, _ in self._read_later.values():
             self.of(alias)
 
-    def end_loans(self) -> None:
-        for memory in self._read_later:
-            memory.is_read_later = False
-        self._read_later = {}
+    def end_loans(self, through: float) -> None:
+        for memory, (_, turn) in self._read_later.items():
+            memory.is_read_later = turn > through
+        self._read_later = {memory: loan for memory, loan in self._read_later.items() if memory.is_read_later}
 
     def close(self) -> None:
         for memory in list(self._memories.values()):

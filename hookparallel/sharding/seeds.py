@@ -15,11 +15,11 @@ _MINOR = 16  # a run of tokens that is this many times shorter than the longest 
 class Seeds:
     """Deals tokens by ``shares``, or with ``rows`` gives each part so many rows of the batch."""
 
-    def __init__(self, mesh: Mesh, shares: Sequence[float], rows: Sequence[int] | None = None) -> None:
+    def __init__(self, mesh: Mesh, shares: Sequence[float], rows: Sequence[int] | None = None, width: int = 0) -> None:
         self.by_rows = rows is not None
         self.longest = 0  # of the axes that were dealt
         self.dealt = [0] * mesh.size  # by site, over all those axes
-        self.widths: set[int] = set()  # of the tokens that layers have been given, or have made
+        self.widths = {width}  # of the model's tokens, and of those that layers have made
         self._mesh, self._shares, self._rows = mesh, shares, rows
         self._known: dict[int, Partition] = {}
 
@@ -35,7 +35,7 @@ class Seeds:
         return length == sum(self._rows) if self._rows else length in self._known
 
     def is_long(self, size: Sequence[int]) -> bool:
-        return 2 * max(size[:-1], default=0) > self.longest > 0
+        return 2 * max(size[:-1], default=0) > self.longest if self.longest else len(size) > 2
 
     def is_hidden_state(self, size: Sequence[int]) -> bool:
         """Whether a tensor has the shape of the tokens that pass from block to block."""

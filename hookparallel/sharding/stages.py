@@ -1,9 +1,9 @@
 """Taking the parts of a tensor to another card, one after another, as a pipeline does with its micro-batches.
 
 Note [Waves]
-The model's code runs a stage for the first part. When it goes on to another card, each part in turn finishes that
-stage and leaves, so the new card begins the first part while the old one computes the second. A card's stream thus
-holds other parts' work, which a copy must neither wait for nor hold up:
+The model's code runs each stage for the first part, and each further part follows one stage behind the last. Work is
+issued in that order, since a link serves copies as they were queued. A card's stream thus holds other parts' work,
+which a copy must neither wait for nor hold up:
 
     old card's stream:  the part's stage  record
     side streams:                                 wait  copy to a landing buffer  record
@@ -12,9 +12,10 @@ holds other parts' work, which a copy must neither wait for nor hold up:
 
 from __future__ import annotations
 
+import functools
+import math
 import weakref
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections import Counter, defaultdict, deque
 from dataclasses import dataclass
 
 import torch
@@ -42,76 +43,76 @@ class Stages:
         self.card: torch.device | None = None  # of the present one
         self.wanted: list[weakref.ref[Tensor]] = []  # the tensors that have been moved to another card since it began
         self._tape, self._transfers, self._tracer = tape, transfers, tracer
+        self._behind: dict[int, deque[tuple[torch.device | None, int]]] = defaultdict(
+            deque
+        )  # each part's stages to run
         self._left: dict[tuple[torch.device, int], tuple[int, StreamEvent]] = {}  # by card and part: turn, and its end
         self._reads: dict[tuple[torch.device, int], list[_Buffer]] = defaultdict(list)  # by side streams, from there
         self._landings: dict[tuple[torch.device, int, int], _Buffer] = {}
         self._landed: Counter[tuple[torch.device, int]] = Counter()  # how many of those this turn has used
 
-    def go_to(self, card: torch.device, parts: int, after_sending: Callable[[int], None]) -> None:
-        """End the present stage, and bring along what is ``wanted`` on the new card."""
-        shards = [shard for reference in self.wanted if (shard := shard_of(reference())) and shard.device == card]
-        old, self.wanted = self.card, []
-        missing = [
-            store
-            for store in dict.fromkeys(each.store for each in shards)
-            if store.buffers and card not in store.buffers
-        ]
-        copies: dict[Store, dict[int, object]] = {store: {} for store in missing}
-        self._landed.clear()
+    def go_to(self, card: torch.device, parts: int, in_waves: bool) -> int:
+        """End the present stage. Returns the last turn that all parts have finished."""
         for part in range(parts):
-            start = backend.now(old, timed=True) if old and part and self._tracer.recordings else None
-            self._tape.run(part)
-            if old and start:
-                self._tracer.add(
-                    Span("compute", f"part {part + 1} of a stage", old, start, backend.now(old, timed=True))
-                )
-            if old is not None:
-                self._left[old, part] = self.turn, backend.now(old)
-            for store in missing:
-                if part in store.layout.pieces:
-                    copies[store][part] = self._send(store, part, card)
-            after_sending(part)
-        for store in missing:
-            store.buffers[card] = copies[store]
+            self._tape.end_stage(part)
+            self._behind[part].append((self.card, self.turn))
+            while len(self._behind[part]) > part * in_waves:
+                self.advance(part)
         self.card, self.turn = card, self.turn + 1
+        self._landed.clear()
+        return self.turn - 1 - len(self._behind[parts - 1])
 
-    def carry(self, stores: Iterable[Store], card: torch.device) -> None:
-        """For what is needed in the middle of a stage, such as a skip connection."""
-        for store in stores:
-            store.buffers[card] = {part: self._send(store, part, card) for part in store.layout.pieces}
+    def advance(self, part: int) -> None:
+        """Run a part to the end of its stage, or as far as the model's code has come."""
+        card, turn = self._behind[part][0] if self._behind[part] else (None, 0)
+        start = backend.now(card, timed=True) if card and part and self._tracer.recordings else None
+        self._tape.run(part)
+        if card and start:
+            self._tracer.add(Span("compute", f"part {part + 1} of a stage", card, start, backend.now(card, timed=True)))
+        if card:
+            self._left[card, part] = turn, backend.now(card)
+        if self._behind[part]:
+            self._behind[part].popleft()
 
-    def _send(self, store: Store, part: int, card: torch.device) -> object:
-        origin = next(reversed(store.buffers))  # the latest, whose card has the least queued
-        source = now(store.buffers[origin][part])
-        if not (backend.has_streams(origin) and backend.has_streams(card)):
-            return self._transfers.move(source, card)
-        turn, written = self._left.get((origin, part), (-1, None))
-        if written is None or store.turn > turn or (origin == self.card and turn < self.turn):
-            written = backend.now(origin)
-        store.turn = self.turn + 1  # the copy is unpacked in the coming turn, or later
-        flat, landing = bytes_of(source), self._landing(card, part, source.nbytes)
-        self._reads[origin, part].append(read := _Buffer(flat, written))
-        target = landing.flat[: len(flat)]
-        read.event, landing.event = copy_aside(flat, target, written, landing.event, self._transfers, self._tracer)
-        return self._tape.record(
-            part, self._unpack, landing, part, store.layout.pieces[part], len(flat), role=Role.ONCE
-        )
+    def carry_wanted(self) -> None:
+        shards, self.wanted = [shard_of(reference()) for reference in self.wanted], []
+        for shard in shards:
+            if shard and shard.device == self.card and shard.store.buffers:
+                shard.buffers()
+
+    def carry(self, store: Store, card: torch.device) -> None:
+        """The first part goes at once, and each of the others when it has come this far."""
+        origin, copies = next(reversed(store.buffers)), {}  # the latest, whose card has the least queued
+        for part, piece in store.layout.pieces.items():
+            landing = self._landing(card, part, math.prod(piece.size) * piece.dtype.itemsize)
+            cross = functools.partial(self._cross, landing, part, piece, store.turn)
+            source = store.buffers[origin][part]
+            copies[part] = self._tape.record(part, cross, source, role=Role.ONCE) if part else cross(now(source))
+        store.buffers[card], store.turn = copies, self.turn
 
     def _landing(self, card: torch.device, part: int, nbytes: int) -> _Buffer:
         key = card, part, self._landed[card, part]
         self._landed[card, part] += 1
-        if key in self._landings and len(self._landings[key].flat) < nbytes:
-            self._landings.pop(key).event.make_wait(backend.current_stream(card))
-        if key not in self._landings:
+        if key not in self._landings or len(self._landings[key].flat) < nbytes:
             # Fresh memory may still be in use by work that is queued on the stream that allocated it.
             self._landings[key] = _Buffer(torch.empty(nbytes, dtype=torch.uint8, device=card), backend.now(card))
         return self._landings[key]
 
-    def _unpack(self, landing: _Buffer, part: int, geometry: Geometry, nbytes: int) -> Tensor:
-        card = landing.flat.device
+    def _cross(self, landing: _Buffer, part: int, geometry: Geometry, made: float, source: Tensor) -> Tensor:
+        """The source was ``made`` in that turn."""
+        origin, card = source.device, landing.flat.device
+        if not (backend.has_streams(origin) and backend.has_streams(card)):
+            return self._transfers.move(source, card)
+        turn, written = self._left.get((origin, part), (-1, None))
+        if written is None or made > turn:
+            written = backend.now(origin)
+        flat = bytes_of(source)
+        self._reads[origin, part].append(read := _Buffer(flat, written))
+        target = landing.flat[: len(flat)]
+        read.event, landed = copy_aside(flat, target, written, landing.event, self._transfers, self._tracer)
         self.finish_reads(card, part)
-        landing.event.make_wait(backend.current_stream(card))
-        buffer = view_of(landing.flat[:nbytes].clone(), geometry)
+        landed.make_wait(backend.current_stream(card))
+        buffer = view_of(target.clone(), geometry)
         landing.event = backend.now(card)
         return buffer
 
@@ -133,6 +134,4 @@ class Stages:
                 backend.synchronize(card)
         for card, part in list(self._reads):
             self.finish_reads(card, part)
-        for landing in self._landings.values():
-            landing.event.make_wait(backend.current_stream(landing.flat.device))
         self._landings, self._left = {}, {}

@@ -12,7 +12,7 @@ import enum
 import itertools
 import operator
 import weakref
-from collections import Counter, defaultdict
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -153,21 +153,35 @@ class Tape:
     """The deferred operations of one call, by part. One whose result nobody holds any more never runs."""
 
     def __init__(self) -> None:
-        self.pending: dict[int, list[weakref.ref[Deferred]]] = defaultdict(list)
+        self.pending: dict[int, deque[Callable[[], Deferred | None] | None]] = defaultdict(deque)  # None ends a stage
 
     def record(self, part: int, function: Callable[..., Any], *args: Any, role: Role = Role.CHEAP) -> Deferred:
         node = Deferred(function, *args, role=role)
         self.pending[part].append(weakref.ref(node))
         return node
 
+    def schedule(self, part: int, function: Callable[..., Any], *args: Any) -> None:
+        """For something that has no result, and is to run all the same."""
+        node = Deferred(function, *args)
+        self.pending[part].append(lambda: node)
+
+    def end_stage(self, part: int) -> None:
+        self.pending[part].append(None)
+
     def run(self, part: int) -> None:
-        for reference in self.pending.get(part, ()):
+        """Up to the end of a stage, if one has ended."""
+        queue = self.pending[part]
+        while queue and (reference := queue[0]):
             if (node := reference()) and node.function:
                 node.keep(node.compute())
-        self.pending.pop(part, None)
+            queue.popleft()
+        if queue:
+            queue.popleft()
+        if not queue:
+            del self.pending[part]
 
     def discard(self) -> None:
-        for reference in itertools.chain(*self.pending.values()):
+        for reference in filter(None, itertools.chain(*self.pending.values())):
             if (node := reference()) and node.function:
                 node.function, node.args = _raise_lost, ()
         self.pending.clear()

@@ -52,7 +52,7 @@ class Shard:
     def buffers(self) -> Parts:
         store = self.store
         if self.device not in store.buffers:
-            store.call.stages.carry([store], self.device)
+            store.call.stages.carry(store, self.device)
         return store.buffers[self.device]
 
     def parts(self) -> Parts:

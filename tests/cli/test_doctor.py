@@ -45,11 +45,11 @@ def test_it_fails_when_a_self_test_does(two_cards):
 
 @pytest.mark.cards(2)
 def test_it_fails_when_a_split_is_refused(two_cards, monkeypatch):
-    def drawing_forward(block, x):
-        torch.rand(1)  # which no split may repeat
-        return x + block.norm.weight
+    def whole_forward(block, x):
+        """A convolution along all rows and tokens."""
+        return torch.conv1d(x.flatten(0, 1).T, block.out.weight[..., None]).T.view_as(x)
 
-    monkeypatch.setattr("hookparallel.cli.sample._Block.forward", drawing_forward)
+    monkeypatch.setattr("hookparallel.cli.sample._Block.forward", whole_forward)
     outcomes = run("doctor", "--json", code=1)["self_tests"]
     assert all("not split" in outcomes[f"{kind} split with {B}"] for kind in ("batch", "token"))
     assert outcomes[f"pipeline with {B}"] == "passed"

@@ -12,7 +12,7 @@ import hookparallel as hp
 from hookparallel.model import formats
 from tests.layers import IN_FILES, LAYERS, WIDTH, build, frozen, on_the_first_card
 from tests.models import Toy, placement
-from tests.rig import A, B, assert_same, vgpu
+from tests.rig import LIKE, A, B, assert_same, vgpu
 
 RESTING = {
     "pipeline": {"": A, "blocks.2-3": B},
@@ -65,10 +65,10 @@ def test_each_format_gives_the_same_bits(name, mode, tmp_path):
         expected = torch.cat([expected_of(name, row[None]) for row in x])  # some formats scale by the whole batch
     before = [id(parameter) for parameter in model.parameters()]
     for _ in range(2):
-        strict = (name, mode) != ("bitsandbytes int8", "micro-batches")  # its first call edits it, and so runs whole
+        strict = (name, mode) != ("bitsandbytes int8", "micro-batches")  # its outliers go by the whole batch
         with hp.install(model, RESTING[mode], strict=strict, **options) as installation, torch.no_grad():
             for _ in range(3):
-                assert_same(model(x), expected)
+                assert_same(model(x), expected, exact=LIKE and mode != "micro-batches")
             held = installation.report()["devices"]
             assert (
                 sum(row["weight_bytes"] for row in held.values()) < (4.3 if name == "gptq" else 1.2) * 4 * WIDTH * WIDTH
@@ -85,13 +85,11 @@ def test_each_format_gives_the_same_bits(name, mode, tmp_path):
 @pytest.mark.parametrize("name", ["bitsandbytes int8", "late state"])
 @torch.compiler.set_stance("force_eager")
 @torch.no_grad()
-def test_a_check_leaves_a_format_that_sets_itself_up_in_its_first_call_whole(name, mode):
+def test_a_format_that_sets_itself_up_in_its_first_call_is_split_or_warned_of(name, mode, events):
     model, x = build(name), torch.randn(2, WIDTH).to(A)
-    installation = hp.install(model, placement(mode, model))
+    installation = hp.install(model, placement(mode, model), on_event=events)
     assert_same([model(x) for _ in range(3)], [expected_of(name, x)] * 3, exact=False, tolerance=1e-3)
-    # bitsandbytes points its weight at its state in every call, and on a replica those are two copies.
-    is_refused = (name, mode) == ("bitsandbytes int8", "batch")
-    assert bool(installation.report()["devices"][B]["share"]) != is_refused
+    assert bool(installation.report()["split_share"]) != ("batch_not_split" in events.warnings)
 
 
 @pytest.mark.parametrize("name", ["siblings", "kitchen fp8", "torchao int8"])

@@ -111,14 +111,29 @@ def test_where_ram_has_a_fixed_budget_the_call_after_running_out_of_memory_succe
 
 
 @pytest.mark.virtual
-def test_a_model_that_mixes_rows_ends_up_unsplit(events):
-    model, x = Toy(body=lambda self, x: self.blocks[0](x - x.mean(0)), count=1), sample(4)
+def test_a_split_that_gathers_for_its_work_is_given_up(events):
+    def along_the_batch(self, x):
+        for block in self.blocks:
+            x = torch.conv1d(x.T, (block.down.weight @ block.up.weight)[..., None]).T
+        return x
+
+    model, x = Toy(body=along_the_batch), sample(4)
     expected = reference(model, x)
     installation = hp.install(model, hp.Auto({A: "*", B: "*"}, batch=4), on_event=events)
+    assert installation.placement.split
     with torch.no_grad():
-        for _ in range(2):
-            assert_same(model(x), expected)
-    assert installation.placement.mode == "resident" and "batch_not_split" in events.warnings
+        for _ in range(3):
+            assert_same(model(x), expected, exact=False)
+    assert installation.placement.mode == "resident"
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize(("launch", "is_split"), [(1e-9, True), (1e-5, False)])
+def test_a_step_that_is_too_short_for_the_host_is_not_split(launch, is_split):
+    vgpu.configure(*[vgpu.Card(flops=1e12, link=1e12, launch=launch)] * 2)
+    placement = hp.plan(Toy(), hp.Auto({A: "*", B: "*"}, batch=2))
+    assert bool(placement.split) == is_split
+    assert is_split or any("the host" in reason for _, reason in placement.prediction.alternatives)
 
 
 @pytest.mark.virtual

@@ -1,11 +1,14 @@
 """Every rule against the unsplit operation, on torch's own samples. With ``--cases 1000``, every operator is tried."""
 
+import operator
+import types
 import warnings
 
 import pytest
 import torch
 from torch.utils import _pytree as pytree
 
+from hookparallel.sharding.ops import Op
 from hookparallel.sharding.rules.table import POINTWISE, RULES
 from tests.sharding.harness import STEPS, cut_up, sharding
 
@@ -36,6 +39,19 @@ def operators(everything):
             yield info
 
 
+def own_operators():
+    """For rules that none of torch's samples reach."""
+    from torch.testing._internal.opinfo.core import SampleInput
+
+    def info(name, op, *samples):
+        made = [SampleInput(first, args=tuple(args)) for first, *args in samples]
+        return types.SimpleNamespace(name=name, op=op, inplace_variant=None, sample_inputs=lambda *_: made)
+
+    yield info("_safe_softmax", torch.ops.aten._safe_softmax, *[(torch.randn(4, 5, 3), dim) for dim in (-1, 0, 1)])
+    yield info("roll", torch.roll, *[(torch.randn(4, 5, 3), 2, dim) for dim in (-1, 0, (1,))])
+    yield info("index", operator.getitem, *[(torch.randn(5, 3), torch.randint(-5, 5, size)) for size in ((7,), (3, 4))])
+
+
 def outcome(function, sample, mesh=None, which=None, axis=None):
     """The result and the arguments afterwards, with one of those cut along an axis."""
     leaves, spec = pytree.tree_flatten((sample.input, sample.args, sample.kwargs))
@@ -64,7 +80,7 @@ def tensors_of(value):
 def test_every_rule_gives_what_the_whole_operation_gives(request):
     warnings.simplefilter("ignore")
     everything, faults, turn = request.config.getoption("--cases") >= 1000, {}, 0
-    for info in operators(everything):
+    for info in [*operators(everything), *own_operators()]:
         samples = list(info.sample_inputs("cpu", torch.float32))
         for sample in samples[:: max(1, len(samples) // (12 if everything else 6))]:
             leaves = pytree.tree_leaves((sample.input, sample.args, sample.kwargs))
@@ -85,7 +101,7 @@ def test_every_rule_gives_what_the_whole_operation_gives(request):
                         shapes = [getattr(leaf, "shape", leaf) for leaf in leaves]
                         faults.setdefault(info.name, f"{shapes}, {which} on axis {axis}, turn {turn}: {error!r:.200}")
     assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
-    split = {key[0] for key, step in STEPS.items() if step}
+    split = {key[0] for key, step in STEPS.items() if step and isinstance(key[0], Op)}
     names = {op.name for op in split}
     unsplit = {name for name in RULES if "::" not in name and name not in names and name.rstrip("_") not in names}
     assert unsplit - UNSAMPLED - {POINTWISE, "empty_like"} == set()

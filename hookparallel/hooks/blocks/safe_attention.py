@@ -37,7 +37,7 @@ class SafeAttention(BlockHook):
 class _MathAttentionMode(HookMode):
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is functional.scaled_dot_product_attention and self.is_live():
-            function = _in_parts
+            function = split_attention(math_attention)
         return function(*args, **kwargs)
 
 
@@ -64,6 +64,3 @@ def math_attention(
         part, _ = torch_compat.attention_by_matmul(query[..., rows, :], key, value, mask, dropout_p, **options)
         parts.append(part)
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)
-
-
-_in_parts = split_attention(math_attention)

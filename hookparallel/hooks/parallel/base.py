@@ -53,6 +53,7 @@ class Ranks:
     split: Split
     group: Any  # a process group, if the ranks are its processes
     tensor_index: TensorIndex
+    width: int  # of the model's tokens
     executors: list[Executor]  # of each rank in this process, the model's own first
     options: Options
     record: SplitRecord

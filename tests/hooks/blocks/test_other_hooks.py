@@ -65,12 +65,14 @@ def test_a_step_cache_skips_and_splits(mode, events):
     installation = hp.install(model, request(mode, model), on_event=events)
     for each in (model, plain):
         each.enable_cache(FirstBlockCacheConfig(threshold=0.5))
+    ran = []
+    model.single_transformer_blocks[0].proj_out.register_forward_hook(lambda *_: ran.append(None))
     for step in range(3):
         given["hidden_states"] = given["hidden_states"] + 0.01 * step
         with model.cache_context("cond"), plain.cache_context("cond"):
             assert_same(model(**given), plain(**given), exact=False)
-    blocks = len(model.transformer_blocks) + len(model.single_transformer_blocks)
-    assert not events.warnings and blocks < installation.report()["devices"][B]["block_calls"] < 3 * blocks
+        assert installation.report()["split_share"] > 0.8
+    assert not events.warnings and len(ran) == 1
     model.disable_cache(), plain.disable_cache()
     assert_same(model(**given), plain(**given), exact=False)
     assert installation.report()["devices"][B]["share"] > 0

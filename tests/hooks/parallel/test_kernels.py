@@ -198,7 +198,7 @@ def test_a_quantized_weight_that_calls_a_compiled_kernel_runs_on_each_part(split
 @pytest.mark.virtual
 def test_any_other_compiled_kernel_raises_once_under_auto():
     vgpu.configure(*[vgpu.Card(flops=1e7)] * 2)
-    model, given = Toy(lambda: Layer(lambda _, x: 0 * address_of(x))), inputs(rows=1)
+    model, given = Toy(lambda: Layer(lambda _, x: 0 * address_of(x))), inputs()
     expected = reference(model, *given)
     hp.install(model, hp.Auto({A: "*", B: "*"}))
     with pytest.raises(RuntimeError, match="split_attention"):

@@ -256,7 +256,7 @@ def test_compiled_blocks_with_float8_weights_stay_compiled(family, cards, events
     given = to(A, given)
     expected = reference(model, **given)
     for block in blocks:
-        block.compile(backend=backend)
+        block.compile(backend=backend, dynamic=False)  # the virtual cards' attention needs fixed shapes
     hp.install(model, hp.SequenceParallel(dict.fromkeys(cards, 1)), on_event=events)
     with torch._dynamo.config.patch(recompile_limit=64):
         assert_same([model(**given), model(**given)], [expected] * 2, exact=False)

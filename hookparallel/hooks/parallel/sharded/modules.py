@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import sys
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -18,7 +17,7 @@ from ....devices.trace import Span, Tracer
 from ....model.index import Region
 from ....placement.solver.interleaving import prefetched_in_turn
 from ....sharding.call import ShardedCall
-from ....utils import torch_compat
+from ....utils import torch_compat, trees
 from ....utils.fqn import display_name
 from ...executor import Executor
 from ...interface import BlockCall, HookedModule
@@ -50,7 +49,6 @@ class ShardedModules:
         self._visits: dict[BlockCall, _Visit] = {}
         self._exchanges, self._latest = 0, ""
         call.stages.card, call.after_exchange = self._cards[0], self._after_exchange
-        self._primary.weights.defer_prefetching(micro_batches)
 
     def go_to(self, block: BlockCall) -> None:
         """Later slices run only now that the next block begins, when the model has let go of the last one's input.
@@ -61,8 +59,9 @@ class ShardedModules:
         if card != call.stages.card and not hooked.encloses and call.mesh.size == 1:
             with call.direct():
                 call.mirrors.check_lent()
-                call.stages.go_to(card, call.mesh.slices, functools.partial(self._prefetch_in_turn, card))
-                call.end_loans()
+                call.end_loans(call.stages.go_to(card, call.mesh.slices, in_waves=self._micro_batches))
+                call.stages.carry_wanted()
+                self._prefetch_in_turn(card)
         elif hooked.is_block and not self._micro_batches:
             self._flush()
         elif call.after_flush and any(each.weights.is_held_up(hooked.path) for each in self._executors):
@@ -78,10 +77,13 @@ class ShardedModules:
         for card, start in starts.items():
             self._tracer.add(Span("compute", self._latest, card, start, backend.now(card, timed=True)))
 
-    def _prefetch_in_turn(self, card: torch.device, part: int) -> None:
+    def _prefetch_in_turn(self, card: torch.device) -> None:
         """See Note [Activations first] and Note [Streaming into stages]."""
-        if self._micro_batches and (prefetcher := self._primary.weights.prefetchers.get(card)):
-            prefetcher.prefetch(prefetched_in_turn(prefetcher.buffers, part, self.call.mesh.slices))
+        prefetcher, parts = self._primary.weights.prefetchers.get(card), self.call.mesh.slices
+        if self._micro_batches and prefetcher:
+            prefetcher.prefetch(prefetched_in_turn(prefetcher.buffers, 0, parts))
+            for part in range(1, parts):
+                self.call.tape.schedule(part, prefetcher.prefetch, prefetched_in_turn(prefetcher.buffers, part, parts))
 
     def _after_exchange(self) -> None:
         """See Note [Activations first]."""
@@ -97,6 +99,9 @@ class ShardedModules:
         call, hooked = self.call, block.hooked
         visit = self._visits[block] = _Visit(call.depth, self._exchanges)
         call.depth += hooked.is_block
+        if not call.tensors:  # the copies that a block on another card is given are activations too
+            for tensor in trees.tensors([block.args, block.kwargs]):
+                call.mirrors.note_input(tensor)
         for executor in self._others:
             for group in executor.weights.groups_of(hooked.path):
                 visit.lent.append((group, {}))  # first, in case of an interrupt
@@ -135,7 +140,7 @@ class ShardedModules:
         for group in groups if call.tape.pending else ():
             if isinstance(group, OffloadedGroup):
                 group.is_read_later = True
-                call.after_flush.append(group.hand_on)
+                call.after_flush[group.hand_on] = call.stages.turn
         self._latest = hooked.path if hooked.is_block else self._latest
         if hooked.is_block and self._others:
             for card in self._cards:

@@ -17,12 +17,12 @@ from ....sharding.dispatch import Steps
 from ....sharding.mesh import Mesh, ProcessMesh
 from ....sharding.seeds import Seeds
 from ....sharding.tally import Tally
-from ....sharding.tensor import make_plain, shard_of
+from ....sharding.tensor import make_plain
 from ....utils import torch_compat, trees
 from ....utils.arguments import Arguments
 from ....utils.shares import apportion
 from ...backward import refuse_backward
-from ..base import Ranks, Splitter, shapes_of
+from ..base import Ranks, Request, Splitter, shapes_of
 from . import backends
 from .modes import FunctionMode, ShardingMode
 from .modules import ShardedModules
@@ -52,11 +52,18 @@ class ShardedSplitter(Splitter):
         self._executors, self._group, self._tracer = ranks.executors, ranks.group, ranks.services.tracer
         self._all_modules = list(ranks.tensor_index.modules.values())
         self._attention_modules = [module for module in self._all_modules if hasattr(module, "processor")]
+        self._width = ranks.width
         self._steps: Steps = {}
         self._flight: _Flight | None = None
         self._mode: ShardingMode | None = None
         for executor in self._executors if self.split.kind == "tokens" and len(self.devices) > 1 else ():
             executor.weights.expect_exchanges()
+
+    def expect(self, request: Request, arguments: Arguments) -> None:
+        """Before the call's first prefetches. See Note [Activations first]."""
+        self.request = request
+        if self.split.kind == "micro-batches":
+            self.primary.weights.defer_prefetching(not request.is_alone and self.batch_spec.batch(arguments) > 1)
 
     def scatter(self, arguments: Arguments, positional: int) -> None:
         request, kind, shapes = self.request, self.split.kind, shapes_of(arguments)
@@ -73,12 +80,15 @@ class ShardedSplitter(Splitter):
         chosen = backends.diffusers_backends(self._attention_modules)
         if obstacle := self._obstacle(chosen):
             self._record.unsplittable.add("slices" if len(self.split.shares) == 1 else "batch" if rows else "tokens")
+            self.primary.weights.defer_prefetching(False)
             return self._not_split(obstacle)
         if request.is_compiled:
             self._events.emit("compile_skipped", once=True)
         mesh = self._mesh([executor.root.device for executor in executors], slices)
         shares = self.split.shares if mesh.size > 1 else (1.0,)
-        call = ShardedCall(mesh, Seeds(mesh, shares, rows), self._transfers, self._tracer, self.split.overlap)
+        call = ShardedCall(
+            mesh, Seeds(mesh, shares, rows, self._width), self._transfers, self._tracer, self.split.overlap
+        )
         modules = ShardedModules(call, executors, self._tracer, micro_batches=bool(rows) and mesh.size == 1)
         self._begin(_Flight(modules, arguments, rows, shapes), chosen)
 
@@ -121,13 +131,8 @@ class ShardedSplitter(Splitter):
         self.primary.shard(modules)
         modules.enter(self.primary.calls[0])
         for tensor in trees.tensors(flight.arguments):
-            if (
-                type(tensor) is torch.Tensor
-                and tensor.layout is torch.strided
-                and not (tensor.is_nested or shard_of(tensor))
-            ):
-                memory = call.mirrors.of(tensor)
-                memory.is_activation, memory.turn = True, 0
+            if memory := call.mirrors.note_input(tensor):
+                memory.turn = 0
         torch.clear_autocast_cache()  # the other cards have no copy of what it kept from an earlier call
         torch_compat.restore_compiler_stance(torch_compat.eager_stance())
         mode.start()
@@ -192,10 +197,10 @@ class ShardedSplitter(Splitter):
             self._not_split(why)
 
     def _why_in_vain(self, tally: Tally) -> str | None:
-        if tally.split_share >= _WORTH_IT or not tally.whole_work:
+        if tally.split_share >= _WORTH_IT:
             return None
         if not tally.gathers:
-            return f"{1 - tally.split_share:.0%} of its work has too few {self.splits} to share"
+            return f"{1 - tally.split_share:.0%} of its work has too few {self.splits} to share, or no rule for that"
         return (
             f"{tally.gathered_bytes.most_common(1)[0][0]} needs whole tensors, so most of the work ran on {self.device}"
         )
