@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import types
 from collections.abc import Callable, Iterator
@@ -53,13 +54,10 @@ def _whole(override: Attention, function: Attention, args: Any, kwargs: Any) -> 
     """For an override whose compiled kernel needs the tensors' addresses."""
     calls = {shard.store.call for shard in map(shard_of, trees.tensors(args)) if shard}
     gather_all(trees.tensors([args, kwargs.get("mask")]), "another node's attention")
-    for call in calls:
-        call.may_seed = False
-    try:
-        return override(function, *args, **kwargs)
-    finally:
+    with contextlib.ExitStack() as stack:
         for call in calls:
-            call.may_seed = True
+            stack.enter_context(call.unseeded())
+        return override(function, *args, **kwargs)
 
 
 def _in_parts(function: Attention, *args: Any, **kwargs: Any) -> Tensor:

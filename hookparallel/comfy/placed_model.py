@@ -206,10 +206,7 @@ class PlacedModel:
     def room_for_a_batch(self) -> int:
         """The activations that the cards can take together, or 0 if a batch would not be split."""
         ranks, rooms = self._batch_ranks(), [self._rooms[card] for card in self._computing if self._rooms[card]]
-        fits_whole = all(
-            cap > (ranks - 1) * self._rooms[card] for card, cap in list(self.engine.limits.caps.items())[:1]
-        )
-        return ranks * min(rooms) if ranks > 1 and rooms and fits_whole else 0
+        return ranks * min(rooms) if ranks > 1 and rooms else 0
 
     def _begin_run(self) -> None:
         """Without ComfyUI's server, each load is a run."""

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from ..devices import backend
+from ..devices.meter import Meter
 from ..errors import HookParallelError
 from ..hooks.parallel.base import Request
 from ..hooks.root import ActiveForward, Watching
@@ -32,7 +33,6 @@ from .runtime import Runtime
 from .usage import Activity
 
 _CLOSE = 0.8  # of the room; a traced peak above this may not fit
-_PLAIN_TOO = 1.1  # times the peak of a call's sharded tensors
 _OWN_PART = 0.15  # of a whole call's memory: what a card that helps with its slices needs beside the keys and values
 
 
@@ -43,7 +43,7 @@ class Calls:
         self.activity: Activity | None = None  # for a host that shows it
         self._runtime, self._grantee = runtime, grantee
         self._room: CallRoom | None = None
-        self._sliced: tuple[CallProfile, CallSize, float] | None = None  # a call that may not fit, with its room
+        self._sliced: tuple[CallProfile, CallSize, float, Meter] | None = None  # a call that may not fit, with its room
 
     @property
     def _plan(self) -> Plan:
@@ -152,7 +152,7 @@ class Calls:
         if may_not_fit and may_slice and slices == 1:
             room = min(map(self._room_on, primary.computing))
             slices = splitting.slices_for(peaks and peaks.whole, room)
-            self._sliced = profile, size, room
+            self._sliced = profile, size, room, Meter(primary.root.device)
         # Rows that are split take less, and Windows pages out what does not fit.
         if may_not_fit and peaks and not splits_rows and not backend.PAGES_OUT:
             named = [name for name in strategy.device_names() if name not in (CPU, DISK)] if strategy.may_slice else []
@@ -178,12 +178,14 @@ class Calls:
         record = self._runtime.session.split_record
         record.sliced_room = 0
         if self._sliced and record.tally and record.tally.peak_bytes:
-            profile, size, room = self._sliced
+            profile, size, room, meter = self._sliced
             if profile.traces.get(size) is None:
-                profile.note_trace(size, Peaks(int(_PLAIN_TOO * record.tally.peak_bytes), 0))
+                # The tally lacks plain tensors and what kernels take inside. The sum has margin enough.
+                profile.note_trace(size, Peaks(int(_CLOSE * (record.tally.peak_bytes + meter.read())), 0))
             peaks = profile.traces[size]
             if peaks and peaks.whole > _CLOSE * room:
                 record.sliced_room = int(record.tally.exchanged_bytes + _OWN_PART * peaks.whole)
+        self._sliced = None
 
     def on_first_block(self) -> None:
         if self._runtime.sync:
@@ -206,7 +208,7 @@ class Calls:
             may_slice = bool(self._plan.spec.attention) and not has_tried
             advice = foresight.remedy(runtime.model, may_slice and not runtime.limits.is_hosted)
             error.args = (f"{error}\nThe call's activations do not fit. {advice}.",)
-        if ran_out and runtime.limits.is_hosted and runtime.team.replicated:
+        if ran_out and runtime.limits.is_hosted and len(runtime.executors) > 1:
             self._leave_more_room()
         if call.module is runtime.model:
             self._learn_from_slices()
@@ -218,7 +220,7 @@ class Calls:
             session.after_call()
 
     def _leave_more_room(self) -> None:
-        """Weights could not give way beside replicas, so they do before the next."""
+        """Weights could not give way in the split call, so they do before the next."""
         limits = self._runtime.limits
         for card in computing_cards(self._plan.placement):
             limits.resident[card] = self._plan.layout.footprint[card] * 2 // 3

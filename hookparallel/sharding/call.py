@@ -40,6 +40,7 @@ class ShardedCall:
         self.stages = Stages(self.tape, transfers, tracer)
         self.tensors: list[weakref.ref[Tensor]] = []  # every sharded one that may still be alive
         self.is_paused = False  # the library's own operations on plain tensors are running
+        self.is_splitting = True  # until it ends, or a card is full
         self.may_seed = True
         self.mode: object = None  # the dispatch mode that serves it
         self.depth = 0  # of the blocks that are running
@@ -64,6 +65,15 @@ class ShardedCall:
             self.is_paused = was_paused
             if self.mirrors.used:
                 self.mirrors.mark_again()
+
+    @contextlib.contextmanager
+    def unseeded(self) -> Iterator[None]:
+        """For code whose results must be plain if its operands are."""
+        before, self.may_seed = self.may_seed, False
+        try:
+            yield
+        finally:
+            self.may_seed = before and self.is_splitting
 
     def local_parts(self, partition: Partition) -> list[int]:
         mesh = self.mesh
@@ -321,7 +331,8 @@ class ShardedCall:
         self.tape.discard()
         self.mesh.drain()
         self.stages.close(completed)
-        self.after_exchange, self.may_seed, self.mode = lambda: None, False, None
+        self.after_exchange, self.mode = lambda: None, None
+        self.is_splitting = self.may_seed = False
         self.end_loans()
         self.mirrors.close()
         if len(self.mesh.homes) > 1:

@@ -160,7 +160,7 @@ class Dispatcher:
             return self._decompose(op, args, kwargs)
         if op.name == "record_stream":
             call.before_unseen_use(args[0])
-        return run_plain(call, op, args, kwargs, may_repeat=call.may_seed)
+        return run_plain(call, op, args, kwargs, may_repeat=call.is_splitting)
 
     @staticmethod
     def _has_autocast(args: Sequence[Any]) -> bool:
@@ -310,14 +310,14 @@ class Dispatcher:
     def _may_retreat(self, error: BaseException, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether a card is full, the operation can run again, and the first card might have room for the rest."""
         call, mesh = self.call, self.call.mesh
-        if not (backend.is_out_of_memory(error) and call.may_seed and len(mesh.local) > 1 and mesh.slices == 1):
+        if not (backend.is_out_of_memory(error) and call.is_splitting and len(mesh.local) > 1 and mesh.slices == 1):
             return False
         self.full_card = min(reversed(mesh.cards), key=lambda card: backend.memory(card)[0])
         return not (call.is_paused or op.written(args, kwargs))
 
     def _retreat(self) -> None:
         """The first card does the rest of the call alone."""
-        self.call.may_seed = False
+        self.call.is_splitting = self.call.may_seed = False
         self.call.mesh.drain()
         for shard in filter(None, map(shard_of, self.call.survivors())):
             self.call.whole_view(shard)

@@ -7,11 +7,13 @@ from pathlib import Path
 import pytest
 import torch
 
+import hookparallel as hp
+from hookparallel.comfy import place, report
 from tests.comfy_host import families
 from tests.comfy_host.boot import FOLDER, importable
 from tests.comfy_host.families import sample, with_lora
 from tests.comfy_host.placements import MODES, assert_really_placed, placed
-from tests.rig import LIKE, A, assert_same, vgpu
+from tests.rig import LIKE, A, B, assert_same, vgpu
 
 PACK = Path(FOLDER or "", "custom_nodes", "ComfyUI-GGUF")
 pytestmark = pytest.mark.skipif(not PACK.is_dir(), reason="COMFYUI_DIR has no custom_nodes/ComfyUI-GGUF")
@@ -70,3 +72,12 @@ def test_a_lora_moves_no_packed_weight_and_unloading_returns_to_the_mapping(comf
     assert len(events.named("installed")) == 1 and not events.named("weights_changed")
     comfy.model_management.unload_all_models()
     assert addresses() == mapped != resting
+
+
+@pytest.mark.cards(2)
+def test_each_card_of_a_token_split_unpacks_the_weights_and_merges_the_lora(comfy, tmp_path):
+    stock = with_lora(gguf_flux(comfy, tmp_path / "flux.gguf"))
+    expected, patcher = sample(stock), place(stock, hp.SequenceParallel({A: 1, B: 1}), strict=True)
+    assert_same(sample(patcher), expected, exact=False, tolerance=1e-3)
+    found = report(patcher)
+    assert found["split_share"] > 0.7 and found["moved_last_call"][f"{A}>{B}"] < stock.model_size() / 2

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import hookparallel as hp
-from hookparallel.comfy import nodes, place, report
+from hookparallel.comfy import nodes, report
 from hookparallel.comfy.wording import for_nodes
 from hookparallel.events import CATALOGUE
 from tests.comfy_host import to_scale
@@ -45,14 +45,6 @@ def test_the_figures_are_those_of_this_run_without_its_trials(mode):
         assert picture["verdict"] == f"{A} and {B} computed at the same time."
     with prompt("d"):
         assert "did not use" in shown(patcher)["verdict"] and not shown(patcher)["devices"][0]["blocks"]
-
-
-def test_a_new_prompt_does_not_have_the_split_checked_again(events):
-    patcher = place(build("flux"), hp.Replicate({A: 1, B: 1}), on_event=events)
-    for key in "abc":
-        with prompt(key):
-            sample(patcher, steps=6)
-    assert len(events.named("split_checked")) == 1
 
 
 def test_a_warning_holds_for_the_runs_that_earn_it():

@@ -76,14 +76,11 @@ def test_an_int8_convrot_file_stays_quantized(comfy, tmp_path):
 
 @pytest.mark.cards(3)
 @pytest.mark.parametrize(("batch", "cfg"), [(1, 2.0), (3, 1.0), (3, 2.0), (2, 2.0)])
-def test_each_share_is_told_its_own_conds_and_sigmas(batch, cfg):
-    seen = []
-
+def test_a_patch_that_goes_by_conds_and_sigmas_is_right_for_each_share(batch, cfg):
     def patch(block):
         options, image = block["transformer_options"], block["img"]
         conds = torch.tensor(options["cond_or_uncond"]).repeat_interleave(len(options["sigmas"]))
         assert len(options["uuids"]) == len(options["cond_or_uncond"])
-        seen.append(str(image.device))
         return {**block, "img": image * (1 + conds.to(image)).view(len(image), 1, 1)}
 
     stock = build("qwen")
@@ -92,7 +89,7 @@ def test_each_share_is_told_its_own_conds_and_sigmas(batch, cfg):
     patcher = place(stock, hp.Replicate({A: 1, B: 1, C: 1}), strict=True)
     assert_same(sample(patcher, "qwen", batch, cfg), expected, exact=False, tolerance=1e-3)
     assert sum(row["share"] for row in report(patcher)["devices"].values()) == batch * (1 if cfg == 1 else 2)
-    assert {A, B} <= set(seen)
+    assert report(patcher)["split_share"] > 0.9
 
 
 def test_reference_latents_are_split_with_their_rows():
@@ -115,18 +112,33 @@ def test_token_split(name, cards):
     assert all(report(patcher)["devices"][card]["share"] for card in shares)
 
 
-def test_a_token_split_keeps_another_nodes_attention_kernel():
+def test_another_nodes_attention_is_called_once_with_true_shapes_and_is_split():
     calls = []
 
     def sharper(function, query, *args, **kwargs):
-        calls.append(str(query.device))
-        return function(query * 2, *args, **kwargs)
+        calls.append(query.shape)
+        return function(query * (1 + torch.arange(query.shape[2]).to(query)[:, None] / 9), *args, **kwargs)
 
     stock = build("flux")
     stock.model_options["transformer_options"]["optimized_attention_override"] = sharper
-    expected = sample(stock)
-    assert_same(sample(place(stock, hp.SequenceParallel({A: 1, B: 1}), strict=True)), expected, exact=False)
-    assert {A, B} == set(calls)
+    expected, unsplit = sample(stock), calls.copy()
+    patcher = place(stock, hp.SequenceParallel({A: 1, B: 1}), strict=True)
+    assert_same(sample(patcher), expected, exact=False, tolerance=1e-4)
+    assert calls == 2 * unsplit and report(patcher)["split_share"] > 0.8
+
+
+@pytest.mark.parametrize("split", [hp.Replicate, hp.SequenceParallel])
+def test_normalized_attention_guidance_keeps_its_effect(split):
+    with importable():
+        from comfy_extras import nodes_nag
+
+    stock = build("flux")
+    guided = nodes_nag.NAGuidance.execute(stock, 5.0, 0.5, 1.5).result[0]
+    plain, expected = sample(stock), sample(guided)
+    patcher = place(guided, split({A: 1, B: 1}), strict=True)
+    assert (plain - expected).abs().max() > 1e-2
+    assert_same(sample(patcher), expected, exact=False, tolerance=1e-3)
+    assert report(patcher)["split_share"] > 0.5
 
 
 @pytest.mark.cards(2)
@@ -140,12 +152,11 @@ def test_a_token_split_traces_a_family_without_a_plan(name):
     assert min(found["devices"][card]["share"] for card in (A, B)) >= 10 and not found["warnings"]
 
 
-def test_a_token_split_of_a_unet_says_which_blocks_run_whole(events):
+def test_a_token_split_of_a_unet_names_what_needs_whole_tensors(events):
     stock = build("sdxl")
     patcher = place(stock, hp.SequenceParallel({A: 1, B: 1}), on_event=events)
     assert_same(sample(patcher, "sdxl"), sample(stock, "sdxl"), exact=False, tolerance=1e-3)
-    whole = events.named("block_kept_whole") + events.named("tokens_not_split")
-    assert "middle_block.1" in [event["block"] for event in whole]
+    assert "needs whole tensors" in events.named("tokens_not_split")[0]["reason"]
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)
@@ -154,7 +165,7 @@ def test_each_family_samples_in_slices(name, events):
     patcher = place(stock, hp.SequenceParallel({A: 1}, slices=3), on_event=events)
     assert_same(sample(patcher, name, frames=frames), sample(stock, name, frames=frames), exact=False, tolerance=1e-3)
     has_convolutions = name == "sdxl"
-    assert bool(events.named("tokens_sliced")) != has_convolutions
+    assert events.named("tokens_sliced")
     assert set(events.warnings) == ({"tokens_not_split"} if has_convolutions else set())
 
 
@@ -171,8 +182,8 @@ def test_a_step_cache_that_skips_blocks(mode):
     expected = sample(stock, "wan")
     patcher = placed(stock, mode)
     assert not torch.equal(expected, unskipped)
-    assert_same(sample(patcher, "wan"), expected)
-    assert ("batch_not_split" in [event["event"] for event in report(patcher)["warnings"]]) == (mode == "batch")
+    assert_same(sample(patcher, "wan"), expected, exact=LIKE and mode != "batch")
+    assert not report(patcher)["warnings"]
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -199,8 +210,8 @@ def test_a_bypass_lora(comfy, mode, monkeypatch):
     expected = sample(bypassed)
     assert (expected - plain).abs().max() > 1e-2
     patcher = placed(bypassed, mode)
-    assert_same(sample(patcher), expected)
-    assert ("replaced the forward" in str(report(patcher))) == (mode == "batch")
+    assert_same(sample(patcher), expected, exact=LIKE and mode != "batch")
+    assert_really_placed(patcher, mode)
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -208,7 +219,8 @@ def test_a_patch_inside_the_blocks_with_tensors_of_its_own(mode):
     style = torch.randn(1, 1, 32).to(A)
     stock = build("sdxl")
     stock.set_model_attn2_patch(lambda query, key, value, options: (query, key + style, value + style))
-    assert_same(sample(placed(stock, mode), "sdxl"), sample(stock, "sdxl"))
+    found = sample(placed(stock, mode), "sdxl")
+    assert_same(found, sample(stock, "sdxl"), exact=LIKE and mode != "batch", tolerance=1e-3)
 
 
 @pytest.mark.parametrize("mode", MODES[:3])
@@ -240,11 +252,11 @@ def test_comfyuis_step_caches_skip_the_same_steps_under_a_split(name, split, cac
     assert (plain - expected).abs().max() > 1e-2
     for _ in range(2):
         assert_same(sample(patcher, name, steps=10), expected, exact=False, tolerance=1e-3)
-    assert report(patcher)["devices"][B]["block_calls"] and len(events.named("split_checked")) == 1
+    assert report(patcher)["devices"][B]["block_calls"]
     assert not events.warnings
 
 
-def test_a_wrapper_around_a_forward_that_does_more_runs_unsplit():
+def test_a_wrapper_around_a_forward_that_does_more_is_split():
     def doubled(executor, *args, **kwargs):
         return 2 * executor(*args, **kwargs)
 
@@ -258,8 +270,8 @@ def test_a_wrapper_around_a_forward_that_does_more_runs_unsplit():
     network.__class__ = Shifted
     stock.add_wrapper("diffusion_model", doubled)
     expected, patcher = sample(stock), placed(stock, "batch")
-    assert_same(sample(patcher), expected)
-    assert "wraps a part of it" in str(report(patcher))
+    assert_same(sample(patcher), expected, exact=False)
+    assert_really_placed(patcher, "batch")
 
 
 @pytest.mark.cards(2)

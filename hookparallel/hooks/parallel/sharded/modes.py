@@ -54,7 +54,8 @@ class ShardingMode(HookDispatchMode):
             if kind is not Tensor and kind.__torch_dispatch__ is not torch_compat.NO_DISPATCH:
                 return NotImplemented  # a quantized weight turns the operation into plain ones, which come back here
         try:
-            return dispatcher.run(func, bool(types), args, kwargs)
+            with torch_compat.without_functions():  # a subclass has had its say already, above the dispatcher
+                return dispatcher.run(func, bool(types), args, kwargs)
         except (KeyboardInterrupt, SystemExit):
             backend.leave_streams_after_interrupt()
             raise
@@ -161,11 +162,8 @@ class FunctionMode(HookMode):
     def _for_a_subclass(self, call: ShardedCall, func: Any, args: Any, kwargs: Any) -> Any:
         """It turns each result into its own class, which only a plain tensor can take."""
         gather_all(trees.tensors([args, kwargs]), "a tensor subclass")
-        may_seed, call.may_seed = call.may_seed, False
-        try:
+        with call.unseeded():
             return func(*args, **kwargs)
-        finally:
-            call.may_seed = may_seed
 
 
 def _is_called_by(function: str) -> bool:

@@ -41,13 +41,14 @@ class ShardedModules:
 
     def __init__(self, call: ShardedCall, executors: Sequence[Executor], tracer: Tracer, micro_batches: bool) -> None:
         self.call = call
+        self.latest = ""  # the block that ended last
         self.busy: dict[torch.device, tuple[StreamEvent, StreamEvent]] = {}  # from the first block to the last
         self._primary, *self._others = self._executors = executors
         self._tracer, self._micro_batches = tracer, micro_batches
         self._cards = [executor.root.device for executor in executors]
         self._copies: dict[Region, dict[torch.device, Tensor]] = defaultdict(dict)
         self._visits: dict[BlockCall, _Visit] = {}
-        self._exchanges, self._latest = 0, ""
+        self._exchanges = 0
         call.stages.card, call.after_exchange = self._cards[0], self._after_exchange
 
     def go_to(self, block: BlockCall) -> None:
@@ -70,12 +71,12 @@ class ShardedModules:
 
     def _flush(self) -> None:
         """The time counts for the last block."""
-        is_timed = self.call.tape.pending and self._latest and self._tracer.recordings
+        is_timed = self.call.tape.pending and self.latest and self._tracer.recordings
         cards = [self.call.stages.card, *self._cards[1:]] if is_timed else []
         starts = {card: backend.now(card, timed=True) for card in cards if card}
         self.call.flush()
         for card, start in starts.items():
-            self._tracer.add(Span("compute", self._latest, card, start, backend.now(card, timed=True)))
+            self._tracer.add(Span("compute", self.latest, card, start, backend.now(card, timed=True)))
 
     def _prefetch_in_turn(self, card: torch.device) -> None:
         """See Note [Activations first] and Note [Streaming into stages]."""
@@ -141,7 +142,7 @@ class ShardedModules:
             if isinstance(group, OffloadedGroup):
                 group.is_read_later = True
                 call.after_flush[group.hand_on] = call.stages.turn
-        self._latest = hooked.path if hooked.is_block else self._latest
+        self.latest = hooked.path if hooked.is_block else self.latest
         if hooked.is_block and self._others:
             for card in self._cards:
                 end = backend.now(card, timed=True)

@@ -12,6 +12,7 @@ import torch
 
 from ....devices import backend
 from ....model.index import attributes
+from ....placement.values import AS_NEEDED
 from ....sharding.call import ShardedCall
 from ....sharding.dispatch import Steps
 from ....sharding.mesh import Mesh, ProcessMesh
@@ -109,7 +110,7 @@ class ShardedSplitter(Splitter):
         if self._group is None:
             return Mesh(cards, slices, self._transfers, self._tracer)
         mesh = ProcessMesh(self._group, self.split.timeout, self.device, slices, self._transfers, self._tracer)
-        if self.split.slices == 0:  # each rank has gone by its own memory
+        if self.split.slices == AS_NEEDED:  # each rank has gone by its own memory
             counts = [1 << power for power in range(8)]
             mesh.slices = counts[mesh.on_all([slices <= count for count in counts], self.device).index(True)]
         return mesh
@@ -193,7 +194,12 @@ class ShardedSplitter(Splitter):
             self._events.emit(
                 "gathered", once=name, operation=name, count=count, nbytes=nbytes, device=str(self.device)
             )
-        if not (self._record.is_chosen and mesh.size > 1) and (why := self._why_in_vain(tally)):  # Auto prices it
+        has_worked = bool(flight.modules.latest or tally.whole_work)  # a step cache may have skipped it all
+        is_optional = flight.rows is None and mesh.size == 1 and self.split.slices == AS_NEEDED
+        if is_optional and not tally.split_work and has_worked:
+            self._record.unsplittable.add("slices")
+        is_priced = self._record.is_chosen and mesh.size > 1
+        if has_worked and not (is_optional or is_priced) and (why := self._why_in_vain(tally)):
             self._not_split(why)
 
     def _why_in_vain(self, tally: Tally) -> str | None:
