@@ -21,6 +21,7 @@ from ..utils import torch_compat
 from .collect import collect, copies
 from .mesh import Mesh
 from .mirrors import Mirrors
+from .overlap import HeldBack
 from .partition import Cut, Geometry, Layout, Partition, dense_layout
 from .seeds import Seeds
 from .stages import Stages
@@ -34,8 +35,12 @@ _READS_OF_A_TABLE = 4
 
 
 class ShardedCall:
-    def __init__(self, mesh: Mesh, seeds: Seeds, transfers: TransferEngine, tracer: Tracer, overlap: bool) -> None:
-        self.mesh, self.seeds, self.overlap, self.transfers = mesh, seeds, overlap, transfers
+    def __init__(
+        self, mesh: Mesh, seeds: Seeds, transfers: TransferEngine, tracer: Tracer, held: HeldBack | None
+    ) -> None:
+        """Without ``held``, nothing runs beside an exchange."""
+        self.mesh, self.seeds, self.transfers = mesh, seeds, transfers
+        self.overlap, self.held = held is not None, held or HeldBack(set())
         self.mirrors, self.tape, self.tally = Mirrors(transfers), Tape(), Tally()
         self.stages = Stages(self.tape, transfers, tracer)
         self.tensors: list[weakref.ref[Tensor]] = []  # every sharded one that may still be alive
@@ -47,6 +52,7 @@ class ShardedCall:
         self.after_exchange: Callable[[], None] = lambda: None
         self.after_flush: dict[Callable[[], None], int] = {}  # each with the turn that all parts must have finished
         self._stores = 0
+        self._defers_all = False  # the operation whose arguments are being dealt out
 
     def count_store(self) -> int:
         self._stores += 1
@@ -136,7 +142,7 @@ class ShardedCall:
         mesh, mirrors, pieces, lent = self.mesh, self.mirrors, {}, None
         memory, device = mirrors.of(tensor), tensor.device
         for part in self.local_parts(partition):
-            site, is_deferred = divmod(part, mesh.slices)
+            site, is_deferred = mesh.site_of(part), self._defers_all or part % mesh.slices
             card = mesh.cards[site] if site != mesh.home and device == home else device
             if is_deferred and lent is None:
                 lent = mirrors.lend(tensor, home, self.stages.turn)
@@ -162,7 +168,7 @@ class ShardedCall:
         results: Parts = {}
         for part, row in rows.items():
             if not (results and part % slices):
-                results[part] = function(*(row if slices == 1 else self.computed(row)))
+                results[part] = function(*(self.computed(row) if slices > 1 or self.tape.pending else row))
         first = next(iter(results.values()))
         is_one = isinstance(first, Tensor)
         if is_one and slices == 1:  # the most common case by far
@@ -189,6 +195,27 @@ class ShardedCall:
             for index, layout in enumerate(layouts)
         )
 
+    def hold_back(self, function: Callable[..., Any], deal: Callable[[], Rows], layout: Layout, home: Any) -> Tensor:
+        """Defer every part of an operation whose result is known to have this layout. See Note [Held-back layers]."""
+        self._defers_all = True
+        try:
+            rows = deal()
+        finally:
+            self._defers_all = False
+        parts = {
+            part: self.tape.record(part, _run_conformed, function, (layout,), part, *row) for part, row in rows.items()
+        }
+        self.held.stores.add(store := Store(self, layout, home, parts))
+        return sharded(store, layout, home)
+
+    def run_beside_exchange(self) -> None:
+        self.held.restart()
+        self.held.is_exchanging = True
+        try:
+            self.flush()
+        finally:
+            self.held.is_exchanging = False
+
     def _item(self, part: int, results: Any, index: int) -> Any:
         return self.tape.record(part, operator.getitem, results, index) if type(results) is Deferred else results[index]
 
@@ -205,6 +232,8 @@ class ShardedCall:
 
     def write(self, function: Callable[..., Any], rows: Rows, targets: Mapping[int, Shard]) -> None:
         """Run an operation that writes to the arguments at these positions. See Note [Deferred parts]."""
+        if self.tape.pending and self.mesh.slices == 1:  # what is held back may read the old values
+            self.flush()
         home = next(iter(targets.values())).device
         buffers = {shard.store: shard.buffers() for shard in targets.values()}
         for store, own in buffers.items():
@@ -238,6 +267,7 @@ class ShardedCall:
                 while self.tape.pending:
                     for part in sorted(self.tape.pending):
                         self.stages.advance(part)
+                self.held.settle()
         self.end_loans()
 
     def before_own_use(self, tensors: list[Tensor], writes: bool) -> None:

@@ -317,7 +317,7 @@ class Dispatcher:
 
     def _retreat(self) -> None:
         """The first card does the rest of the call alone."""
-        self.call.is_splitting = self.call.may_seed = False
+        self.call.is_splitting = self.call.may_seed = self.call.held.is_worthwhile = False
         self.call.mesh.drain()
         for shard in filter(None, map(shard_of, self.call.survivors())):
             self.call.whole_view(shard)

@@ -17,7 +17,7 @@ from torch import Tensor
 from ..utils.torch_compat import SHARD
 from .call import ShardedCall
 from .ops import Op
-from .partition import Cut
+from .partition import Cut, Layout
 from .tape import Role
 from .tensor import shard_of, tensors_in
 
@@ -70,7 +70,7 @@ class Signature:
 Rule = Callable[[Signature], Step | None]
 
 
-@dataclass
+@dataclass(eq=False)
 class Each:
     op: Op
     slots: list[tuple[int, int | None]]
@@ -79,17 +79,30 @@ class Each:
     written: list[int]
     function: Callable[..., Any] | None = None  # in place of the operator
     stride: tuple[int, ...] | None = None  # of the result, where its parts cannot tell
+    layout: Layout | None = None  # of the result, once it has run
 
     def __call__(self, call: ShardedCall, args: Sequence[Any], kwargs: dict[str, Any], home: torch.device) -> Any:
         op, function = self.op, self.function or self.op.call
         if kwargs:  # a device among them is the tensors' own, and each part has its own
             function = functools.partial(function, **{**kwargs, "device": None} if "device" in kwargs else kwargs)
-        rows = call.rows(args, self.slots, self.cut, home, op.name)
         if self.written:
+            rows = call.rows(args, self.slots, self.cut, home, op.name)
             call.write(function, rows, {index: vars(args[index])[SHARD] for index in self.written})
             return args[0] if op.returns else None
-        result = call.launch(function, rows, self.result_cut, home, self.stride, Role.SUM if op.adds else Role.CHEAP)
+        if call.held.is_worthwhile and self.layout and (later := self._to_hold_back(call, function, args)):
+            deal = functools.partial(call.rows, args, self.slots, self.cut, home, op.name)
+            result = call.hold_back(later, deal, self.layout, home)
+        else:
+            rows, role = call.rows(args, self.slots, self.cut, home, op.name), Role.SUM if op.adds else Role.CHEAP
+            result = call.launch(function, rows, self.result_cut, home, self.stride, role)
+            if self.layout is None and (shard := shard_of(result)):
+                self.layout = shard.layout
         if op.is_work and isinstance(result, Tensor):
             call.tally.add_work(op.work(args, result), is_split=len(self.cut.partition.parts) > 1)
             call.seeds.widths.add(result.shape[-1])
         return result
+
+    def _to_hold_back(self, call: ShardedCall, function: Callable[..., Any], args: Sequence[Any]) -> Any:
+        if call.tape.pending and call.held.has_any(tensors_in(args)):
+            return function
+        return call.held.layer(self, function) if self.op.name == "linear" else None

@@ -10,6 +10,7 @@ from hookparallel.events import Events
 from hookparallel.hooks.parallel.sharded.modes import FunctionMode, ShardingMode
 from hookparallel.sharding.call import ShardedCall
 from hookparallel.sharding.mesh import Mesh
+from hookparallel.sharding.overlap import HeldBack
 from hookparallel.sharding.partition import Cut, in_turn
 from hookparallel.sharding.seeds import Seeds
 from hookparallel.utils.shares import apportion
@@ -17,12 +18,16 @@ from hookparallel.utils.shares import apportion
 STEPS = {}  # shared by all calls, so that a signature which is too coarse shows
 
 
+class AlwaysHeldBack(HeldBack):
+    is_worthwhile = property(lambda self: True, lambda self, value: None)
+
+
 @contextlib.contextmanager
-def sharding(shares, slices=1, rows=None):
+def sharding(shares, slices=1, rows=None, held=HeldBack):
     """``shares`` are pairs of a device and its share."""
     transfers, tracer = TransferEngine(Events(), {}), Tracer()
     mesh = Mesh([torch.device(card) for card, _ in shares], slices, transfers, tracer)
-    call = ShardedCall(mesh, Seeds(mesh, [share for _, share in shares], rows), transfers, tracer, overlap=True)
+    call = ShardedCall(mesh, Seeds(mesh, [share for _, share in shares], rows), transfers, tracer, held(set()))
     mode = call.mode = ShardingMode(lambda: True, call, STEPS, lambda: None)
     functions, completed = FunctionMode(lambda: True, mode.dispatcher), False
     mode.start()

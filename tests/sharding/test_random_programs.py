@@ -7,7 +7,7 @@ import torch
 from torch.nn import functional
 
 from tests.rig import A, B, C
-from tests.sharding.harness import sharding
+from tests.sharding.harness import AlwaysHeldBack, sharding
 
 
 def dim(r, x):
@@ -120,6 +120,7 @@ def program(seed, log):
 MESHES = {
     "two cards": {"shares": [(A, 2), (B, 1)]},
     "three cards": {"shares": [(A, 1), (B, 2), (C, 1)]},
+    "held back": {"shares": [(A, 2), (B, 1)], "held": AlwaysHeldBack},
     "rows": {"shares": [(A, 1), (B, 1)], "rows": [2, 1]},
     "slices": {"shares": [(A, 1)], "slices": 3},
     "slices on two cards": {"shares": [(A, 1), (B, 1)], "slices": 2},
@@ -136,8 +137,10 @@ def test_random_programs(mesh, request):
         logs = [], []
         with (torch.no_grad, torch.inference_mode)[seed % 2]():
             wanted = program(seed, logs[0])
-            with sharding(**MESHES[mesh]) as call:
-                found = program(seed, logs[1])
+            for _ in range(1 + ("held" in MESHES[mesh])):  # only an operation that has run before is held back
+                with sharding(**MESHES[mesh]) as call:
+                    logs[1].clear()
+                    found = program(seed, logs[1])
         assert logs[1] == logs[0], seed
         torch.testing.assert_close(
             [t.cpu() for t in found], [t.cpu() for t in wanted], rtol=2e-3, atol=2e-3, msg=f"seed {seed}"

@@ -62,14 +62,14 @@ def attend(
         return _few_queries(call, kernel, whole, key, value, mask, cut.partition, causal)
     if call.mesh.slices > 1:
         kernel = functools.partial(_with_kernels, torch_compat.attention_kernels(), kernel)
-    mask_axis = cut.axis if mask is not None and mask.dim() >= -cut.axis and mask.shape[cut.axis] > 1 else None
-    rows = call.rows([query, mask], [(0, cut.axis), (1, mask_axis)][: 1 + (mask is not None)], cut, home, ATTENTION)
     if cut.axis == -2:
         groups = _keys_and_values(call, key, value, cut.partition, in_order=causal or mask is not None)
     else:
         axis = cut.axis if key.shape[cut.axis] > 1 else None
         groups = [_each_part(call, key, value, axis, cut.partition)]
     call.after_exchange()
+    mask_axis = cut.axis if mask is not None and mask.dim() >= -cut.axis and mask.shape[cut.axis] > 1 else None
+    rows = call.rows([query, mask], [(0, cut.axis), (1, mask_axis)][: 1 + (mask is not None)], cut, home, ATTENTION)
     own_ranges = {part: cut.partition.ranges[part] if cut.axis == -2 else ((0, query.shape[-2]),) for part in rows}
     kernels = {part: functools.partial(_causal, kernel, own_ranges[part]) if causal else kernel for part in rows}
     if len(groups) == 1:
@@ -148,11 +148,14 @@ def _keys_and_values(
         return [exchange().in_slices()]
     seconds = (key.nbytes + value.nbytes) * max(cut.partition.counts) / cut.partition.length / mesh.speed
     count = head_groups(seconds, key.shape[-3]) if may_group and call.overlap and key.dim() == 4 else 1
-    keys, values = (shard.parts() for shard in shards)
-    return [
-        exchange().at_once({part: [_of_heads(keys[part], some), _of_heads(values[part], some)] for part in keys}, some)
+    own = {part: call.computed([shard.parts()[part] for shard in shards]) for part in call.local_parts(cut.partition)}
+    groups = [
+        exchange().at_once({part: [_of_heads(each, some) for each in pair] for part, pair in own.items()}, some)
         for some in (_heads(key.shape[-3], count) if count > 1 else [None])
     ]
+    call.held.is_worthwhile = call.overlap and head_groups(seconds, 2) > 1
+    call.run_beside_exchange()
+    return groups
 
 
 class _Exchange:

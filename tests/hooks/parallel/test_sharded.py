@@ -334,6 +334,34 @@ def test_the_first_card_finishes_a_call_for_which_the_second_has_no_room(events)
     assert [event["device"] for event in events.named("split_abandoned")] == [B]
 
 
+class Branching(Layer):
+    """Like Flux's single blocks, it has a branch beside the attention, and then edits what that has read."""
+
+    def __init__(self):
+        super().__init__()
+        self.branch = nn.Sequential(nn.Linear(32, 256), nn.GELU(), nn.Linear(256, 32))
+
+    def forward(self, x, table):
+        x = x * 0.5
+        beside = self.branch(x)
+        return x.add_(self.attend(x, table)) + beside
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("streams", [False, True])
+def test_a_branch_beside_the_attention_is_computed_while_keys_and_values_travel(streams):
+    model, given = Toy(Branching), inputs()
+    with vgpu.measure() as alone:
+        expected = reference(model, *given)
+    vgpu.configure(*[vgpu.Card(flops=alone.flops[A], link=5e5)] * 2)  # a call's exchanges take 0.18 s
+    budgets = dict.fromkeys((A, B), weight_bytes(model) * 3 // 4) if streams else None
+    hp.install(model, hp.SequenceParallel({A: 1, B: 1}, budgets=budgets))
+    assert_same([model(*given), model(*given)], [expected] * 2, exact=False)
+    with vgpu.measure() as reading:
+        model(*given)
+    assert streams or reading.seconds < 0.6
+
+
 def test_slices_survive_a_placement_file(events):
     model = Toy(Layer, count=2)
     saved = hp.plan(model, SPLITS["both"]()).to_json()

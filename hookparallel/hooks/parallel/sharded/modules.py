@@ -65,6 +65,7 @@ class ShardedModules:
                 self._prefetch_in_turn(card)
         elif hooked.is_block and not self._micro_batches:
             self._flush()
+            call.held.restart()
         elif call.after_flush and any(each.weights.is_held_up(hooked.path) for each in self._executors):
             self._flush()
             self._primary.weights.prefetch(card)

@@ -16,6 +16,7 @@ from ....placement.values import AS_NEEDED
 from ....sharding.call import ShardedCall
 from ....sharding.dispatch import Steps
 from ....sharding.mesh import Mesh, ProcessMesh
+from ....sharding.overlap import HeldBack
 from ....sharding.seeds import Seeds
 from ....sharding.tally import Tally
 from ....sharding.tensor import make_plain
@@ -55,6 +56,7 @@ class ShardedSplitter(Splitter):
         self._attention_modules = [module for module in self._all_modules if hasattr(module, "processor")]
         self._width = ranks.width
         self._steps: Steps = {}
+        self._needed_sooner: set[Hashable] = set()
         self._flight: _Flight | None = None
         self._mode: ShardingMode | None = None
         for executor in self._executors if self.split.kind == "tokens" and len(self.devices) > 1 else ():
@@ -87,9 +89,8 @@ class ShardedSplitter(Splitter):
             self._events.emit("compile_skipped", once=True)
         mesh = self._mesh([executor.root.device for executor in executors], slices)
         shares = self.split.shares if mesh.size > 1 else (1.0,)
-        call = ShardedCall(
-            mesh, Seeds(mesh, shares, rows, self._width), self._transfers, self._tracer, self.split.overlap
-        )
+        held = HeldBack(self._needed_sooner) if self.split.overlap else None
+        call = ShardedCall(mesh, Seeds(mesh, shares, rows, self._width), self._transfers, self._tracer, held)
         modules = ShardedModules(call, executors, self._tracer, micro_batches=bool(rows) and mesh.size == 1)
         self._begin(_Flight(modules, arguments, rows, shapes), chosen)
 
