@@ -29,18 +29,17 @@ def choose_splitter(runtime: Runtime, arguments: Arguments, request: Request) ->
     is_compiled = request.is_compiled or request.is_inside_compiled
     if record.is_chosen and is_compiled:
         _rule_out_what_would_not_stay_compiled(runtime, arguments)
-    if (
-        split
-        and request.slices == 1
-        and not request.is_alone
-        and _suits_replicas(runtime, split, arguments, is_compiled)
-    ):
+    is_short = bool(plan.placement.prediction and plan.placement.prediction.by_replicas)
+    is_whole = request.slices == 1 and not request.is_alone
+    if split and is_whole and _suits_replicas(runtime, split, arguments, is_compiled or is_short):
         if team.replicated is None:
             record.wants_replicas = True
             runtime.apply_placement(plan.placement, None)
             team = runtime.team
         if team.replicated and team.replicated.suits_the_model():
             return team.replicated
+    if is_short and is_whole:
+        record.unsplittable.add("replicas")
     if team.sharded is None and request.slices > 1:
         team.sharded = build_slicer(plan, team, session.config, record, runtime.services)
     if team.sharded:
@@ -48,11 +47,12 @@ def choose_splitter(runtime: Runtime, arguments: Arguments, request: Request) ->
     return team.sharded
 
 
-def _suits_replicas(runtime: Runtime, split: Split, arguments: Arguments, is_compiled: bool) -> bool:
+def _suits_replicas(runtime: Runtime, split: Split, arguments: Arguments, is_needed: bool) -> bool:
+    """The table's replicas are used only where that ``is_needed``: for compiled blocks, or a short step."""
     assert runtime.plan is not None
     classes, session = runtime.plan.spec.classes, runtime.session
     is_users_own = vouching.is_users_own(split, classes)
-    if session.split_record.refuses_replicas or not (is_users_own or is_compiled):
+    if session.split_record.refuses_replicas or not (is_users_own or is_needed):
         return False
     batch_spec = session.config.batch_spec or BatchSpec()
     vouched = vouching.vouched_split(split, classes)
@@ -67,5 +67,5 @@ def _rule_out_what_would_not_stay_compiled(runtime: Runtime, arguments: Argument
     unsplittable = runtime.session.split_record.unsplittable
     unsplittable.add("micro-batches")
     for split in (any_split, dataclasses.replace(any_split, kind="batch")):
-        if split.kind not in unsplittable and not _suits_replicas(runtime, split, arguments, is_compiled=True):
+        if split.kind not in unsplittable and not _suits_replicas(runtime, split, arguments, is_needed=True):
             unsplittable.add(split.kind)

@@ -138,10 +138,10 @@ class Prefetcher:
     def buffers(self) -> int:
         return len(self._ring)
 
-    def is_held_up(self, copy_plan: CopyPlan) -> bool:
-        """Whether the buffers that are in use leave none for this block or, in a short ring, to prefetch the next."""
-        is_there = any(buffer.copy_plan is copy_plan for buffer in self._ring)
-        return sum(not buffer.users for buffer in self._ring) < (1 if is_there and self.buffers > 2 else 2)
+    @property
+    def is_held_up(self) -> bool:
+        """Whether the buffers that are in use leave none for the next block or, in a short ring, for the one after."""
+        return sum(not buffer.users for buffer in self._ring) < (1 if self.buffers > 2 else 2)
 
     def likely_buffer(self, copy_plan: CopyPlan) -> PrefetchBuffer:
         return self._ring[self._copy_plans.index(copy_plan) % len(self._ring)]

@@ -64,6 +64,7 @@ class Prediction:
     seconds: float
     bottleneck: str
     alternatives: tuple[tuple[str, str], ...]  # (choice, why it lost)
+    by_replicas: bool = False  # the step is too short for sharded tensors
 
 
 def resolve(spec: ModelSpec, rows: Iterable[Row]) -> dict[str, Where]:

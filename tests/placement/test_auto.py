@@ -1,8 +1,12 @@
+import threading
+
 import pytest
 import torch
 
 import hookparallel as hp
 from hookparallel.memory import probe
+from hookparallel.model.index import TensorIndex
+from hookparallel.placement.solver import cost_model
 from tests import models
 from tests.models import Block, Toy, sample
 from tests.placement.machines import MACHINE, planned, resting
@@ -188,3 +192,22 @@ def test_decoding_is_priced_by_memory_bandwidth():
 
     assert seconds(bandwidth="1000GB") == pytest.approx(21.47 / 1000, rel=0.01)
     assert seconds(bandwidth="500GB") == pytest.approx(2 * seconds(bandwidth="1000GB")) and seconds() > 0.01
+
+
+@pytest.mark.virtual
+@pytest.mark.parametrize("is_stock", [True, False])
+def test_a_short_step_is_split_by_replicas_if_the_table_vouches_for_the_model(is_stock):
+    model, given = models.flux(batch=2, control=False)
+    given, others = to(A, given), set(threading.enumerate())
+    if not is_stock:
+        model.transformer_blocks[0].register_forward_hook(lambda *_: None)
+    with vgpu.measure() as alone:
+        expected = reference(model, **given)
+    operations = cost_model.guess_operations(TensorIndex(model).spec(lambda region: False))
+    vgpu.configure(*[vgpu.Card(flops=alone.flops[A], launch=0.13 / operations)] * 2)  # sharded, the host takes 1.3 s
+    installation = hp.install(model, hp.Auto({A: "*", B: "*"}))
+    for _ in range(4):
+        with torch.no_grad():
+            assert_same(model(**given), expected, exact=False)
+    threads = {thread.name for thread in set(threading.enumerate()) - others if B in thread.name}
+    assert bool(threads) == is_stock == (installation.placement.mode == "batch split")

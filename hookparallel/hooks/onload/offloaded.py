@@ -70,7 +70,7 @@ class OffloadedGroup(ParamGroup):
     @property
     def is_held_up(self) -> bool:
         """By buffers that are read later."""
-        return self._prefetcher.is_held_up(self.copy_plan)
+        return self._prefetcher.is_held_up
 
     def hand_on(self) -> None:
         """Nothing reads its buffers any more."""

@@ -23,6 +23,7 @@ _CUTS = 64  # places at which a pipeline may be cut
 _SEARCHED_CARDS = 5  # among this many of the fastest, every combination is tried
 _OPERATIONS_A_LAYER = 7  # in a call, for each module that has weights
 _LAUNCHES = 5, 2.5  # the host's time for an operation on sharded tensors, in launches: once, and for each part
+_LAUNCHES_A_REPLICA = 3  # their threads take turns at the interpreter
 
 
 class Waste(NamedTuple):
@@ -45,7 +46,7 @@ class Workload:
     activations: int | None = None  # bytes, for the whole batch
     room: int = 0  # at least this is kept free on each card
     after_oom: bool = False  # after running out of memory, all that can be is kept free, until a call is measured
-    unsplittable: frozenset[str] = frozenset()  # "batch", "tokens", "micro-batches"
+    unsplittable: frozenset[str] = frozenset()  # "batch", "tokens", "micro-batches", "replicas"
     waste: Mapping[str, Waste] = field(default_factory=dict)  # by the kind of split
     has_latents: bool = False  # as a denoiser's calls have, and a language model's have not
     least: int = 0  # the bytes of activations that a card must have room for to lead a call, however it is run
@@ -70,6 +71,7 @@ class Candidate:
     stream_seconds: float = 0.0
     micro_batches: int = 1
     buffers: int = 2
+    by_replicas: bool = False  # its step is too short for sharded tensors
 
 
 class Load(NamedTuple):
@@ -141,7 +143,11 @@ class Costs:
         alone = self.workload.batch * self.sample_flops / self.machine[cards[0]].flops
         gathering = waste.gathered / self.machine.bandwidth(cards[-1], cards[0]) if len(cards) > 1 else 0.0
         lost = waste.unsplit * max(0.0, alone - candidate.seconds) + gathering
-        host = waste.operations * self.machine[cards[0]].launch * (_LAUNCHES[0] + _LAUNCHES[1] * parts)
+        launching = waste.operations * self.machine[cards[0]].launch
+        host = launching * (_LAUNCHES[0] + _LAUNCHES[1] * parts)
+        may_replicate = candidate.kind == "batch" and "replicas" not in self.workload.unsplittable
+        if host > candidate.seconds and may_replicate and token_plans.find_per_row(self.spec.classes):
+            candidate, host, lost = replace(candidate, by_replicas=True), launching * _LAUNCHES_A_REPLICA * parts, 0.0
         if host > candidate.seconds + lost:
             return replace(
                 candidate, seconds=host, bottleneck="the host, which dispatches each operation to every part"

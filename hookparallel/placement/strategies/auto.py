@@ -162,7 +162,9 @@ class Auto(Strategy):
                 continue
             lost += [(other.name, _why_slower(other)) for other in ranked[position + 1 :]]
             lost += self._not_tried(costs)
-            prediction = Prediction(candidate.name, candidate.seconds, candidate.bottleneck, tuple(lost))
+            prediction = Prediction(
+                candidate.name, candidate.seconds, candidate.bottleneck, tuple(lost), candidate.by_replicas
+            )
             return dataclasses.replace(placement, prediction=prediction)
         listed = ", ".join(f"{name} {readable(budget)}" for name, budget in budgets.items())
         raise DoesNotFit(
