@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import sys
 from typing import Any
 
 import torch
@@ -130,7 +131,7 @@ class Placed:
         """ComfyUI goes on with the parent of a loaded clone that is dropped, as one is when its LoRA changes."""
         self._is_collected = True
         parent = getattr(self, "parent", None)
-        if self._is_loaded:
+        if self._is_loaded and not sys.is_finalizing():
             if isinstance(parent, Placed) and parent._placed is self._placed and not parent._is_collected:
                 self._placed.owner = id(parent)
             elif not self._placed.is_in_a_call:

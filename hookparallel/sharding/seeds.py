@@ -64,6 +64,6 @@ class Seeds:
         for count in counts:
             used = 1 if _MINOR * length < self.longest else max(1, min(slices, count // 2))
             # The first slice's temporaries stay while the others' keys are computed, so it is smaller.
-            parts += apportion(count, [1] + [2] * (used - 1), [min(count, 2)] * used) + [0] * (slices - used)
+            parts += apportion(count, [1] + [used] * (used - 1), [min(count, 2)] * used) + [0] * (slices - used)
         self.note(partition := in_turn(parts))
         return partition

@@ -173,7 +173,8 @@ class _Exchange:
         self._call, self._shards, self._partition = call, shards, partition
         self._sites, self._readers, self._in_order = sites, readers, in_order
         self._geometries, self._home = [shard.layout.geometry for shard in shards], shards[0].device
-        self._is_packed = self._geometries[0][:2] == self._geometries[1][:2]  # so that one copy carries both
+        # So that one copy carries both.
+        self._is_packed = call.mesh.size > 1 and self._geometries[0][:2] == self._geometries[1][:2]
 
     def _send(self, parts: Sequence[int], own: dict[int, list[Tensor]], heads: slice | None = None) -> Arrivals:
         """The arrivals are for each part, each site, and the keys and values or their pack."""
