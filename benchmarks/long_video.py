@@ -53,8 +53,8 @@ def main():
         try:
             first, later = timed(parts, expected, alone)
             cells = f"{first:.2f}", f"{later:.2f}"
-        except hp.OutOfMemory:
-            later, cells = float("inf"), ("Refused", "Refused")
+        except torch.OutOfMemoryError:
+            later, cells = float("inf"), ("Out of memory",) * 2
         is_missed |= target is not None and later > target
         rows.append((" and ".join(f"{part:.2f}" for part in parts), *cells, f"{target:.2f}" if target else ""))
     common.print_table(("Cards", "First call", "Later calls", "Target"), rows)

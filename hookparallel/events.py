@@ -143,6 +143,9 @@ CATALOGUE = {
         "warning",
         "{device} holds a copy of the model and gets none of the {rows} rows. Use a larger batch, or leave it out.",
     ),
+    "one_device": Kind(
+        "warning", "Only {device} was named, so it shares nothing and computes alone. Name a second card too."
+    ),
     "card_idle": Kind(
         "warning",
         "{device} was named, and no model of the job uses it, because no gain is expected from it. Leave it out, or "
@@ -224,7 +227,8 @@ class Listener:
         level = event["level"]
         shown = {name: printable(value) if isinstance(value, str) else value for name, value in event.items()}
         del shown["level"]
-        getattr(_logger, level)(**shown)
+        # Every plan has dozens of alternatives, and hosts print all that is logged from info upward.
+        getattr(_logger, "debug" if event["event"] == "auto_rejected" else level)(**shown)
         if level == "debug":
             return
         if level != "info":

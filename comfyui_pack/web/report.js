@@ -17,11 +17,26 @@ const STYLE = `
 .hookparallel-report .bar.busy { height: 5px; }
 .hookparallel-report .swatch { display: inline-block; width: 9px; height: 9px; margin-right: 5px; border-radius: 2px; }`;
 
-// Nodes are made anew by an undo and by a change of tab, so their reports are kept here, by graph and node.
-const reports = new Map();
-const keyOf = (node) => `${node.graph?.id}:${node.id}`;
+// Nodes are made anew by an undo and by a change of tab, and a run may end while another workflow is open. So the
+// reports are kept here, by run. Each has its workflow's id, a picture for each node, and how far it has come.
+const runs = new Map();
+const MOST_RUNS = 200;
 const views = new WeakMap();
-let running = [];
+
+function note(id, change) {
+  if (!runs.has(id)) runs.set(id, { pictures: new Map() });
+  if (runs.size > MOST_RUNS) runs.delete(runs.keys().next().value);
+  change(runs.get(id));
+  reportNodes().forEach(draw);
+}
+
+function reportOf(node) {
+  const own = [...runs.values()].filter((run) => run.state && run.workflow === (node.graph?.rootGraph ?? node.graph)?.id);
+  const latest = own.findLast((run) => run.pictures.has(String(node.id)));
+  const picture = latest?.pictures.get(String(node.id));
+  if (own.at(-1) === latest) return { picture };
+  return { picture, stale: `${own.at(-1).state}${picture ? " This report is from an earlier run." : ""}` };
+}
 
 function element(className, ...children) {
   const made = Object.assign(document.createElement("div"), { className });
@@ -45,8 +60,8 @@ function deviceRow(device) {
   const held = device.held.reduce((sum, bytes) => sum + bytes, 0);
   const total = Math.max(device.total ?? 0, held);
   const parts = device.held.flatMap((bytes, index) => (bytes ? block("", COLOURS[index % COLOURS.length], bytes / total) : []));
-  const isTimed = device.blocks && device.busy !== null;
-  const work = isTimed ? `busy ${Math.round(100 * device.busy)}%` : device.blocks ? "computed" : "did not compute";
+  const isTimed = device.blocks && device.busy;
+  const work = isTimed ? `busy ${Math.max(1, Math.round(100 * device.busy))}%` : device.blocks ? "computed" : "did not compute";
   const label = `${device.name}: ${size(held)}${device.total ? ` of ${size(device.total)}` : ""}`;
   const row = element("device", element("label", element("", label), element("", work)), element("bar", ...parts));
   if (isTimed) row.append(element("bar busy", block("", "currentColor", device.busy)));
@@ -61,7 +76,7 @@ function modelRow(model, index) {
 
 function draw(node) {
   const view = views.get(node);
-  const { picture, stale } = reports.get(keyOf(node)) ?? {};
+  const { picture, stale } = reportOf(node);
   view?.replaceChildren(...(stale ? [element("stale", stale)] : []));
   if (!picture) return view?.append("Run the workflow to see what each card holds and does.");
   view?.append(
@@ -77,26 +92,30 @@ function reportNodes() {
   return graphs.flatMap((graph) => graph.nodes).filter((node) => node.comfyClass === TYPE);
 }
 
-// Marks the reports that the present run has not yet replaced.
-function markOld(reason) {
-  for (const key of running) {
-    const report = reports.get(key) ?? {};
-    reports.set(key, { ...report, stale: `${reason}${report.picture ? " This report is from an earlier run." : ""}` });
-  }
-  reportNodes().forEach(draw);
-}
+const STATES = {
+  execution_start: "The workflow is running.",
+  execution_error: "The last run failed.",
+  execution_interrupted: "The last run was cancelled.",
+  execution_success: "The last run did not reach this node.",
+};
 
 app.registerExtension({
   name: "hookparallel.report",
   setup() {
     document.head.append(Object.assign(document.createElement("style"), { textContent: STYLE }));
-    api.addEventListener("execution_start", () => {
-      running = reportNodes().map(keyOf);
-      markOld("The workflow is running.");
+    for (const [event, state] of Object.entries(STATES)) {
+      api.addEventListener(event, ({ detail }) => note(detail.prompt_id, (run) => (run.state = state)));
+    }
+    api.addEventListener("executed", ({ detail: { prompt_id, node, output } }) => {
+      const inItsGraph = String(node).split(":").at(-1);
+      if (output?.picture?.[0]?.verdict) note(prompt_id, (run) => run.pictures.set(inItsGraph, output.picture[0]));
     });
-    api.addEventListener("execution_error", () => markOld("The last run failed."));
-    api.addEventListener("execution_interrupted", () => markOld("The last run was cancelled."));
-    api.addEventListener("execution_success", () => markOld("The last run did not reach this node."));
+    const queue = api.queuePrompt;
+    api.queuePrompt = async function (number, prompt, ...rest) {
+      const reply = await queue.call(this, number, prompt, ...rest);
+      note(reply.prompt_id, (run) => (run.workflow = prompt.workflow?.id));
+      return reply;
+    };
   },
   nodeCreated(node) {
     if (node.comfyClass !== TYPE) return;
@@ -105,13 +124,6 @@ app.registerExtension({
     widget.serialize = widget.options.serialize = false;
     node.setSize([440, 360]);
     draw(node);
-    const earlier = node.onExecuted;
-    node.onExecuted = function (output) {
-      earlier?.call(this, output);
-      running = running.filter((key) => key !== keyOf(this));
-      reports.set(keyOf(this), { picture: output.picture?.[0] });
-      draw(this);
-    };
   },
   afterConfigureGraph() {
     for (const node of reportNodes()) {

@@ -12,7 +12,7 @@ from torch import Tensor
 from ..model.batch_spec import BatchSpec
 from ..utils import trees
 from ..utils.arguments import Arguments
-from .attention import OVERRIDE
+from .attention import OVERRIDE, AttentionOverride
 
 OPTIONS = "transformer_options"
 WRAPPERS = "diffusion_model"  # the kind that runs inside the denoiser's forward
@@ -25,13 +25,20 @@ class ComfyBatchSpec(BatchSpec):
 
     cuts_lists = False  # ``control`` and the reference latents are lists of batched tensors
 
-    def __init__(self, declared: Sequence[str] | None, injected: bool) -> None:
+    def __init__(self, declared: Sequence[str] | None, is_patched: bool) -> None:
         super().__init__(declared)
-        self._injected = injected
+        self.is_patched = is_patched  # by another node, in a way that no argument shows
 
     def brings_code(self, arguments: Arguments) -> bool:
         options = arguments.get(OPTIONS) or {}
-        return self._injected or any(any(options.get(name, {}).values()) for name in ("patches", "patches_replace"))
+        has_patches = any(any(options.get(name, {}).values()) for name in ("patches", "patches_replace"))
+        return self.is_patched or has_patches or not AttentionOverride(options.get(OVERRIDE)).is_dense
+
+    def for_a_split(self, arguments: Arguments) -> Arguments | None:
+        """Only then, since an override switches off the kernels that a checkpoint names, and their early freeing."""
+        if (options := arguments.get(OPTIONS)) is None:
+            return None
+        return {**arguments, OPTIONS: {**options, OVERRIDE: AttentionOverride(options.get(OVERRIDE))}}
 
     def data(self, arguments: Arguments) -> Iterator[tuple[trees.Path, Any]]:
         return ((path, node) for path, node in super().data(arguments) if path[0] != OPTIONS)
@@ -45,9 +52,7 @@ class ComfyBatchSpec(BatchSpec):
         return any(wrappers.values()) or any(options.get("patches_replace", {}).values())
 
     def is_ordinary(self, arguments: Arguments) -> bool:
-        override = (arguments.get(OPTIONS) or {}).get(OVERRIDE)
-        is_unusual = trees.tensors([arguments.get(name) for name in _UNUSUAL])
-        return not (self.brings_code(arguments) or is_unusual) and (override is None or override.is_dense)
+        return not (self.brings_code(arguments) or trees.tensors([arguments.get(name) for name in _UNUSUAL]))
 
     def describe(self, shard: Arguments, rows: slice, batch: int, swaps: trees.Swaps | None) -> None:
         options = shard.get(OPTIONS)

@@ -8,6 +8,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..hooks.parallel.replicas.exchange import exchanging_attention
@@ -35,6 +36,7 @@ class AttentionOverride:
         self._earlier = earlier
         self.is_dense = earlier is None or _only_selects_a_kernel(earlier)
 
+    @torch.compiler.disable
     def __call__(self, function: Attention, *args: Any, **kwargs: Any) -> Tensor:
         if self._earlier and self.is_dense:
             return _in_parts(functools.partial(self._earlier, function), *args, **kwargs)

@@ -10,6 +10,7 @@ import torch
 from torch import nn
 
 from ..checkpoint.source import Checkpoint
+from ..devices.trace import Tracer
 from ..engine.config import Config
 from ..engine.engine import Engine
 from ..engine.planner import Plan, Planner
@@ -23,6 +24,23 @@ from ..placement.machine import Machine
 from ..placement.model_spec import ModelSpec
 from ..placement.rows import Where, resolve
 from ..placement.strategies.base import Strategy
+from . import host
+
+
+class _HostedCalls(Activity):
+    """Times each call, and keeps it out of the host's recording of allocations."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__(tracer)
+        self._compiler = host.CompilerSwitch()
+
+    def begin(self, device: torch.device) -> None:
+        self._compiler.off()
+        super().begin(device)
+
+    def end(self, counts: bool) -> None:
+        self._compiler.restore()
+        super().end(counts)
 
 
 class HostedEngine(Engine):
@@ -31,7 +49,7 @@ class HostedEngine(Engine):
     def __init__(self, model: nn.Module, strategy: Strategy, listener: Listener) -> None:
         super().__init__(model, listener)
         self.limits = self.runtime.limits = Limits(is_hosted=True)
-        self.activity = self.calls.activity = Activity(self.runtime.services.tracer)
+        self.activity = self.calls.activity = _HostedCalls(self.runtime.services.tracer)
         self._request = strategy
 
     @property

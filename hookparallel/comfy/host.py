@@ -10,6 +10,8 @@ import torch
 from ..memory.manager import MANAGER
 from ..utils.sizes import parse_size
 
+_NO_COMPILER = "disable_comfy_compiler"
+
 
 def management() -> Any:
     import comfy.model_management
@@ -42,6 +44,27 @@ def loaded_on(card: str) -> list[Any]:
 def relist(patcher: Any) -> None:
     """Make ComfyUI count a model again, which it believes that it has unloaded."""
     management().load_models_gpu([patcher, *(each for each in management().loaded_models(True) if each is not patcher)])
+
+
+class CompilerSwitch:
+    """Newer ComfyUIs record the allocations of some forwards, and replay them. Ours differ from call to call."""
+
+    def __init__(self) -> None:
+        self._was_off: bool | None = None
+
+    def off(self) -> None:
+        if self._was_off is None and hasattr(settings := _settings(), _NO_COMPILER):
+            self._was_off = getattr(settings, _NO_COMPILER)
+            setattr(settings, _NO_COMPILER, True)
+
+    def restore(self) -> None:
+        if self._was_off is not None:
+            setattr(_settings(), _NO_COMPILER, self._was_off)
+        self._was_off = None
+
+
+def _settings() -> Any:
+    return getattr(sys.modules.get("comfy.cli_args"), "args", None)
 
 
 class PinBudget:

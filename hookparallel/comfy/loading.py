@@ -3,13 +3,16 @@
 from __future__ import annotations
 
 import itertools
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..devices import backend
 from ..errors import HookParallelError
 from ..model import formats
+from ..placement.solver import validate
 from ..placement.strategies.auto import Auto
 from ..placement.strategies.base import Strategy
 from ..placement.values import DISK
@@ -21,6 +24,12 @@ def network_of(model: nn.Module) -> nn.Module:
     """The module that is placed: a model's denoiser, or a text encoder as a whole."""
     network = model._modules.get(_PREFIX)
     return model if network is None else network
+
+
+def file_name(patcher: Any) -> str | None:
+    """Of the file that one of ComfyUI's own loaders has read, without its suffix."""
+    _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
+    return next((Path(each).stem for each in arguments[:1] if isinstance(each, str)), None)
 
 
 def network_patches(patcher: Any) -> dict[str, int]:
@@ -51,6 +60,12 @@ def require_mapped_for_disk(model: nn.Module, strategy: Strategy) -> None:
         )
 
 
+def remedied(network: nn.Module, home: str) -> list[str]:
+    """ComfyUI has chosen kernels to suit the model's own card. Only its "fast" layers multiply plain fp8."""
+    is_fast = any("fp8_ops" in type(module).__qualname__ for module in network.modules())
+    return validate.lacking(backend.capability(torch.device(home))) + ["plain fp8"] * (not is_fast)
+
+
 def repair_inference_tensors(network: nn.Module) -> None:
     """An inference tensor that was moved outside inference mode, as by Unload Models, has no version and needs one."""
     repaired: dict[int, Tensor] = {}
@@ -74,6 +89,8 @@ def prepare_layers(patcher: Any, device: torch.device) -> None:
     """After ``reset_layers``."""
     model = patcher.model
     for path, module in model.named_modules():
+        if getattr(module, "graph_dynamic_vbar_blocks", False):  # or generating text would record around our calls
+            module.graph_dynamic_vbar_blocks = False
         if not hasattr(module, "comfy_cast_weights"):
             continue
         module.comfy_patched_weights = True  # or ComfyUI would patch the layer again when it saves the model

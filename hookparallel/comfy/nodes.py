@@ -15,7 +15,7 @@ from ..placement.strategies.pipeline import Pipeline
 from ..placement.strategies.replicate import Replicate, SequenceParallel
 from ..placement.values import ALL, CPU, DISK
 from . import host, runs
-from .placing import all_placed, patcher_of, placement_of
+from .placing import all_placed, patcher_of, placement_of, why_unseen
 from .placing import place_for_node as place
 from .wording import errors_for_nodes
 
@@ -122,6 +122,16 @@ def purge(models: bool, cache: bool) -> None:
         host.management().soft_empty_cache()
 
 
+class ChecksDevices:
+    @classmethod
+    def VALIDATE_INPUTS(
+        cls, device: Any = None, device_id: Any = None, compute_device: Any = None, donor_device: Any = None
+    ) -> bool | str:
+        """In place of ComfyUI's own check of these lists, which does not say why a card is missing."""
+        named = [each for each in (device, device_id, compute_device, donor_device) if each not in (None, _MODES[0])]
+        return why_unseen(named) or True
+
+
 class _Node:
     CATEGORY = "hookparallel"
     FUNCTION = "run"
@@ -134,7 +144,8 @@ class _ForModel(_Node):
 
     @classmethod
     def _subject(cls) -> dict[str, Any]:
-        return {cls.SUBJECT: described(cls.RETURN_TYPES[0], "From a loader. LoRAs may come before or after this node.")}
+        loras = " LoRAs may come before or after this node." * (cls.SUBJECT in ("model", "clip"))
+        return {cls.SUBJECT: described(cls.RETURN_TYPES[0], f"From a loader.{loras}")}
 
     def _placed(self, given: dict[str, Any], placement: object) -> tuple[Any]:
         reserve, pin = int(given.get("reserve_gb", 0) * (1 << 30)), given.get("pin_memory", True)
@@ -172,7 +183,7 @@ class PlaceClip(Place):
     MODES = _MODES[:3]
 
 
-class PlaceVae(_ForModel):
+class PlaceVae(ChecksDevices, _ForModel):
     DESCRIPTION = "Runs a VAE on a card of its own, so that decoding takes no room from the model."
     RETURN_TYPES = ("VAE",)
     SUBJECT = "vae"
@@ -194,7 +205,7 @@ class PlaceControlNet(PlaceVae):
     SUBJECT = "control_net"
 
 
-class Donor(_ForModel):
+class Donor(ChecksDevices, _ForModel):
     DESCRIPTION = (
         "Frees room on the card that computes, by resting part of the model on another card or in RAM. That part "
         "streams in ahead of its use. The inputs are those of DisTorch2."
@@ -269,7 +280,7 @@ class ApplyChain(_ForModel):
         return self._placed(given, strategy)
 
 
-class Device(_Node):
+class Device(ChecksDevices, _Node):
     DESCRIPTION = "Adds one device to a chain."
     RETURN_TYPES = ("DEVICE_CHAIN",)
 

@@ -47,7 +47,7 @@ def _with_donor(loaded: Any, device: str, amount: float, donor: str, expert: str
     return _placed(loaded, device, nodes.allocation(device, amount, donor, expert) if has_donor else None)
 
 
-class _Loader:
+class _Loader(nodes.ChecksDevices):
     """``<loader>MultiGPU``. The host's loader is looked up at each use, since its pack may be loaded after this one."""
 
     CATEGORY, FUNCTION, DEPRECATED = "hookparallel/older packs", "run", True
@@ -156,7 +156,7 @@ class _CheckpointDisTorch2(_Checkpoint):
         return *spread, _placed(loaded[2], own["vae_device"])
 
 
-class _DeviceSelector:
+class _DeviceSelector(nodes.ChecksDevices):
     CATEGORY, FUNCTION, DEPRECATED = _Loader.CATEGORY, "run", True
     DESCRIPTION = "Stands in for a node of ComfyUI-MultiGPU: one device, for the inputs of several loaders."
     RETURN_TYPES, RETURN_NAMES = ("*",), ("device",)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import weakref
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
@@ -16,12 +17,27 @@ from ..hooks.retry import never_silently_short
 from ..model import formats
 from ..utils import trees
 
+_SPARE_RAM = 0.15  # of it all must be free, or no merged weight is kept
+
 
 class Backup(NamedTuple):
     """As in ``ModelPatcher.backup``, from which ComfyUI restores the weight at unload."""
 
     weight: Any
     inplace_update: bool = False
+
+
+class _Shelved(NamedTuple):
+    """A merged weight in RAM, kept while the model is unloaded. Models that take turns would merge in every run."""
+
+    merged: Any
+    patches: list[Any]
+    original: list[tuple[weakref.ref[torch.UntypedStorage], int, int | None]]  # see ``_identity``
+
+
+def _identity(weight: Any) -> list[tuple[weakref.ref[torch.UntypedStorage], int, int | None]]:
+    memory = _memory_of(weight)
+    return [(weakref.ref(each.untyped_storage()), int(each.storage_offset()), formats.version(each)) for each in memory]
 
 
 class _DeferredPatches:
@@ -73,6 +89,7 @@ class MergedPatches:
         self._model, self._runtime, self._grantee = model, runtime, grantee
         self._store, self._transfers = runtime.store, runtime.transfers
         self._merged: dict[str, list[Any]] = {}
+        self._shelf: dict[str, _Shelved] = {}
 
     def _slot(self, key: str) -> tuple[nn.Module, str]:
         owner, _, name = key.rpartition(".")
@@ -83,8 +100,14 @@ class MergedPatches:
         for weight in self._model.parameters():
             if isinstance(vars(weight).get("patches"), list):
                 vars(weight)["patches"] = _DeferredPatches()
-        for key in patcher.patches:
-            setattr(*self._slot(key), self._merge_anywhere(patcher, key, store_of(key)))
+        shelf, self._shelf = self._shelf, {}
+        for key, patches in patcher.patches.items():
+            kept, live = shelf.pop(key, None), getattr(*self._slot(key))
+            if kept and _same(kept.patches, patches) and kept.original == _identity(live):
+                patcher.backup.setdefault(key, Backup(live))
+                setattr(*self._slot(key), kept.merged)
+            else:
+                setattr(*self._slot(key), self._merge_anywhere(patcher, key, store_of(key)))
         self._merged = {key: copy.copy(patches) for key, patches in patcher.patches.items()}
 
     def update(self, patcher: Any) -> None:
@@ -189,8 +212,15 @@ class MergedPatches:
 
     def undo(self, backup: dict[str, Any], keys: Iterable[str]) -> None:
         """Before the model is unloaded, so that no merged weight is downloaded only to be dropped."""
+        free, total = backend.memory(backend.CPU)
         for key in [key for key in keys if not getattr(backup[key], "inplace_update", False)]:
-            _put(*self._slot(key), backup.pop(key).weight)
+            merged, original = getattr(*self._slot(key)), backup.pop(key).weight
+            is_in_ram = all(each.is_cpu and not each.is_pinned() for each in _memory_of(merged))
+            if key in self._merged and is_in_ram and free > _SPARE_RAM * total:
+                self._shelf[key] = _Shelved(
+                    formats.moved(merged, lambda each: each), self._merged[key], _identity(original)
+                )
+            _put(*self._slot(key), original)
         self._merged = {}
 
     def forget_deferred(self) -> None:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import math
 import uuid
+import weakref
 from collections import Counter
 from typing import Any
 
@@ -47,6 +48,9 @@ _OF_ONE_RUN = (
     "low_headroom",
 )
 
+# A node runs again whenever one before it changes, and should then find the model as it placed it.
+PLACED: weakref.WeakValueDictionary[object, PlacedModel] = weakref.WeakValueDictionary()
+
 
 @dataclasses.dataclass
 class Run:
@@ -55,6 +59,7 @@ class Run:
     key: object = None
     has_begun: bool = False
     was_split: bool = False  # in a load that has ended
+    held: Counter[str] = dataclasses.field(default_factory=Counter)  # the most, by card
     counts: Counter[str] = dataclasses.field(default_factory=Counter)  # blocks by device, and calls under ""
 
 
@@ -73,7 +78,7 @@ class PlacedModel:
         self._offload_device = patcher.offload_device
         self.is_unlisted = False  # ComfyUI may have dropped it, or a share, in the middle of a call
         self.last_report: Report | None = None
-        self.run, self.name = Run(), type(self.network).__name__
+        self.run, self.name = Run(), loading.file_name(patcher) or type(self.network).__name__
         self._reserve, self._events = reserve, Events(Config(**options).listener)
         self.engine = HostedEngine(self.network, strategy, self._events.listener)
         self.patches = MergedPatches(self.model, self.engine.runtime, self.engine.grantee)
@@ -82,6 +87,7 @@ class PlacedModel:
         self._shares = {card: Share(self, card) for card in self._cards}
         self._offers: dict[str, tuple[int, int] | None] = {}  # in this load: each card's cap, and its room
         self._rooms: Counter[str] = Counter()  # of the last load
+        self._batch_spec = ComfyBatchSpec(strategy.per_row, is_patched=False)
         self._structure: object = None  # of the patcher that it was installed for
         self._crowded: list[str] = []  # the cards where loading it would evict another model
         self._estimate()
@@ -96,12 +102,13 @@ class PlacedModel:
             batches = {1, strategy.batch or 2} if self.network is not self.model else {1}
             strategies = [strategy.for_calls(dataclasses.replace(strategy.workload, batch=n)) for n in batches]
         emptied = {name: dataclasses.replace(found, free=found.memory) for name, found in machine.devices.items()}
+        left = {card: max(0, machine[card].memory - host.least_room() - self._reserve) for card in self._cards}
         self._nbytes, self._totals = spec.nbytes, {card: machine[card].memory for card in self._cards}
         self._footprint: Counter[str] = Counter()
         self._computing = set(self._cards)
         self.lead: str | None = None  # the device that takes the inputs
         try:
-            placements = [each.build_plan(spec, Machine(emptied)) for each in strategies]
+            placements = [each.build_plan(spec, Machine(emptied, caps=left)) for each in strategies]
         except DoesNotFit:
             self._footprint.update({card: min(spec.nbytes, total) for card, total in self._totals.items()})
             return
@@ -141,13 +148,18 @@ class PlacedModel:
         return [self._shares[card] for card in others if self.asks[card] or self.held(card)]
 
     def _may_use(self, card: str, others: list[str]) -> bool:
-        """Where all the models fit the cards together, Auto evicts none for the sake of a second card."""
+        """Where all the models and the activations fit the cards together, Auto evicts none for a second card."""
         neighbours = {each: self._neighbours(each) for each in others}
         in_all = self._nbytes + sum(each.model_loaded_memory() for found in neighbours.values() for each in found)
+        in_all += sum(each._nbytes for each in PLACED.values() if each._is_another_denoiser(self))
+        in_all += max(self._rooms.values(), default=host.least_room()) * (1 + len(others))
         if not neighbours[card] or (in_all > _ALL_FIT * sum(self._totals.values()) and self.asks[card]):
             return True
         self.asks[card] = 0
         return bool(self.held(card)) or host.free_bytes(card) > 2 * max(self._rooms.values(), default=host.least_room())
+
+    def _is_another_denoiser(self, other: PlacedModel) -> bool:
+        return self.model is not other.model and self.network is not self.model and self.run.has_begun
 
     def _neighbours(self, card: str) -> list[Any]:
         return [each for each in host.loaded_on(card) if getattr(each.model, "share_of", None) != id(self.model)]
@@ -221,18 +233,21 @@ class PlacedModel:
             self.engine.session.usage.has_split = False
 
     def figures(self) -> dict[str, Any]:
-        """Of its latest run. What it holds is as of now, or of its unloading."""
+        """Of its latest run. Its cards show the most that they held in it, since a VAE may have emptied them."""
         found: dict[str, Any] = self.report() or {"devices": {}, "mode": "", "warnings": [], "moved_last_call": {}}
         counts, (seconds, busy) = self.run.counts + self.engine.counts(), self.engine.activity.totals()
         is_shown = self.is_loaded or host.current_run() in (None, self.run.key)
         kinds = "weight_bytes", "copy_bytes", "buffer_bytes"
+        held = {name: sum(row[kind] for kind in kinds) for name, row in found["devices"].items()}
+        if host.current_run() in (None, self.run.key):
+            held |= +self.run.held
         return {
             "mode": self.engine.latest.placement.mode if self.engine.latest else "",
             "is_loaded": self.is_loaded,
             "calls": counts.pop("", 0),
             "blocks": dict(counts),
             "was_split": self.run.was_split or bool(self.engine.session and self.engine.session.usage.has_split),
-            "held": {name: sum(row[kind] for kind in kinds) for name, row in found["devices"].items() if is_shown},
+            "held": held if is_shown else {},
             "seconds": seconds,
             "busy": busy,
             "moved": found["moved_last_call"],
@@ -242,6 +257,7 @@ class PlacedModel:
     def load(self, patcher: Any, device: torch.device) -> None:
         structure = patcher.force_cast_weights, bool(patcher.injections), loading.network_patches(patcher)
         self.owner = id(patcher)
+        self._batch_spec.is_patched = any(structure[1:]) or "model_function_wrapper" in patcher.model_options
         self._begin_run()
         self._grant(device)
         if self.is_loaded and structure == self._structure:
@@ -274,12 +290,16 @@ class PlacedModel:
         loading.prepare_layers(patcher, device)
         config = Config(
             **{**self.options, "pin": host.PINS.cap(self.options.get("pin", True))},
-            batch_spec=ComfyBatchSpec(self.engine.strategy.per_row, bool(patcher.injections)),
+            batch_spec=self._batch_spec,
+            remedied=loading.remedied(self.network, self.home),
             # Packing takes seconds. That is lost on a model that runs once for each prompt, or that is evicted often.
             pins_weights=self.network is not self.model and 0 not in self.engine.limits.resident.values(),
         )
         session = self.engine.install(self.engine.strategy, config)
         session.installation = Installation(self.engine, session)
+        strategy = self.engine.strategy
+        if len(shares := getattr(strategy, "shares", ())) == 1 == getattr(strategy, "slices", 1):
+            self.engine.runtime.events.emit("one_device", device=next(iter(shares)))
         self.model.device, self.model.model_lowvram = device, False
         for callback in patcher.get_all_callbacks("on_load_after"):
             callback(patcher, device, 0, False, True)
@@ -288,6 +308,7 @@ class PlacedModel:
         """Tell ComfyUI of the pinned RAM, and of the memory that a plain branch would take over."""
         self.model.model_loaded_weight_memory = self.held(self.home)
         host.PINS.update()
+        self.run.held |= Counter({card: self.held(card) for card in self._cards})
 
     def take_back(self, card: str, nbytes: float) -> int:
         self.is_unlisted = self.is_in_a_call

@@ -5,8 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import inspect
-import weakref
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
@@ -27,7 +26,7 @@ from ..utils.sizes import parse_size
 from . import host, loading
 from .dynamic import leave_dynamic_vram
 from .patcher import KEY, as_placed
-from .placed_model import PlacedModel
+from .placed_model import PLACED, PlacedModel
 from .wording import errors_for_nodes, for_nodes
 from .wrappers import around_the_controls, around_the_model
 
@@ -38,9 +37,6 @@ _RELIED_ON = (
 )  # fmt: skip
 
 _OPTIONS = {field.name for field in dataclasses.fields(Config)} & {*inspect.signature(install).parameters} | {"reserve"}
-
-# A node runs again whenever one before it changes, and should then find the model as it placed it.
-_placed: weakref.WeakValueDictionary[object, PlacedModel] = weakref.WeakValueDictionary()
 
 
 def place(model_patcher: Any, placement: object, **options: Any) -> Any:
@@ -110,7 +106,8 @@ def _place_patcher(patcher: Any, placement: object, options: dict[str, Any], nam
         )
     options = dict(options)
     reserve, strategy = parse_size(options.pop("reserve", 0), "room to reserve"), resolve_strategy(placement)
-    _require_visible(strategy)
+    if problem := why_unseen(strategy.device_names()):
+        raise HookParallelError(problem)
     if getattr(patcher, "is_dynamic", bool)():
         clone = leave_dynamic_vram(patcher, Events(Config(**options).listener))
         if clone is None:
@@ -124,7 +121,7 @@ def _place_patcher(patcher: Any, placement: object, options: dict[str, Any], nam
     earlier = clone.get_attachment(KEY)
     home = earlier.home if earlier else str(clone.load_device)
     key = id(clone.model), _identity(strategy), reserve, _identity(options)
-    placed = _placed.get(key) or _placed.setdefault(key, PlacedModel(clone, home, strategy, options, reserve))
+    placed = PLACED.get(key) or PLACED.setdefault(key, PlacedModel(clone, home, strategy, options, reserve))
     placed.name = name or placed.name
     clone.set_attachments(KEY, placed)
     if not is_denoiser and placed.lead:
@@ -187,14 +184,16 @@ def placement_of(given: Any) -> PlacedModel | None:
 
 def all_placed() -> list[PlacedModel]:
     """Those that something still holds, which in the server are those of the present workflow."""
-    return list(_placed.values())
+    return list(PLACED.values())
 
 
-def _require_visible(strategy: Strategy) -> None:
+def why_unseen(names: Iterable[object]) -> str | None:
+    """What to tell the user if ComfyUI lacks one of these devices."""
     visible = [*backend.accelerators(), CPU, DISK]
-    for name in strategy.device_names():
+    for name in names:
         if name not in visible:
-            raise HookParallelError(
+            return (
                 f"ComfyUI does not see {quoted(name)}, only {', '.join(visible[:-1])}. Choose one of those. If the "
                 "machine has more cards, start ComfyUI with their numbers, like --cuda-device 0,1."
             )
+    return None

@@ -20,12 +20,15 @@ Picture = dict[str, Any]
 
 def picture(subject: PlacedModel | None, models: Sequence[PlacedModel], run: object) -> Picture:
     """``subject`` is the model that the node was given. With ``run`` None, each model's last run is shown."""
+    if subject is None:  # the node is linked to the loader
+        used = [each for each in models if each.run.has_begun and run is not None and run == each.run.key]
+        subject = next((each for each in used if each.network is not each.model), None)
     shown = [each for each in dict.fromkeys([subject, *models]) if each and (each is subject or each.run.has_begun)]
     seen: Counter[str] = Counter()
     entries = []
     for each in shown:
         seen[each.name] += 1
-        name = each.name + (f" {seen[each.name]}" if seen[each.name] > 1 else "")
+        name = each.name + (f" ({seen[each.name]})" if seen[each.name] > 1 else "")
         entries.append(
             {"name": name, "is_current": each.run.has_begun and run in (None, each.run.key), **each.figures()}
         )
@@ -84,7 +87,7 @@ def as_text(found: Picture) -> str:
             device["name"],
             *(readable(size) if size else "-" for size in device["held"]),
             device["blocks"] or "-",
-            f"{device['busy']:.0%}" if device["blocks"] and device["busy"] is not None else "-",
+            f"{max(0.01, device['busy']):.0%}" if device["blocks"] and device["busy"] else "-",
         ]
         for device in found["devices"]
     ]

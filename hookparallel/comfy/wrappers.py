@@ -5,11 +5,7 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
-from ..placement.strategies.base import Strategy
-from ..placement.strategies.chain import Chain
-from ..placement.strategies.replicate import Replicate, SequenceParallel
 from . import host
-from .attention import OVERRIDE, AttentionOverride
 from .placed_model import loaded_placement
 from .wording import errors_for_nodes
 
@@ -18,8 +14,6 @@ def around_the_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
     placed = loaded_placement(executor.class_obj)
     if placed is None or not placed.is_loaded:
         return executor(*args, **kwargs)
-    if len(args) > 5 and _may_split(placed.engine.strategy):
-        args = (*args[:5], {**args[5], OVERRIDE: AttentionOverride(args[5].get(OVERRIDE))}, *args[6:])
     try:
         with errors_for_nodes("reword" in placed.options):
             return executor(*args, **kwargs)
@@ -31,11 +25,6 @@ def around_the_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
                 host.relist(executor.class_obj.current_patcher)
         finally:
             placed.is_unlisted = False
-
-
-def _may_split(strategy: Strategy) -> bool:
-    split = getattr(getattr(strategy, "placement", None), "split", None)
-    return isinstance(strategy, (SequenceParallel, Replicate, Chain)) or strategy.needs_speeds or split is not None
 
 
 def around_the_controls(executor: Any, model: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:

@@ -155,12 +155,13 @@ class Planner:
         machine = self.machine = Machine(devices, limits.rooms)
         placement = limits.plan(strategy, spec, machine)
         layout = Layout(spec, placement)
-        remedied = {"plain fp8": self._options.widen_fp8, "attention": self._options.safe_attention}
+        asked = {"plain fp8": self._options.widen_fp8, "attention": self._options.safe_attention}
+        remedied = [*self._options.remedied, *filter(asked.get, asked)]
         notes = [
             *placement.notes,
             *layout.notes,
             *validate.check_memory(layout, machine, lenient, lambda: MANAGER.held_by_others(tensor_index.modules[""])),
-            *validate.check_features(spec, layout, machine, [need for need, asked in remedied.items() if asked]),
+            *validate.check_features(spec, layout, machine, remedied),
         ]
         for note in notes:
             if note.event == "low_headroom" and (placement.pool or limits.caps):

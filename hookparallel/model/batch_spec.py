@@ -36,6 +36,10 @@ class BatchSpec:
         """Whether blocks will run foreign code, whose own tensors may be on any device."""
         return False
 
+    def for_a_split(self, arguments: Arguments) -> Arguments | None:
+        """Other arguments, if the host must be told to enter its attention kernel for each part."""
+        return None
+
     def describe(self, shard: Arguments, rows: slice, batch: int, swaps: trees.Swaps | None) -> None:
         """Rewrite, in a shard, the arguments that describe the batch."""
 

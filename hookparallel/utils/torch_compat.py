@@ -47,6 +47,7 @@ inference_mode = torch._C._InferenceMode
 current_device_index = torch._C._accelerator_getDeviceIndex
 set_device_index = torch._C._accelerator_setDeviceIndex
 
+WRAPPED = "_orig_mod"  # the child of a module that torch.compile has returned
 OPERATORS = (torch._ops.OpOverload, torch._ops.OpOverloadPacket)
 attention_by_matmul = torch.ops.aten._scaled_dot_product_attention_math
 is_under_functorch = torch._C._are_functorch_transforms_active
@@ -343,7 +344,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 def uncompiled(module: nn.Module) -> nn.Module:
     """The module itself, for one that torch.compile has wrapped."""
-    return cast(nn.Module, module._orig_mod) if "_orig_mod" in module._modules else module
+    return cast(nn.Module, module._modules[WRAPPED]) if WRAPPED in module._modules else module
 
 
 def compile_like(compiled: Any, function: Any) -> Any:

@@ -198,7 +198,7 @@ def test_every_other_option_is_taken(events, tmp_path):
 def test_a_share_describes_its_own_rows(rows, conds, sigmas):
     options = {"cond_or_uncond": [1, 0], "uuids": [1, 0], "sigmas": torch.arange(3), "sample_sigmas": torch.ones(6)}
     arguments = {"x": torch.arange(6), "control": {"input": [torch.arange(6), None]}, "transformer_options": options}
-    host = ComfyBatchSpec(["x", "control"], injected=False)
+    host = ComfyBatchSpec(["x", "control"], is_patched=False)
     shard = host.shard(arguments, host.cuts(arguments, host.batch(arguments)), slice(*rows), 6)
     described = shard["transformer_options"]
     assert shard["x"].tolist() == shard["control"]["input"][0].tolist() == [*range(*rows)]

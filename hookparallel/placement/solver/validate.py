@@ -49,6 +49,12 @@ def check_memory(
             yield Diagnostic("low_headroom", fields)
 
 
+def lacking(capability: tuple[int, int] | None) -> list[str]:
+    """The needs that such a card does not meet."""
+    needs = [need for need, (since, *_) in _FEATURES.items() if capability and capability < since]
+    return needs + ["plain fp8"] * ("fp8" in needs)
+
+
 def check_features(
     spec: ModelSpec, layout: Layout, machine: Machine, remedied: Collection[str]
 ) -> Iterator[Diagnostic]:

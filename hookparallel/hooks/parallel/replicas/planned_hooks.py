@@ -18,7 +18,7 @@ from ....errors import HookParallelError
 from ....placement.rows import Split
 from ....placement.token_plans import TokenBlocks
 from ....sharding.rules.attention import Kernel
-from ....utils import trees
+from ....utils import torch_compat, trees
 from ....utils.arguments import Arguments, as_call, by_name
 from ....utils.shares import apportion, ranges
 from ...executor import Executor
@@ -75,7 +75,8 @@ class PlannedHooks:
             before=functools.partial(self._shard, run, path),
             after=functools.partial(self._unshard, run, last),
         )
-        scope = f"{path}.{run.attention}".rstrip(".")
+        inner = f"{path}.{torch_compat.WRAPPED}"  # ComfyUI swaps in what torch.compile has made of each block
+        scope = f"{inner if inner in modules else path}.{run.attention}".rstrip(".")
         around(modules[scope], before=self._enter_attention, after=functools.partial(self._leave_attention, scope))
         query, value = (modules.get(f"{scope}.{name}") for name in run.projections or ("", ""))
         if self._split.overlap and query is not None and value is not None:

@@ -53,10 +53,11 @@ class TokenSplitter(ReplicaSplitter):
         self._position: int | None = None  # in the autograd graph, while a call is split
         self._reference: _Reference | None = None
 
-    def _launch(self, arguments: Arguments, positional: int) -> None:
+    def _launch(self, arguments: Arguments, positional: int) -> Arguments:
         kind = tuple((path, node.dim(), node.dtype) for path, node in trees.walk(arguments) if isinstance(node, Tensor))
         if self._compares and kind not in self._record.checked:
             self._reference = self._run_unsplit(kind, arguments, positional)
+        arguments = self.batch_spec.for_a_split(arguments) or arguments
         self._position = graph_position()
         for replica in self.replicas:
             replica.follow(self._model_state(), self.primary.watches)
@@ -66,6 +67,7 @@ class TokenSplitter(ReplicaSplitter):
             replica.start(copies, positional, functools.partial(self._on_worker, rank))
         self._hooks[0].begin()
         self._clock_in()
+        return arguments
 
     def _run_unsplit(self, kind: Hashable, arguments: Arguments, positional: int) -> _Reference | None:
         """On a replica, which leaves no trace on the model. A missed exchange gives a plausible wrong picture."""

@@ -68,7 +68,7 @@ class ShardedSplitter(Splitter):
         if self.split.kind == "micro-batches":
             self.primary.weights.defer_prefetching(not request.is_alone and self.batch_spec.batch(arguments) > 1)
 
-    def scatter(self, arguments: Arguments, positional: int) -> None:
+    def scatter(self, arguments: Arguments, positional: int) -> Arguments | None:
         request, kind, shapes = self.request, self.split.kind, shapes_of(arguments)
         self.dealt, self.tally = Counter(), None
         executors, slices, rows = self._executors[: 1 if request.is_alone else None], request.slices, None
@@ -76,15 +76,16 @@ class ShardedSplitter(Splitter):
             rows = self._rows(self.batch_spec.batch(arguments), shapes)
             executors, slices = (executors[:1], len(rows)) if rows and kind == "micro-batches" else (executors, 1)
             if rows is None:
-                return
+                return None
         self.busy = {}
         if len(executors) == slices == 1 and self._group is None:
-            return
+            return None
         chosen = backends.diffusers_backends(self._attention_modules)
         if obstacle := self._obstacle(chosen):
             self._record.unsplittable.add("slices" if len(self.split.shares) == 1 else "batch" if rows else "tokens")
             self.primary.weights.defer_prefetching(False)
-            return self._not_split(obstacle)
+            self._not_split(obstacle)
+            return None
         if request.is_compiled:
             self._events.emit("compile_skipped", once=True)
         mesh = self._mesh([executor.root.device for executor in executors], slices)
@@ -93,6 +94,7 @@ class ShardedSplitter(Splitter):
         call = ShardedCall(mesh, Seeds(mesh, shares, rows, self._width), self._transfers, self._tracer, held)
         modules = ShardedModules(call, executors, self._tracer, micro_batches=bool(rows) and mesh.size == 1)
         self._begin(_Flight(modules, arguments, rows, shapes), chosen)
+        return self.batch_spec.for_a_split(arguments)
 
     def _rows(self, batch: int, shapes: Hashable) -> list[int] | None:
         if self.split.kind == "batch":
