@@ -91,9 +91,14 @@ def _only_selects_a_kernel(override: Attention) -> bool:
 
 
 def _held_by(node: Any, depth: int) -> Iterator[Any]:
+    if not isinstance(node, types.FunctionType):
+        yield node
+        return
+    written_in = node.__globals__.get("__name__", "")  # a wrapper's __module__ is that of what it wraps
+    if written_in.startswith("torch.") and hasattr(node, "__wrapped__"):  # by torch.compiler.disable
+        yield from _held_by(node.__wrapped__, depth)
+        return
     yield node
-    is_foreign = isinstance(node, types.FunctionType) and not (node.__module__ or "").startswith(
-        ("sageattention", _STOCK)
-    )
-    for cell in (node.__closure__ or ()) if is_foreign and depth else ():
+    is_known = all((home or "").startswith(("sageattention", _STOCK)) for home in (written_in, node.__module__))
+    for cell in (node.__closure__ or ()) if depth and not is_known else ():
         yield from _held_by(trees.contents_of(cell), depth - 1)

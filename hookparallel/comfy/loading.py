@@ -39,6 +39,15 @@ def network_patches(patcher: Any) -> dict[str, int]:
     return found | {f"{key}()": hash((*map(id, new),)) for key, new in patcher.weight_wrapper_patches.items()}
 
 
+def code_in(options: Any) -> list[int]:
+    """The identities of the patches and wrappers in a patcher's options."""
+    if isinstance(options, (dict, list)):
+        return [
+            each for inner in (options.values() if isinstance(options, dict) else options) for each in code_in(inner)
+        ]
+    return [id(options)] * callable(options)
+
+
 def path_in_network(model: nn.Module, key: str) -> str:
     """Of the layer that has the weight with this key."""
     owner = key.rpartition(".")[0]

@@ -89,6 +89,7 @@ class PlacedModel:
         self._rooms: Counter[str] = Counter()  # of the last load
         self._batch_spec = ComfyBatchSpec(strategy.per_row, is_patched=False)
         self._structure: object = None  # of the patcher that it was installed for
+        self._code: list[int] = []  # in the options of the last one that was loaded
         self._crowded: list[str] = []  # the cards where loading it would evict another model
         self._estimate()
         self.asks = Counter(self._footprint)  # of each card, in the next load
@@ -179,7 +180,7 @@ class PlacedModel:
         room += self._reserve
         self._offers[card] = max(0, int(free + held - room)), int(room)
 
-    def _grant(self, load_device: torch.device) -> None:
+    def _grant(self) -> None:
         for card in self._cards:
             if card not in self._offers and self.asks[card]:
                 # ComfyUI does not load the shares of a model that is itself only named by another's patch.
@@ -189,13 +190,8 @@ class PlacedModel:
         caps = {card: offer[0] for card, offer in offers.items() if offer}
         self._rooms = Counter({card: offer[1] for card, offer in offers.items() if offer})
         self.engine.grantee.grant(caps, self._rooms)
-        # A batch that cannot be split after all runs whole, so the room for its other rows must be easy to free.
-        resident, ranks = self.engine.limits.resident, self._batch_ranks()
-        lead = str(load_device) if isinstance(self.engine.strategy, Auto) else next(iter(self._cards), CPU)
         # It was evicted and must evict in its turn, so that will go on. See Note [Resident and kept weights].
-        resident.update(dict.fromkeys(self._crowded, 0))
-        if ranks > 1 and lead in caps:
-            resident[lead] = min(resident.get(lead, caps[lead]), max(0, caps[lead] - (ranks - 1) * self._rooms[lead]))
+        self.engine.limits.resident.update(dict.fromkeys(self._crowded, 0))
         self._offers = {}
         self._crowded = []
 
@@ -241,8 +237,10 @@ class PlacedModel:
         held = {name: sum(row[kind] for kind in kinds) for name, row in found["devices"].items()}
         if host.current_run() in (None, self.run.key):
             held |= +self.run.held
+        placement = self.engine.latest.placement if self.engine.latest else None
         return {
-            "mode": self.engine.latest.placement.mode if self.engine.latest else "",
+            "mode": placement.mode if placement else "",
+            "prediction": placement.prediction if placement else None,
             "is_loaded": self.is_loaded,
             "calls": counts.pop("", 0),
             "blocks": dict(counts),
@@ -258,19 +256,21 @@ class PlacedModel:
         structure = patcher.force_cast_weights, bool(patcher.injections), loading.network_patches(patcher)
         self.owner = id(patcher)
         self._batch_spec.is_patched = any(structure[1:]) or "model_function_wrapper" in patcher.model_options
+        code = loading.code_in(patcher.model_options)
         self._begin_run()
-        self._grant(device)
+        self._grant()
         if self.is_loaded and structure == self._structure:
             patcher.unpatch_model(unpatch_weights=False)  # the branches may differ in other objects
             patcher.patch_model(load_weights=False)
             patcher.unpatch_hooks()
             self.patches.update(patcher)
             self.engine.runtime.store.pinned.cap = host.PINS.cap(self.options.get("pin", True))
-            self.engine.grantee.settle()
+            self.engine.grantee.settle(is_patched_otherwise=code != self._code)
         else:
             patcher.unload()
             self._install(patcher, device)
             self._structure = structure
+        self._code = code
         self.model.current_weight_patches_uuid = uuid.uuid4()  # see Note [Plain branches]
         self.publish()
 

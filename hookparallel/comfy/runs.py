@@ -45,8 +45,9 @@ def picture(subject: PlacedModel | None, models: Sequence[PlacedModel], run: obj
         }
         for name in sorted(names, key=lambda name: (name in _PLACES, name))
     ]
+    verdict = _verdict(entries[0] if subject else None, {name for entry in current for name in entry["blocks"]})
     return {
-        "verdict": _verdict(entries[0] if subject else None, {name for entry in current for name in entry["blocks"]}),
+        "verdict": verdict + (_why_not_split(entries[0]) if subject else ""),
         "warnings": [f"{entry['name']}: {warning}" for entry in current for warning in entry["warnings"]],
         "devices": devices,
         "models": [
@@ -72,6 +73,18 @@ def _verdict(model: dict[str, Any] | None, computing: set[str]) -> str:
     if others := [name for name in model["held"] if name in computing - {CPU} and not model["blocks"].get(name)]:
         return f"{alone}. {' and '.join(others)} held weights for it, and computed only for other models."
     return f"{alone}, and {storing} only held weights." if storing else f"{alone}, and held the whole model."
+
+
+def _why_not_split(model: dict[str, Any]) -> str:
+    """The best split that "automatic" did not choose, and why."""
+    chosen = model["prediction"]
+    if not (chosen and model["is_current"] and model["calls"]) or model["was_split"]:
+        return ""
+    splits = [(choice, reason) for choice, reason in chosen.alternatives if " split" in choice]
+    if not splits:
+        return ""
+    choice, reason = next((each for each in splits if "token" in each[0]), splits[0])
+    return f" Automatic expected {chosen.seconds:.3g} s a step for that, and did not choose {choice}: {reason}."
 
 
 def as_text(found: Picture) -> str:

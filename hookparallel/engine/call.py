@@ -67,7 +67,8 @@ class Calls:
             request = Request(slices, is_alone, runtime.sync.is_compiled, is_inside_compiled)
             runtime.split_by(splitting.choose_splitter(runtime, arguments, request))
         primary = runtime.executors[0]
-        if call.module is not runtime.model:
+        # A host calls parts of a model on purpose, as ComfyUI does to project a prompt before it samples.
+        if call.module is not runtime.model and not runtime.limits.is_hosted:
             session.usage.warn_of_bypassed_root(call.module, primary, session.placement.split is not None)
         session.usage.begin(primary)
         watching = runtime.sync.watching(is_inside_compiled)

@@ -27,10 +27,10 @@ class Grantee:
     def keep_free(self, card: str, nbytes: int) -> None:
         self._runtime.limits.for_others |= Counter({card: nbytes})
 
-    def settle(self) -> None:
+    def settle(self, is_patched_otherwise: bool) -> None:
         """Bring a model that is placed already within its caps, or let it grow into them."""
         runtime = self._runtime
-        runtime.session.distrust_needs()  # other patches may come with the same sizes
+        runtime.session.distrust_needs(model_changed=is_patched_otherwise)  # the same sizes may then need more
         plan = runtime.plan
         if not (plan and runtime.limits.is_kept_by(plan.spec, plan.layout)) or runtime.wants_room:
             runtime.wants_room = False

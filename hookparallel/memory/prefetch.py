@@ -24,6 +24,7 @@ from .flat import Piece, allocate, view_in
 from .store import WeightStore
 
 _MAX_ORDER = 100_000  # block calls that are remembered
+_UNHIDDEN = 3  # the first blocks of a call, whose copies have little to hide behind: the first two may refine a prompt
 
 
 class KeepPolicy(Protocol):
@@ -127,7 +128,10 @@ class Prefetcher:
     def order_of(self, entry: str) -> list[CopyPlan]:
         """The blocks that a call of this module is expected to run."""
         if entry not in self._orders:
-            self._orders[entry] = [plan for plan in self._copy_plans if entry in ancestors(plan.path)]
+            turns = self._store.turns
+            inside = [plan for plan in self._copy_plans if entry in ancestors(plan.path)]
+            is_known = all(plan.path in turns for plan in inside)
+            self._orders[entry] = sorted(inside, key=lambda plan: turns[plan.path]) if is_known else inside
         return self._orders[entry]
 
     def holds(self, tensor: Tensor) -> bool:
@@ -192,7 +196,10 @@ class Prefetcher:
         So they hide behind the computing. See Note [Resident and kept weights].
         """
         spread = {plan: int(f"{index + 1:032b}"[::-1], 2) for index, plan in enumerate(self._copy_plans)}
-        for plan in sorted(spread, key=lambda plan: (plan not in self.kept, -plan.nbytes * spread[plan])):
+        first = self.order_of(self._entry)[:_UNHIDDEN]
+        for plan in sorted(
+            spread, key=lambda each: (each not in self.kept, each not in first, -each.nbytes * spread[each])
+        ):
             if plan.nbytes > nbytes and not (plan in self.kept and self.kept[plan].users):
                 self.drop(plan)
                 continue
@@ -296,6 +303,7 @@ class Prefetcher:
                 buffer.users = 0
         if learn and self._taken and self._taken != self._order:
             self._orders[self._entry] = self._taken
+            self._store.turns.update({plan.path: turn for turn, plan in reversed(list(enumerate(self._taken)))})
             self._events.emit("order_learned", once=self.device, device=str(self.device))
 
     def _settle(self) -> None:

@@ -34,6 +34,7 @@ class WeightStore:
     """Knows where each of one model's weights rests and came from, and is the only code that moves them for good."""
 
     def __init__(self, model: nn.Module, transfers: TransferEngine, pool: PinnedPool, events: Events) -> None:
+        self.turns: dict[str, int] = {}  # in which order streamed blocks were seen to run. It outlasts a plan.
         self.transfers, self.events = transfers, events
         self.pinned = PinnedAllocator(pool, events)
         self.backings = FileBacking()

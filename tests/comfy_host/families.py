@@ -1,4 +1,4 @@
-"""Eight of ComfyUI's model families at a tiny size, with random weights."""
+"""Ten of ComfyUI's model families at a tiny size, with random weights."""
 
 import json
 
@@ -58,9 +58,19 @@ FAMILIES = {
         "audio_cross_attention_dim": 64, "caption_channels": 16, "connector_num_attention_heads": 1,
         "connector_attention_head_dim": 16, "connector_num_layers": 1, "rope_type": "split",
     }, (128, 2, 2, 2), 32, None),
+    "h3": ("MiniMaxH3", {
+        "image_model": "minimax_h3", "hidden_size": 64, "num_layers": 4, "token_refiner_num_layers": 1, "text_dim": 32,
+        "num_attention_heads": 4, "attention_head_dim": 16, "ffn_hidden_size": 160, "time_embed_dim": 16,
+        "time_embed_hidden_size": 16, "rope_inv_freq_len": 2,
+    }, (24, 2, 6, 6), 32, None),
+    "krea2": ("Krea2", {
+        "image_model": "krea2", "features": 128, "txtdim": 16, "heads": 2, "kvheads": 1, "layers": 4, "txtlayers": 3,
+        "txtheads": 2, "txtkvheads": 2,
+    }, (16, 1, 8, 10), 48, None),
     "sdxl": ("SDXL", SDXL, (4, 8, 8), 32, 16),
 }
 # fmt: on
+SOUNDS = {"ltx2": (8, 4, 16), "h3": (32, 2, 5)}  # the latents that travel with these videos
 
 
 @torch.no_grad()
@@ -70,6 +80,9 @@ def filled(module):
     for name, weight in module.named_parameters():
         is_gain = weight.dim() == 1 and not name.endswith("bias")
         weight.copy_(torch.randn(weight.shape, generator=generator) * 0.05 + is_gain)
+    for name, table in module.named_buffers():
+        if name.endswith("rope.inv_freq"):
+            table.copy_(torch.rand(table.shape, generator=generator))
     return module
 
 
@@ -110,13 +123,13 @@ def sample(patcher, name="flux", batch=1, cfg=2.0, callback=None, steps=2, frame
     comfy = boot()
     channels, *size = FAMILIES[name][2]
     latent = torch.zeros(batch, channels, frames or size[0], *size[1:])
-    if name == "ltx2":  # video and audio travel together
-        latent = comfy.nested_tensor.NestedTensor((latent, torch.zeros(batch, 8, 4, 16)))
+    if name in SOUNDS:
+        latent = comfy.nested_tensor.NestedTensor((latent, torch.zeros(batch, *SOUNDS[name])))
     noise, conds = comfy.sample.prepare_noise(latent, 0), [conditioning(name, seed, **extra) for seed in (2, 3)]
     result = comfy.sample.sample(
         patcher, noise, steps, cfg, "euler", "simple", *conds, latent, callback=callback, disable_pbar=True, seed=0
     )
-    return list(result.unbind()) if name == "ltx2" else result
+    return list(result.unbind()) if name in SOUNDS else result
 
 
 @torch.inference_mode()

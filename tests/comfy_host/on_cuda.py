@@ -10,11 +10,12 @@ import tempfile
 
 @functools.cache
 def boot():
-    """Call it before torch is imported, since ComfyUI chooses the allocator."""
+    """Call it before torch is imported."""
+    os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "backend:cudaMallocAsync"  # as main.py does when it is the program
     sys.path.insert(0, os.environ["COMFYUI_DIR"])
     base = tempfile.mkdtemp()
     os.mkdir(os.path.join(base, "custom_nodes"))
-    own, sys.argv = sys.argv, ["main.py", "--base-directory", base, "--verbose", "ERROR"]
+    own, sys.argv = sys.argv, ["main.py", "--base-directory", base, "--verbose", "ERROR", "--cuda-malloc"]
     importlib.import_module("main")
     sys.argv = own
     import comfy.memory_management

@@ -309,3 +309,12 @@ def test_automatic_slices_a_video_that_stock_has_no_room_for(comfy, name, frames
         for _ in range(2):
             alike(sample(patcher, name, cfg=1.0, frames=frames), expected)
     assert logged.named("tokens_sliced")
+
+
+def test_a_donor_takes_what_fits_the_first_card_only_without_comfyuis_reserve():
+    stock = denoiser("flux", 13.8, room=0.5, announced=1.0)
+    with machine(stock.model_size() / GB + 0.5, 24):
+        patcher = by_node(stock, "offload")
+        sample(patcher, cfg=1.0)
+        found = report(patcher)
+    assert found["devices"][B]["weight_bytes"] > 0.5 * GB and not found["warnings"]

@@ -11,7 +11,7 @@ from hookparallel.comfy.wording import for_nodes
 from hookparallel.events import CATALOGUE
 from tests.comfy_host import to_scale
 from tests.comfy_host.boot import importable, needs_comfyui
-from tests.comfy_host.families import build, sample
+from tests.comfy_host.families import build, flux_file, loaded, sample
 from tests.rig import A, B, C, D, vgpu
 
 pytestmark = [needs_comfyui, pytest.mark.virtual, pytest.mark.usefixtures("comfy")]
@@ -71,11 +71,47 @@ def test_every_placed_model_of_the_run_is_shown():
         to_scale.decode(vae, sample(patcher))
         picture = shown(patcher)
     current = [model["name"] for model in picture["models"] if model["is_current"]]
-    assert [name.rstrip(" 0123456789") for name in current] == ["Flux", "Text encoder", "VAE"] and "in turn" in picture[
-        "verdict"
-    ]
+    assert [name.partition(" (")[0] for name in current] == ["Flux", "Text encoder", "VAE"]
+    assert "in turn" in picture["verdict"]
     third = next(device for device in picture["devices"] if device["name"] == C)
     assert sum(map(bool, third["held"])) == 2 and sum(device["busy"] for device in picture["devices"]) <= 1.001
+
+
+def test_the_report_says_why_automatic_left_a_card_idle():
+    vgpu.configure(vgpu.Card(flops=1e12, link=1e6), vgpu.Card(flops=1e12, link=1e6))
+    (patcher,) = nodes.Place().run("automatic", chain(A, B), model=build("flux"))
+    sample(patcher, cfg=1.0)
+    assert re.match(rf"{A} computed alone.* did not choose a token split over .*limited by", shown(patcher)["verdict"])
+
+
+@pytest.mark.parametrize("cards", [(A,), (A, A)])
+@pytest.mark.parametrize("mode", ["batch split", "token split", "pipeline"])
+def test_a_split_over_one_card_is_warned_of(mode, cards):
+    (patcher,) = nodes.Place().run(mode, chain(*cards), model=build("flux"))
+    sample(patcher)
+    assert [f"Only {A} was named" in warning for warning in shown(patcher)["warnings"]] == [True]
+
+
+def test_models_have_their_files_names_also_in_a_report_that_is_linked_to_the_loader(tmp_path):
+    paths = [flux_file(tmp_path / f"{name}.safetensors") for name in ("high noise", "low noise")]
+    stock = [loaded(path) for path in (*paths, paths[1])]
+    patchers = [nodes.Place().run("pipeline", chain(A, B), model=model)[0] for model in stock]
+    with prompt("names"):
+        for patcher in patchers:
+            sample(patcher)
+        picture = shown(stock[0])
+    names = [model["name"] for model in picture["models"] if model["is_current"]]
+    assert sorted(names) == ["high noise", "low noise", "low noise (2)"] and "in turn" in picture["verdict"]
+
+
+def test_fp8_that_comfyui_widens_gets_no_alarm_on_an_older_card(comfy, tmp_path):
+    vgpu.configure(*[vgpu.Card(capability=(8, 6))] * 2)
+    stock = comfy.sd.load_diffusion_model(str(flux_file(tmp_path / "flux.safetensors")), {"dtype": torch.float8_e4m3fn})
+    stock.load_device = torch.device(A)
+    (patcher,) = nodes.Place().run("pipeline", chain(A, B), model=stock)
+    sample(patcher)
+    assert torch.float8_e4m3fn in {weight.dtype for weight in patcher.model.parameters()}
+    assert not shown(patcher)["warnings"]
 
 
 def test_the_part_of_an_expert_string_after_the_hash_is_honoured():

@@ -334,7 +334,7 @@ def test_a_call_that_is_as_large_but_shaped_otherwise_gets_room():
     short, long = torch.randn(16, 16, 32).to(A), torch.randn(1, 256, 32).to(A)
     expected = reference(models["model"], long)
     tighten(weight_bytes(models["filler"]) * 9 // 8)
-    hp.install(models, ONE_CARD)
+    hp.install(models, hp.Offload(A, {A: "*", "cpu": "*"}))  # which never slices a call instead
     for _ in range(3):
         models["model"](short), models["filler"](short[0])
     assert_same(models["model"](long), expected)

@@ -51,8 +51,11 @@ bool is_dry(const std::string& name, const Stack& arguments, const std::vector<T
   if (bytes > fakecuda_dry_above()) {
     return true;
   }
+  // Small operands may give a large result.
+  if (name == "aten::mm") {
+    return double(operands[0].size(0)) * operands[1].size(-1) * operands[0].itemsize() > fakecuda_dry_above();
+  }
   if (name == "aten::index_select" && operands[0].numel() != 0 && operands[0].dim() != 0) {
-    // Small operands may give a large result.
     double slice_bytes = bytes_of(operands[0]) / operands[0].size(arguments[1].toInt());
     return slice_bytes * arguments[2].toTensor().numel() > fakecuda_dry_above();
   }
