@@ -24,14 +24,19 @@ const MOST_RUNS = 200;
 const views = new WeakMap();
 
 function note(id, change) {
-  if (!runs.has(id)) runs.set(id, { pictures: new Map() });
-  if (runs.size > MOST_RUNS) runs.delete(runs.keys().next().value);
-  change(runs.get(id));
+  const run = runs.get(id) ?? { pictures: new Map() };
+  const { state } = run;
+  change(run);
+  if (run.state !== state) runs.delete(id); // the order is that of running, which need not be that of queueing
+  runs.set(id, run);
+  const begun = [...runs.keys()].filter((key) => runs.get(key).state);
+  if (begun.length > MOST_RUNS) runs.delete(begun[0]);
   reportNodes().forEach(draw);
 }
 
 function reportOf(node) {
-  const own = [...runs.values()].filter((run) => run.state && run.workflow === (node.graph?.rootGraph ?? node.graph)?.id);
+  const workflow = (node.graph?.rootGraph ?? node.graph)?.id;
+  const own = [...runs.values()].filter((run) => run.state && workflow && run.workflow === workflow);
   const latest = own.findLast((run) => run.pictures.has(String(node.id)));
   const picture = latest?.pictures.get(String(node.id));
   if (own.at(-1) === latest) return { picture };

@@ -17,7 +17,11 @@ from safetensors.torch import save_file
 from tests.comfy_host import families
 
 ROOT = Path(__file__).parents[2]
+ON_VIRTUAL_GPUS = sys.executable, "-m", "tests.comfy_host.boot", "--cpu"
 TEST_NODES = """
+import pathlib
+import time
+
 import folder_paths
 import torch
 from tests.comfy_host import boot, families, to_scale
@@ -91,26 +95,38 @@ class LoadFor:
         return (patcher,)
 
 
-NODE_CLASS_MAPPINGS = {node.__name__: node for node in (Cards, LoadFor, Inputs, Values, Others, Use, Parts)}
+class Wait:
+    RETURN_TYPES, FUNCTION = ("MODEL",), "run"
+    INPUT_TYPES = classmethod(lambda cls: {"required": {"model": ("MODEL",), "for_file": ("STRING",)}})
+
+    def run(self, model, for_file):
+        deadline = time.monotonic() + 120
+        while not pathlib.Path(for_file).exists() and time.monotonic() < deadline:
+            time.sleep(0.05)
+        return (model,)
+
+
+NODE_CLASS_MAPPINGS = {node.__name__: node for node in (Cards, LoadFor, Inputs, Values, Others, Use, Parts, Wait)}
 """
 
 
 class Server:
-    def __init__(self, base, more_flags):
+    def __init__(self, base, more_flags, command=ON_VIRTUAL_GPUS, environment=None):
         self.base = base
         with socket.socket() as probe:
             probe.bind(("127.0.0.1", 0))
             self.port = probe.getsockname()[1]
         flags = [
-            *("--cpu", "--use-pytorch-cross-attention", "--disable-api-nodes", "--listen", "127.0.0.1"),
+            *("--use-pytorch-cross-attention", "--disable-api-nodes", "--listen", "127.0.0.1"),
             *("--port", str(self.port), "--base-directory", base),
             *("--database-url", f"sqlite:///{base}/user/db.sqlite"),
             *more_flags,
         ]
         self.console = base / "console.txt"
         with self.console.open("w") as console:
-            command = [sys.executable, "-m", "tests.comfy_host.boot", *flags]
-            self.process = subprocess.Popen(command, cwd=base / "only tests", stdout=console, stderr=console)
+            self.process = subprocess.Popen(
+                [*command, *flags], cwd=base / "only tests", env=environment, stdout=console, stderr=console
+            )
 
     def ask(self, path, body=None):
         request = urllib.request.Request(f"http://127.0.0.1:{self.port}{path}", body and json.dumps(body).encode())
@@ -163,7 +179,7 @@ def clone(target):
 
 
 @contextlib.contextmanager
-def serving(base, prepare=lambda base: None, flags=()):
+def serving(base, prepare=lambda base: None, flags=(), **process):
     for folder in ("diffusion_models", "loras", "vae", "checkpoints", "text_encoders"):
         (base / "models" / folder).mkdir(parents=True)
     (base / "user").mkdir()
@@ -174,7 +190,7 @@ def serving(base, prepare=lambda base: None, flags=()):
     model = families.loaded(families.flux_file(base / "models/diffusion_models/flux.safetensors"))
     save_file(families.lora_weights(model), base / "models/loras/lora.safetensors")
     prepare(base)
-    running = Server(base, flags)
+    running = Server(base, flags, **process)
     try:
         running.wait_for("/system_stats")
         yield running

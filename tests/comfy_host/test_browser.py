@@ -41,6 +41,9 @@ def page(request, server):
         page.goto(home)
         page.wait_for_function("!!(window.app?.graph && window.LiteGraph?.registered_node_types.HookParallelReport)")
         page.wait_for_function("!!app.extensionManager.workflow.activeWorkflow")
+        page.evaluate(
+            "window.ended = []; app.api.addEventListener('execution_success', e => ended.push(e.detail.prompt_id))"
+        )
         page.renderer = request.param
         yield page
 
@@ -97,6 +100,17 @@ def run(page):
     page.get_by_test_id("queue-button").click()
 
 
+def queued(page, how=run):
+    """The run's id."""
+    with page.expect_response(lambda reply: reply.url.endswith("/prompt") and reply.request.method == "POST") as sent:
+        how(page)
+    return sent.value.json()["prompt_id"]
+
+
+def hear_the_end(page, job):
+    page.wait_for_function("job => window.ended.includes(job)", arg=job, timeout=60_000)
+
+
 UNET = "UNETLoader", ["flux.safetensors", "default"], {}
 LIST = "HookParallelDeviceList", [A, 50, B, 50, "cpu", 0, "cpu", 0], {}
 SPLIT = "HookParallelPlace", ["batch split"], {"model": (1, 0, "MODEL"), "device_chain": (2, 0, "DEVICE_CHAIN")}
@@ -133,6 +147,44 @@ def test_the_report_is_readable_lasts_and_says_when_it_is_old(page):
     page.keyboard.press("Escape")
 
 
+def held_until(file):
+    return sampling(UNET, LIST, SPLIT, ("Wait", [str(file)], {"model": (3, 0, "MODEL")}))
+
+
+def test_a_run_that_ends_in_another_tab_reports_to_its_own_workflow(page, tmp_path):
+    graph = held_until(tmp_path / "go")
+    report = page.locator(".hookparallel-report:visible")
+    load(page, graph)
+    job = queued(page)
+    expect(report.locator(".stale")).to_have_text("The workflow is running.")
+    load(page, graph)  # a new tab, whose Report node has the same number
+    untouched = "Run the workflow to see what each card holds and does."
+    expect(report).to_have_text(untouched)
+    (tmp_path / "go").touch()
+    hear_the_end(page, job)
+    expect(report).to_have_text(untouched)
+    command(page, "Workspace.PreviousOpenedWorkflow")
+    expect(report.locator(".verdict")).to_have_text(f"{A} and {B} computed at the same time.")
+    expect(report.locator(".stale")).to_have_count(0)
+    command(page, "Workspace.NextOpenedWorkflow")
+    expect(report).to_have_text(untouched)
+
+
+def test_the_report_is_of_the_run_that_came_last_when_one_jumps_the_queue(page, tmp_path):
+    load(page, held_until(tmp_path / "go"))
+    report = page.locator(".hookparallel-report:visible")
+    queued(page)
+    expect(report.locator(".stale")).to_have_text("The workflow is running.")
+    set_widget(page, "HookParallelPlace", "mode", "pipeline")
+    last = queued(page)
+    set_widget(page, "HookParallelPlace", "mode", "offload")
+    queued(page, lambda page: command(page, "Comfy.QueuePromptFront"))
+    (tmp_path / "go").touch()
+    hear_the_end(page, last)
+    expect(report.locator(".verdict")).to_contain_text("in turn")
+    expect(report.locator(".stale")).to_have_count(0)
+
+
 def test_the_report_draws_every_model_on_every_device(page):
     encoder = [
         ("Inputs", [], {}),
@@ -148,7 +200,7 @@ def test_the_report_draws_every_model_on_every_device(page):
     run(page)
     report = page.locator(".hookparallel-report:visible")
     expect(report).to_contain_text("Text encoder")
-    expect(report).to_contain_text("Flux: batch split")
+    expect(report).to_contain_text("flux: batch split")
     expect(report.locator(".device")).to_contain_text([A, B, "RAM"])
     expect(report.locator(".verdict")).to_have_text(f"{A} and {B} computed at the same time.")
     shoot(report, page, "picture")
@@ -164,8 +216,12 @@ def test_text_from_files_stays_text(page):
         "models": [model],
         "devices": [{"name": name, "held": [1], "total": 2}],
     }
+    job = queued(page)
+    expect(page.locator(".hookparallel-report:visible .verdict")).to_contain_text("no placement")
+    message = {"prompt_id": job, "node": "4", "output": {"picture": [picture]}}
     page.evaluate(
-        "picture => app.graph.findNodesByType('HookParallelReport')[0].onExecuted({picture: [picture]})", picture
+        "data => app.api.socket.dispatchEvent(new MessageEvent('message', {data}))",
+        json.dumps({"type": "executed", "data": {**message, "display_node": "4"}}),
     )
     expect(page.locator(".hookparallel-report:visible .verdict")).to_have_text(name)
     expect(page.locator(".hookparallel-report img")).to_have_count(0)

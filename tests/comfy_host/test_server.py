@@ -1,5 +1,8 @@
 """The real server, on loopback, with the pack installed."""
 
+import json
+import urllib.error
+
 import pytest
 import torch
 
@@ -67,3 +70,15 @@ def test_a_prompt_through_each_node(server):
     assert found["values"] == pytest.approx(plain["values"], abs=1e-3) and found["devices"] == [B, B]
     used = {kind for kind, *_ in [*cases, *encoders, *chains.values(), *others.values()]}
     assert used | {"HookParallelReport"} == set(NODE_CLASS_MAPPINGS)
+
+
+@pytest.mark.parametrize("name", ["compute_device", "donor_device"])
+def test_an_absent_card_is_refused_with_advice(server, name):
+    inputs = {"model": ["load", 0], "compute_device": A, "virtual_vram_gb": 0.001, "donor_device": B, name: "cuda:7"}
+    with pytest.raises(urllib.error.HTTPError) as refusal:
+        server.sample("placed", placed=("HookParallelDonor", inputs))
+    with refusal.value as reply:
+        errors = json.load(reply)["node_errors"]
+    assert refusal.value.code == 400 and list(errors) == ["placed"]
+    advice = errors["placed"]["errors"][0]["details"]
+    assert "cuda:7" in advice and "--cuda-device" in advice
