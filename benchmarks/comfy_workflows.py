@@ -40,7 +40,7 @@ WORKFLOWS = {
                    "int8", [(24, 32, 30, 54), (32, 2, 200)], (128, 5120), 15),
     "ltx-2": Workflow("LTXAV", {
         "image_model": "ltxav", "num_layers": 10, "connector_num_layers": 1, "rope_type": "split",
-    }, "fp8", [(128, 16, 22, 40), (8, 126, 16)], (256, 7680), 13),
+    }, "fp8", [(128, 16, 22, 40), (8, 126, 16)], (256, 3840), 13),
     "z-image": Workflow("ZImage", {
         "image_model": "lumina2", "patch_size": 2, "in_channels": 16, "dim": 3840, "n_layers": 6, "n_heads": 30,
         "n_kv_heads": 30, "cap_feat_dim": 2560, "qk_norm": True, "axes_dims": [32, 48, 48], "z_image_modulation": True,

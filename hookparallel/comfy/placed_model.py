@@ -141,26 +141,32 @@ class PlacedModel:
         if self.is_in_a_call:
             return [self._shares[card] for card in others if self.held(card)]
         evicted = self._cards if self.engine.latest and not self.is_loaded else []
-        self._crowded = [
-            card for card in evicted if host.free_bytes(card) < self._footprint[card] and host.loaded_on(card)
-        ]
+        needs = self._footprint + self._rooms
+        self._crowded = [card for card in evicted if host.free_bytes(card) < needs[card] and host.loaded_on(card)]
         if isinstance(self.engine.strategy, Auto):
             return [self._shares[card] for card in others if self._may_use(card, others)]
-        return [self._shares[card] for card in others if self.asks[card] or self.held(card)]
+        # A donor that the estimate does not need is offered too, since the first card may get less than was estimated.
+        return [self._shares[card] for card in others if self.asks[card] or self._evicts_nothing(card)]
+
+    def _evicts_nothing(self, card: str) -> bool:
+        room = max(self._rooms.values(), default=host.least_room())
+        return not self._neighbours(card) or bool(self.held(card)) or host.free_bytes(card) > 2 * room
 
     def _may_use(self, card: str, others: list[str]) -> bool:
         """Where all the models and the activations fit the cards together, Auto evicts none for a second card."""
         neighbours = {each: self._neighbours(each) for each in others}
         in_all = self._nbytes + sum(each.model_loaded_memory() for found in neighbours.values() for each in found)
         in_all += sum(each._nbytes for each in PLACED.values() if each._is_another_denoiser(self))
-        in_all += max(self._rooms.values(), default=host.least_room()) * (1 + len(others))
+        in_all += (self._rooms[self.home] or host.least_room()) * (1 + len(others))
         if not neighbours[card] or (in_all > _ALL_FIT * sum(self._totals.values()) and self.asks[card]):
             return True
         self.asks[card] = 0
-        return bool(self.held(card)) or host.free_bytes(card) > 2 * max(self._rooms.values(), default=host.least_room())
+        return self._evicts_nothing(card)
 
     def _is_another_denoiser(self, other: PlacedModel) -> bool:
-        return self.model is not other.model and self.network is not self.model and self.run.has_begun
+        """Of the same workflow: it ran in this run, or in the other's last."""
+        is_beside = self.run.has_begun and self.run.key in (host.current_run(), other.run.key)
+        return is_beside and self.model is not other.model and self.network is not self.model
 
     def _neighbours(self, card: str) -> list[Any]:
         return [each for each in host.loaded_on(card) if getattr(each.model, "share_of", None) != id(self.model)]
@@ -215,6 +221,17 @@ class PlacedModel:
         """The activations that the cards can take together, or 0 if a batch would not be split."""
         ranks, rooms = self._batch_ranks(), [self._rooms[card] for card in self._computing if self._rooms[card]]
         return ranks * min(rooms) if ranks > 1 and rooms else 0
+
+    def expect_a_pair(self) -> None:
+        """A pair that cannot be split after all runs whole, so the room for its other rows must be easy to free."""
+        limits, ranks = self.engine.limits, self._batch_ranks()
+        lead = self.home if isinstance(self.engine.strategy, Auto) else next(iter(self._cards), CPU)
+        if ranks < 2 or lead not in limits.caps:
+            return
+        most = max(0, limits.caps[lead] - (ranks - 1) * self._rooms[lead])
+        if most < limits.resident.get(lead, math.inf):
+            limits.planned_caps, limits.resident[lead] = None, most
+            self.engine.grantee.settle(is_patched_otherwise=False)
 
     def _begin_run(self) -> None:
         """Without ComfyUI's server, each load is a run."""

@@ -28,7 +28,7 @@ from .dynamic import leave_dynamic_vram
 from .patcher import KEY, as_placed
 from .placed_model import PLACED, PlacedModel
 from .wording import errors_for_nodes, for_nodes
-from .wrappers import around_the_controls, around_the_model
+from .wrappers import around_the_conds, around_the_model
 
 _RELIED_ON = (
     "add_wrapper_with_key", "backup", "detach", "get_attachment", "set_attachments", "partially_load",
@@ -128,7 +128,7 @@ def _place_patcher(patcher: Any, placement: object, options: dict[str, Any], nam
         clone.load_device = torch.device(placed.lead)  # ComfyUI makes its inputs there, and leaves the room there
     if earlier is None:  # or it has them from the placement that this one replaces
         clone.add_wrapper_with_key("apply_model", KEY, around_the_model)
-        clone.add_wrapper_with_key("calc_cond_batch", KEY, around_the_controls)
+        clone.add_wrapper_with_key("calc_cond_batch", KEY, around_the_conds)
     return as_placed(clone)
 
 

@@ -27,9 +27,12 @@ def around_the_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
             placed.is_unlisted = False
 
 
-def around_the_controls(executor: Any, model: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
-    """A Control LoRA borrows the denoiser's weights wherever they rest, so its layers must fetch them."""
-    for cond in itertools.chain.from_iterable(filter(None, conds)):
+def around_the_conds(executor: Any, model: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
+    found, placed = list(itertools.chain.from_iterable(filter(None, conds))), loaded_placement(model)
+    if len(found) > 1 and placed and placed.is_loaded and not placed.is_in_a_call:
+        placed.expect_a_pair()
+    # A Control LoRA borrows the denoiser's weights wherever they rest, so its layers must fetch them.
+    for cond in found:
         control = cond.get("control")
         while control is not None:
             if hasattr(control, "control_weights") and control.control_model is not None:

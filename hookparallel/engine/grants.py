@@ -31,8 +31,11 @@ class Grantee:
         """Bring a model that is placed already within its caps, or let it grow into them."""
         runtime = self._runtime
         runtime.session.distrust_needs(model_changed=is_patched_otherwise)  # the same sizes may then need more
-        plan = runtime.plan
-        if not (plan and runtime.limits.is_kept_by(plan.spec, plan.layout)) or runtime.wants_room:
+        # No name is given to the old plan, since it would keep every weight that moves off a card.
+        if (
+            not (runtime.plan and runtime.limits.is_kept_by(runtime.plan.spec, runtime.plan.layout))
+            or runtime.wants_room
+        ):
             runtime.wants_room = False
             runtime.replan("the host grants other amounts of memory")
             runtime.catch_up()

@@ -311,9 +311,10 @@ def test_automatic_slices_a_video_that_stock_has_no_room_for(comfy, name, frames
     assert logged.named("tokens_sliced")
 
 
-def test_a_donor_takes_what_fits_the_first_card_only_without_comfyuis_reserve():
-    stock = denoiser("flux", 13.8, room=0.5, announced=1.0)
-    with machine(stock.model_size() / GB + 0.5, 24):
+@pytest.mark.parametrize(("spare", "announced"), [(0.5, 1.0), (2.0, 3.0)])
+def test_a_donor_takes_what_fits_the_first_card_only_without_the_room_that_comfyui_leaves(spare, announced):
+    stock = denoiser("flux", 13.8, room=0.5, announced=announced)
+    with machine(stock.model_size() / GB + spare, 24):
         patcher = by_node(stock, "offload")
         sample(patcher, cfg=1.0)
         found = report(patcher)
