@@ -32,12 +32,13 @@ class _Shelved(NamedTuple):
 
     merged: Any
     patches: list[Any]
-    original: list[tuple[weakref.ref[torch.UntypedStorage], int, int | None]]  # see ``_identity``
+    original: object  # see ``_identity``
 
 
-def _identity(weight: Any) -> list[tuple[weakref.ref[torch.UntypedStorage], int, int | None]]:
-    memory = _memory_of(weight)
-    return [(weakref.ref(each.untyped_storage()), int(each.storage_offset()), formats.version(each)) for each in memory]
+def _identity(weight: Any) -> tuple[weakref.ref[torch.UntypedStorage], int, int | None]:
+    """Of its values. ComfyUI copies a quantized weight's scales whenever it unloads the model."""
+    values = max(_memory_of(weight), key=lambda each: each.nbytes)
+    return weakref.ref(values.untyped_storage()), int(values.storage_offset()), formats.version(values)
 
 
 class _DeferredPatches:

@@ -12,7 +12,7 @@ from unittest import mock
 import pytest
 import torch
 
-from hookparallel.comfy import nodes
+from hookparallel.comfy import nodes, place
 from tests.comfy_host import families, to_scale
 from tests.comfy_host.boot import boot, importable, needs_comfyui
 from tests.comfy_host.to_scale import GB
@@ -345,3 +345,13 @@ def test_a_newer_comfyui_records_no_allocations_of_a_placed_call(comfy, fails, m
         with pytest.raises(ZeroDivisionError) if fails else contextlib.nullcontext():
             sample(patcher, "flux", 1.0, steps=1)
     assert seen == [True, False]
+
+
+def test_a_quantized_model_that_is_loaded_again_keeps_its_merged_lora(comfy, tmp_path):
+    model = families.loaded(families.flux_file(tmp_path / "flux.safetensors", convrot=True))
+    patcher = families.with_lora(place(model, {"": {"compute": A, "store": "cpu"}}, pin=False))
+    expected = families.sample(patcher)
+    unload()
+    with mock.patch.object(comfy.lora, "calculate_weight", wraps=comfy.lora.calculate_weight) as merges:
+        assert torch.equal(families.sample(patcher), expected)
+    assert merges.call_count < 0.2 * len(patcher.patches)
