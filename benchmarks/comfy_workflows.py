@@ -148,7 +148,7 @@ def measured_here(name, is_placed, folder):
             found["run"].append(others + found["sampling"][-1])
             moved = [count - before.get(key, 0) for key, count in fakecuda.counters().items() if "bytes" in key]
             found["moved"].append(sum(moved) / GB)
-    last = is_placed and report(models[0])
+    last = is_placed and report(models[-1])
     found["mode"] = last["mode"] if last else "dynamic VRAM"
     return found | {"warnings": [each["message"] for each in last["warnings"]] if last else []}
 

@@ -272,8 +272,9 @@ class PlacedModel:
     def load(self, patcher: Any, device: torch.device) -> None:
         structure = patcher.force_cast_weights, bool(patcher.injections), loading.network_patches(patcher)
         self.owner = id(patcher)
-        self._batch_spec.is_patched = any(structure[1:]) or "model_function_wrapper" in patcher.model_options
-        code = loading.code_in(patcher.model_options)
+        options = getattr(patcher, "model_options", {})
+        self._batch_spec.is_patched = any(structure[1:]) or "model_function_wrapper" in options
+        code = loading.code_in(options)
         self._begin_run()
         self._grant()
         if self.is_loaded and structure == self._structure:
