@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,7 +29,6 @@ class Config(Options):
     log: StrPath | None = None
     name: str | None = None  # of the model, in a job
     pins_weights: bool = True  # or only the buffers that they pass through
-    remedied: Collection[str] = ()  # the features of a card that a host makes up for
     reword: Callable[[str], str] = str  # each event's message
     listener: Listener = field(init=False)
 

@@ -6,7 +6,7 @@ model is in ``ForwardState``, and what lasts for one call of a block is in ``Blo
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
@@ -32,6 +32,7 @@ class Options:
     safe_attention: bool = False
     send_home: bool = False
     batch_spec: BatchSpec | None = None  # a host's knowledge of its models' arguments
+    remedied: Collection[str] = ()  # the features of a card that a host makes up for
 
 
 @dataclass(frozen=True)
