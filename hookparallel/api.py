@@ -14,6 +14,7 @@ from . import installation, installing
 from .checkpoint import pretrained
 from .checkpoint.keys import Rename
 from .checkpoint.loader import Loader
+from .checkpoint.options import LoadOptions
 from .devices import backend
 from .engine.config import Config, StrPath
 from .engine.planner import collector_paused, resolve_strategy
@@ -25,6 +26,7 @@ from .placement.machine import described
 from .placement.strategies.parse import saved_job
 
 Weights = StrPath | Mapping[str, StrPath]
+Quantize = str | Mapping[str, str]
 _INSTALL_OPTIONS = ("strict", "on_event", "extras", "pin", "log", "widen_fp8", "safe_attention", "send_home")
 
 
@@ -40,6 +42,7 @@ def install(
     variant: str | None = None,
     rename: Rename | None = None,
     prefix: str | None = None,
+    quantize: Quantize | None = None,
     pin: bool | int | str = True,
     log: StrPath | None = None,
     widen_fp8: bool = False,
@@ -68,6 +71,8 @@ def install(
         rename: For a checkpoint with other names: parts of keys and their replacements, like ``{"old.": "new."}``, or
             a function from a key to its new name, or to None to drop it.
         prefix: What the checkpoint's keys start with. By default it is found.
+        quantize: ``"int8"`` or ``"fp8"``, to quantize the linear layers of the model's blocks as they are loaded. In a
+            job that spares the VAE, and a dict by name chooses the models.
         pin: The cap on pinned RAM, counting that of every placed model in the process: a size like ``"8GiB"``,
             ``False`` for none, or ``True`` for 40% of RAM.
         log: A file that events are appended to. The variable ``HOOKPARALLEL_LOG`` sets it for a whole process.
@@ -95,7 +100,7 @@ def install(
         send_home=send_home,
     )
     models = installing.models_of(model)
-    with _loaders(models, weights, dtype, variant, rename, prefix) as loaders:
+    with _loaders(models, weights, LoadOptions(dtype, variant, rename, prefix, quantize)) as loaders:
         return installing.install(models, placement, config, loaders)
 
 
@@ -107,6 +112,7 @@ def from_pretrained(
     dtype: Any = None,
     variant: str | None = None,
     rename: Rename | None = None,
+    quantize: Quantize | None = None,
     **options: Any,
 ) -> Any:
     """Build a model or a pipeline, and load its weights straight to their places.
@@ -120,13 +126,16 @@ def from_pretrained(
         dtype: As for ``cls.from_pretrained``. ``"auto"`` takes each checkpoint's own.
         variant: As for ``install``.
         rename: As for ``install``.
-        options: Those that ``install`` knows go to it, and the others to ``cls.from_pretrained``.
+        quantize: As for ``install``.
+        options: Those that ``install`` knows go to it, and the others to ``cls.from_pretrained``. A pipeline's model
+            may be given as the path of its file, like ``transformer="wan_int8.safetensors"``.
 
     Returns:
         The model or the pipeline, placed.
     """
     config = Config(**{name: options.pop(name) for name in _INSTALL_OPTIONS if name in options})
-    request = pretrained.checked(pretrained.Request(name_or_folder, dtype, variant, rename, options))
+    load = LoadOptions(dtype, variant, rename, quantize=quantize)
+    request = pretrained.checked(pretrained.Request(name_or_folder, load, options))
     # A bad placement is refused before a download.
     resolve_strategy("auto" if isinstance(placement, Mapping) or saved_job(placement) else placement)
     made, built = pretrained.build(cls, request)
@@ -139,13 +148,17 @@ def from_pretrained(
 
 
 @contextlib.contextmanager
-def _loaders(models: installing.Models, weights: Weights | None, *options: Any) -> Iterator[dict[nn.Module, Loader]]:
+def _loaders(
+    models: installing.Models, weights: Weights | None, options: LoadOptions
+) -> Iterator[dict[nn.Module, Loader]]:
     """Whatever a loader has done to its model is undone at the end, unless the load is complete."""
-    if weights is None and any(option is not None for option in options[:3]):
+    if weights is None and any(
+        each is not None for each in (options.dtype, options.variant, options.rename, options.quantize)
+    ):
         raise HookParallelError(
-            "dtype=, variant= and rename= say how to read weights=. Pass that too, or leave them out."
+            "dtype=, variant=, rename= and quantize= say how to read weights=. Pass that too, or leave them out."
         )
-    loaders = {} if weights is None else installing.loaders_for(models, weights, *options)
+    loaders = {} if weights is None else installing.loaders_for(models, weights, options)
     try:
         yield loaders
     finally:
@@ -182,6 +195,7 @@ def plan(
     variant: str | None = None,
     rename: Rename | None = None,
     prefix: str | None = None,
+    quantize: Quantize | None = None,
     strict: bool = False,
     on_event: Callable[[Event], object] | None = None,
 ) -> Any:
@@ -199,6 +213,7 @@ def plan(
         variant: As for ``install``.
         rename: As for ``install``.
         prefix: As for ``install``.
+        quantize: As for ``install``.
         strict: As for ``install``.
         on_event: As for ``install``.
 
@@ -206,7 +221,7 @@ def plan(
         A ``Placement``, which can be printed, saved, and passed to ``install``. For a job, a dict of them.
     """
     given, models = None if machine is None else described(machine), installing.models_of(model)
-    with _loaders(models, weights, dtype, variant, rename, prefix) as loaders:
+    with _loaders(models, weights, LoadOptions(dtype, variant, rename, prefix, quantize)) as loaders:
         plans = installing.plan(
             models, placement, loaders, lambda name: Events(Listener(on_event, strict, model=name)), given
         )

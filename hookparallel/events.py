@@ -68,6 +68,11 @@ CATALOGUE = {
     "keys_ignored": Kind("info", "{count} keys of the checkpoint are ones that the model does without: {first}."),
     "untied": Kind("info", "{block} differs from {other} in the checkpoint, so the two are not tied."),
     "weights_converted": Kind("info", "{count} weights are converted as they are loaded, first {block}: {how}."),
+    "weights_packed": Kind("info", "{count} quantized weights stay packed: {formats}."),
+    "weights_quantized": Kind("info", "{count} weights are quantized to {kind} as they are loaded, first {block}."),
+    "computed_unpacked": Kind(
+        "info", "{device} has no {units} matrix units, so such weights are unpacked there for each product."
+    ),
     "loaded_by_library": Kind("info", "The model's own library loads it first, because {reason}."),
     "keys_unused": Kind(
         "warning",
@@ -91,8 +96,8 @@ CATALOGUE = {
     ),
     "dequantized": Kind(
         "warning",
-        "{count} quantized weights were unpacked to full size, first {block}, because their layers cannot compute on "
-        "GGUF blocks. hp.from_pretrained builds such layers where the model's library has them.",
+        "{count} quantized weights were unpacked to full size, first {block}, because their layers cannot use them "
+        "packed. For GGUF, hp.from_pretrained builds layers that can, where the model's library has them.",
     ),
     "link_staged": Kind(
         "warning",
@@ -158,6 +163,10 @@ CATALOGUE = {
     "donor_idle": _unmet("{device} was named as donor and holds nothing, because {reason}."),
     "device_unused": _unmet("{device} was given a share and computes nothing, because {reason}."),
     "unit_kept_together": _unmet("The rule for {block} was overruled, because {reason}."),
+    "nothing_quantized": _unmet(
+        "Nothing was quantized to {kind}: the model's blocks have no large linear layer in 16 bits or more. Leave "
+        "quantize= out."
+    ),
     "card_lacks_feature": _unmet("{device} lacks {feature}, which {block} may need. {remedy}"),
     "allocation_suspect": _unmet("In the allocation string, at {spot}: {reason}."),
     "dtype_differs": _unmet(

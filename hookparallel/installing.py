@@ -10,12 +10,12 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import nn
 
 from .checkpoint.loader import Loader
+from .checkpoint.options import LoadOptions
 from .checkpoint.source import has_variant
 from .devices import backend
 from .engine import checks
@@ -146,25 +146,23 @@ def models_of(job: object) -> Models:
     return {name: model for model, name in found.items()}
 
 
-def loaders_for(
-    models: Models, weights: object, dtype: object, variant: str | None, *naming_options: Any
-) -> dict[nn.Module, Loader]:
+def loaders_for(models: Models, weights: object, options: LoadOptions) -> dict[nn.Module, Loader]:
     """For a job: from a dict of checkpoints, or a folder like a pipeline's, where only some may have the variant."""
+    options.require_names(() if isinstance(models, nn.Module) else models)
     if isinstance(models, nn.Module):
-        return {models: Loader.of(models, weights, dtype, variant, *naming_options)}
+        return {models: Loader.of(models, weights, options)}
     if isinstance(weights, (str, os.PathLike)) and os.path.isdir(folder := Path(weights).expanduser()):
         weights = {name: folder / name for name in models if os.path.isdir(folder / name)}
     if not (isinstance(weights, Mapping) and weights and weights.keys() <= models.keys()):
         raise HookParallelError(
             f"For a job, weights= is a folder with a folder for each model, or a dict by name: {', '.join(models)}."
         )
-    with_variant = [name for name, path in weights.items() if variant and has_variant(path, variant)]
+    with_variant = [name for name, path in weights.items() if options.variant and has_variant(path, options.variant)]
     loaders = {}
     for name, path in weights.items():
         with naming(name):
-            own = variant if name in with_variant or not with_variant else None
-            wanted = dtype.get(name, dtype.get("default")) if isinstance(dtype, Mapping) else dtype
-            loaders[models[name]] = Loader.of(models[name], path, wanted, own, *naming_options)
+            own = options.for_component(name, name in with_variant or not with_variant)
+            loaders[models[name]] = Loader.of(models[name], path, own)
     return loaders
 
 

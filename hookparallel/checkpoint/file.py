@@ -1,9 +1,4 @@
-"""Where a tensor's values come from: plain reads and mappings of a file of any format, whose changes are noticed.
-
-Some tensors are not in a file as they are used, but are cast, fused, transposed or unpacked.
-A model's own library renames, fuses, splits and casts a checkpoint's tensors as it loads them. Given ``Deferred`` ones,
-it runs in a moment and takes no RAM, and what it leaves in the model says how to make each weight from the file.
-"""
+"""Where a tensor's values come from: reads and mappings of a file whose changes are noticed, or a computation."""
 
 from __future__ import annotations
 
@@ -15,11 +10,12 @@ import mmap
 import os
 import sys
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,8 +24,6 @@ from ..devices.backend import CPU
 from ..devices.transfer import bytes_of
 from ..errors import HookParallelError, quoted
 from ..model.aliases import Window
-from ..utils import torch_compat
-from ..utils.torch_compat import tree_leaves, tree_map
 
 _SMALLEST_SHARE = 4 << 20  # of a read, for a thread of its own
 _LONGEST_READ = 1 << 30  # macOS refuses one of 2 GiB
@@ -40,8 +34,6 @@ CHUNK = 16 << 20  # of RAM, for reading to a GPU, casting and comparing
 # a file descriptor, so there is one.
 _WINDOW = 64 << 20 if sys.platform == "win32" else 1 << 62
 _MAP_NORESERVE = 0x4000  # Linux otherwise refuses a private mapping that is larger than RAM plus swap
-
-_aten = torch.ops.aten
 
 
 class Identity(NamedTuple):
@@ -79,6 +71,7 @@ class CheckpointFile:
         status = os.fstat(self._file.fileno())
         self.size = status.st_size
         self._change_time = status.st_ctime_ns
+        self.metadata: Mapping[str, str] = {}  # the texts in its header
         self._digest: bytes | None = None  # from when its tensors are first used
 
     def sources(self) -> Mapping[str, Source]:
@@ -200,12 +193,34 @@ class Source:
         return bool(self.keys) and not isinstance(self, TensorInfo)
 
     def values(self) -> torch.Tensor:
-        """In RAM, contiguous, and the caller's own."""
-        raise NotImplementedError
+        """In RAM, contiguous, and the caller's own. A subclass defines this or ``chunks``."""
+        tensor = torch.empty(self.shape, dtype=self.dtype, device=CPU)
+        for start, chunk in self.chunks():
+            bytes_of(tensor)[start : start + len(chunk)] = chunk
+        return tensor
 
     def chunks(self) -> Iterator[tuple[int, torch.Tensor]]:
         """Its bytes in pieces, each with its offset, and each valid until the next."""
         yield 0, bytes_of(self.values())
+
+    def cast(self, dtype: torch.dtype) -> Source:
+        return self if self.dtype == dtype else Cast(self.keys, self.shape, dtype, None, self)
+
+    def view(self, window: Window) -> Source:
+        if self.is_all(window):
+            return self
+        return Computed(self.keys, tuple(window.shape), window.dtype, self.packing, lambda: window.onto(self.values()))
+
+    def is_all(self, window: Window) -> bool:
+        return _is_contiguous(window) and (window.offset, window.shape, window.dtype) == (0, self.shape, self.dtype)
+
+    def joined(self, others: Sequence[Source]) -> Source | None:
+        """It, followed by the rows of the others. None if that must be computed."""
+        return None if others else self
+
+
+def _is_contiguous(window: Window) -> bool:
+    return torch.empty_strided(window.shape, window.stride, device="meta").is_contiguous()
 
 
 @dataclass(frozen=True)
@@ -226,6 +241,15 @@ class TensorInfo(Source):
             chunk = buffer[: self.nbytes - start]
             self.file.read_into(self.offset + start, chunk)
             yield start, chunk
+
+    def view(self, window: Window) -> Source:
+        """A contiguous part is still in the file."""
+        if not _is_contiguous(window):
+            return super().view(window)
+        if window.offset + math.prod(window.shape) * window.dtype.itemsize > self.nbytes:
+            raise ValueError("a tensor is larger than its storage")
+        offset = self.offset + window.offset
+        return dataclasses.replace(self, shape=tuple(window.shape), dtype=window.dtype, offset=offset)
 
 
 class Mappings:
@@ -263,20 +287,10 @@ class Computed(Source):
 class Cast(Source):
     original: Source
 
-    def values(self) -> Tensor:
-        tensor = torch.empty(self.shape, dtype=self.dtype, device=CPU)
-        for start, chunk in self.chunks():
-            bytes_of(tensor)[start : start + len(chunk)] = chunk
-        return tensor
-
     def chunks(self) -> Iterator[tuple[int, Tensor]]:
         before = self.original.dtype
         for start, chunk in self.original.chunks():
             yield start // before.itemsize * self.dtype.itemsize, bytes_of(chunk.view(before).to(self.dtype))
-
-
-def cast(source: Source, dtype: torch.dtype) -> Source:
-    return source if source.dtype == dtype else Cast(source.keys, source.shape, dtype, None, source)
 
 
 def held(tensor: Tensor, keys: tuple[str, ...] = ()) -> Source:
@@ -285,119 +299,14 @@ def held(tensor: Tensor, keys: tuple[str, ...] = ()) -> Source:
     return Computed(keys, tuple(plain.shape), plain.dtype, None, plain.clone)
 
 
-def view_of(source: Source, window: Window) -> Source:
-    """A view of a source. A contiguous part of a tensor in a file is still in that file."""
-    shape = tuple(window.shape)
-    is_contiguous = torch.empty_strided(shape, window.stride, device="meta").is_contiguous()
-    if is_contiguous and (window.offset, shape, window.dtype) == (0, source.shape, source.dtype):
-        return source
-    if is_contiguous and isinstance(source, TensorInfo):
-        if window.offset + math.prod(shape) * window.dtype.itemsize > source.nbytes:
-            raise ValueError("a tensor is larger than its storage")
-        return dataclasses.replace(source, shape=shape, dtype=window.dtype, offset=source.offset + window.offset)
-    return Computed(source.keys, shape, window.dtype, source.packing, lambda: window.onto(source.values()))
+def is_wide_float(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point and dtype.itemsize > 1
 
 
-@dataclass
-class _Memory:
-    """What a tensor shares with its views. An edit in place replaces the source."""
-
-    source: Source
-
-
-class Deferred(Tensor):
-    """Passes for a tensor in RAM, and notes what is done to it. It is read only if a result depends on its values."""
-
-    memory: _Memory
-    meta: Tensor  # with the same geometry
-
-    __torch_function__ = torch_compat.no_torch_function  # type: ignore[assignment]
-
-    @staticmethod
-    def of(source: Source) -> Deferred:
-        return _over(_Memory(source), torch.empty(source.shape, dtype=source.dtype, device="meta"))
-
-    @property
-    def source(self) -> Source:
-        return view_of(self.memory.source, self.window)
-
-    @property
-    def window(self) -> Window:
-        meta = self.meta
-        return Window(int(meta.storage_offset()) * meta.element_size(), meta.shape, meta.stride(), meta.dtype)
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"Deferred({self.memory.source.keys})"
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs = kwargs or {}
-        first = args[0] if args else None
-        if isinstance(first, Deferred) and func.is_view:
-            views = func(first.meta, *args[1:], **kwargs)
-            return tree_map(lambda view: _over(first.memory, view), views)
-        if isinstance(first, Deferred) and func in (_aten._to_copy.default, _aten.clone.default):
-            return Deferred.of(cast(first.source, kwargs.get("dtype") or first.dtype))
-        inputs = [leaf.source for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Deferred)]
-        keys = tuple(dict.fromkeys(key for source in inputs for key in source.keys))
-        written = torch_compat.written_arguments(func, args, kwargs)
-        if any(isinstance(target, Deferred) for target in written):
-            return _edit(func, args, kwargs, written, keys)
-        run = _recorded(func, args, kwargs)
-        shapes = None if written else _on_meta(func, args, kwargs)
-        if not isinstance(shapes, Tensor):
-            return run()
-        packing = inputs[0].packing if shapes.dtype == inputs[0].dtype else None
-        return Deferred.of(Computed(keys, tuple(shapes.shape), shapes.dtype, packing, run))
-
-
-def _over(memory: _Memory, meta: Tensor) -> Deferred:
-    tensor: Deferred = torch_compat.make_wrapper(
-        Deferred,
-        meta.shape,
-        strides=meta.stride(),
-        storage_offset=meta.storage_offset(),
-        dtype=meta.dtype,
-        device="cpu",
-    )
-    tensor.memory, tensor.meta = memory, meta
-    return tensor
-
-
-def _recorded(func: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., Any]:
-    """The operation on its arguments as they are now. It can be given more, which go first."""
-    noted = tree_map(lambda leaf: leaf.source if isinstance(leaf, Deferred) else leaf, (args, kwargs))
-
-    def run(*leading: Tensor) -> Any:
-        args, kwargs = tree_map(lambda leaf: leaf.values() if isinstance(leaf, Source) else leaf, noted)
-        return func(*leading, *args, **kwargs)
-
-    return run
-
-
-def _on_meta(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """None if the shape of the result depends on values."""
-
-    def meta(leaf: Any) -> Any:
-        return leaf.meta if isinstance(leaf, Deferred) else leaf.to("meta") if isinstance(leaf, Tensor) else leaf
-
-    args, kwargs = tree_map(meta, (args, kwargs))
-    try:
-        return func(*args, **{**kwargs, **({"device": torch.device("meta")} if "device" in kwargs else {})})
-    except (RuntimeError, NotImplementedError):
-        return None
-
-
-def _edit(func: Any, args: Any, kwargs: Any, written: list[Any], keys: tuple[str, ...]) -> Deferred:
-    target: Deferred = args[0]
-    if len(written) > 1 or written[0] is not target or torch.Tag.inplace_view in func.tags:
-        raise NotImplementedError(f"{func} cannot be deferred")
-    before, window, run = target.memory.source, target.window, _recorded(func, args[1:], kwargs)
-
-    def edited() -> Tensor:
-        memory = before.values()
-        run(window.onto(memory))
-        return memory
-
-    target.memory.source = Computed(keys, before.shape, before.dtype, before.packing, edited)
-    return target
+def usual_dtype(sources: Iterable[Source], otherwise: torch.dtype = torch.float32) -> torch.dtype:
+    """The one that a model with these weights most likely computes in."""
+    sizes: Counter[torch.dtype] = Counter()
+    for source in sources:
+        if is_wide_float(source.dtype):
+            sizes[source.dtype] += math.prod(source.shape)
+    return sizes.most_common(1)[0][0] if sizes else otherwise

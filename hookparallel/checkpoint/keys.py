@@ -31,6 +31,7 @@ class Reading:
     attributes: dict[str, Any] = field(default_factory=dict)  # what it notes on a model as it loads
     surplus: list[str] = field(default_factory=list)  # more keys that it has no place for, as it names them
     notes: list[Diagnostic] = field(default_factory=list)
+    hint: str = ""  # why keys may be missing
 
 
 class ModelKeys:
@@ -90,11 +91,7 @@ class ModelKeys:
         return HookParallelError(
             f"{where} lacks {some(missing)}"
             + (f"; the nearest name in it is {quoted(nearest[0])}" if nearest else "")
-            + "".join(
-                f"; its library failed with {note.fields['reason']}"
-                for note in reading.notes
-                if note.event == "read_by_name"
-            )
+            + (f"; {reading.hint.rstrip('.')}" if reading.hint else "")
             + ". Check that it is this model's checkpoint, or pass rename= or prefix=. To leave a weight at its "
             "initial values, load the model yourself and install it without weights=. A buffer that is never saved "
             "must not be on meta: build the model with accelerate.init_empty_weights()."
@@ -107,7 +104,8 @@ class ModelKeys:
         if scales := [key for key in in_file if key not in used and _scales_one_of(key, used, in_file)]:
             raise HookParallelError(
                 f"{where} has the quantization scales {some(scales)}, which the model lacks, and its weights are wrong "
-                "without them. Build the model with quantized layers."
+                "without them. The file does not say their format, or it is none of ComfyUI's. Use a file that ComfyUI "
+                "loads, or build the model with the quantized layers that this one was saved from."
             )
         surplus = [key for key in (*reading.sources, *reading.surplus) if key not in self.known]
         unexpected = [key for key in surplus if not traits.is_ignored_key(self._model, key)]
@@ -197,7 +195,7 @@ def below(sources: Mapping[str, Source], prefix: str) -> dict[str, Source]:
 
 
 def find_prefix(known: Collection[str], keys: Iterable[str], where: str) -> str:
-    votes = Counter(key[:start] for key in keys for start in _starts(key) if key[start:] in known)
+    votes = Counter(key.removesuffix(rest) for key in keys for rest in suffixes(key) if rest in known)
     best = [prefix for prefix, count in votes.most_common(2) if count == max(votes.values())]
     if len(best) > 1 and votes[""] < votes[best[0]]:
         raise HookParallelError(
@@ -206,8 +204,9 @@ def find_prefix(known: Collection[str], keys: Iterable[str], where: str) -> str:
     return best[0] if best and votes[""] < votes[best[0]] else ""
 
 
-def _starts(key: str) -> Iterable[int]:
-    return [0, *(index + 1 for index, character in enumerate(key[:200]) if character == ".")]
+def suffixes(key: str) -> list[str]:
+    """The key, and what follows each of its dots."""
+    return [key, *(key[index + 1 :] for index, character in enumerate(key[:200]) if character == ".")]
 
 
 def overlap_error(region: Region) -> HookParallelError:

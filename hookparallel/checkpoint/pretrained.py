@@ -16,10 +16,14 @@ import torch
 from torch import nn
 
 from ..errors import HookParallelError, quoted, summary
+from ..utils import hf_compat
 from ..utils.text import parse_json, read_file
-from .keys import Rename, renamed, some
+from .file import usual_dtype
+from .keys import some
 from .libraries import diffusers, transformers
-from .loader import Loader, parse_dtype, usual_dtype
+from .loader import Loader
+from .options import LoadOptions, parse_dtype
+from .packed import Packed
 from .source import Checkpoint, Files, has_variant
 
 # Options that only the library's own loader can honour, and those that ask it to place the model.
@@ -32,9 +36,7 @@ _SIZE = re.compile(r"^(num|n|d)_|_(size|dim|heads|layers|channels|embeddings)$")
 @dataclass(frozen=True)
 class Request:
     source: str | os.PathLike[str]  # a name on the hub, a folder or a file
-    dtype: Any = None
-    variant: str | None = None
-    rename: Rename | None = None
+    load: LoadOptions
     options: Mapping[str, Any] = field(default_factory=dict)  # for the library
     may_load: bool = True  # False for a mere plan
 
@@ -47,12 +49,14 @@ class Request:
 
     def for_component(self, folder: Path) -> Request:
         """For one model of a pipeline. Only some may have the variant, and each may have its own dtype."""
-        dtype = self.dtype
-        if isinstance(dtype, Mapping):
-            dtype = dtype.get(folder.name, dtype.get("default", torch.float32))
-        variant = self.variant if self.variant and has_variant(folder, self.variant) else None
-        options = self.given("use_safetensors", "low_cpu_mem_usage")
-        return Request(folder, dtype, variant, self.rename, options, self.may_load)
+        is_there = bool(self.load.variant) and has_variant(folder, str(self.load.variant))
+        load = self.load.for_component(folder.name, is_there, torch.float32)
+        return Request(folder, load, self.given("use_safetensors", "low_cpu_mem_usage"), self.may_load)
+
+    def for_file(self, name: str) -> Request:
+        """For a pipeline's model whose weights are in the file that the option of its name gives."""
+        options = self.given(*_FOR_FINDING) | {"config": self.source, "subfolder": name}
+        return checked(Request(self.options[name], self.load.for_component(name, False, torch.float32), options))
 
 
 class OnlyByLibrary(HookParallelError):
@@ -77,7 +81,8 @@ def checked(request: Request) -> Request:
     source = os.path.expanduser(request.source)
     if (isinstance(request.source, os.PathLike) or os.path.isabs(source)) and not os.path.exists(source):
         raise HookParallelError(f"{quoted(source)} does not exist. Check the path.")
-    return dataclasses.replace(request, source=source, dtype=request.dtype or older, options=options)
+    load = dataclasses.replace(request.load, dtype=request.load.dtype or older)
+    return dataclasses.replace(request, source=source, load=load, options=options)
 
 
 def build(cls: Any, request: Request) -> tuple[Any, dict[str | None, Built]]:
@@ -85,6 +90,7 @@ def build(cls: Any, request: Request) -> tuple[Any, dict[str | None, Built]]:
     with _as_our_error(request):
         if diffusers.is_pipeline_class(cls):
             return _build_pipeline(cls, request)
+        request.load.require_names(())
         built = _build_model(cls, request)
         return built.model, {None: built}
 
@@ -118,7 +124,8 @@ def _as_our_error(request: Request) -> Iterator[None]:
         if os.path.exists(path) and (odd := list(_odd_sizes(config_beside(path)))):
             fix = f"Sizes and counts must be whole numbers above 0, and config.json has {', '.join(odd[:5])}. {fix}"
         raise HookParallelError(
-            f"Cannot build a model from {quoted(str(request.source))}: {summary(error).rstrip('.:')}. {fix}"
+            f"Cannot build a model from {quoted(str(request.source))}: {summary(error).rstrip('.:')}. {fix} "
+            f"This is {hf_compat.describe_versions()}."
         ) from error
 
 
@@ -136,11 +143,13 @@ def _build_model(cls: Any, request: Request) -> Built:
     is_class, path = isinstance(cls, type), Path(request.source)
     try:
         if is_class and (transformers.is_model_class(cls) or transformers.is_auto_class(cls)):
+            hf_compat.require("transformers")
             if path.is_file() and path.suffix.lower() == ".gguf":
                 options = {**request.options, "gguf_file": path.name}
                 request = dataclasses.replace(request, source=path.parent, options=options)
             return _build_transformers(cls, request)
         if is_class and diffusers.is_model_class(cls):
+            hf_compat.require("diffusers")
             return _build_diffusers(cls, request)
     except OnlyByLibrary as reason:
         if not request.may_load:
@@ -154,7 +163,7 @@ def _build_model(cls: Any, request: Request) -> Built:
 
 def _class_named(config: Mapping[str, Any], given: str | None = None) -> Any:
     """The class that a model's config.json names. Only the two libraries are looked in."""
-    library, name = "diffusers", config.get("_class_name")
+    library, name = "diffusers", config.get(hf_compat.CLASS_NAME)
     if name is None:
         library, name = "transformers", next(iter(config.get("architectures") or ["AutoModel"]))
     name = given or name
@@ -166,10 +175,11 @@ def _class_named(config: Mapping[str, Any], given: str | None = None) -> Any:
 
 
 def _by_library(cls: Any, request: Request, reason: str) -> Built:
-    if request.rename is not None:
-        raise HookParallelError(f"rename= cannot be applied, because {reason}. Leave it out.")
-    dtype = {"dtype": found} if (found := parse_dtype(request.dtype)) else {}
-    variant = {"variant": request.variant} if request.variant else {}
+    load, library = request.load, "diffusers" if diffusers.is_model_class(cls) else "transformers"
+    if asked := [name for name in ("rename", "quantize") if getattr(load, name) is not None]:
+        raise HookParallelError(f"{asked[0]}= cannot be applied, because {reason}. Leave it out.")
+    dtype = {hf_compat.dtype_option(library): found} if (found := parse_dtype(load.dtype)) else {}
+    variant = {"variant": load.variant} if load.variant else {}
     return Built(cls.from_pretrained(request.source, **dtype, **variant, **request.options), None, reason)
 
 
@@ -186,7 +196,7 @@ def _open(request: Request, find_weights: Callable[..., Files], **more: Any) -> 
         return Checkpoint(request.source)
     options = request.given(*_FOR_FINDING, "use_safetensors", "gguf_file")
     try:
-        files = find_weights(str(request.source), request.variant or None, **more, **options)
+        files = find_weights(str(request.source), request.load.variant or None, **more, **options)
         first = Path(files.paths[0])
     except Exception as error:
         raise OnlyByLibrary(f"the search for its files failed ({summary(error)})") from None
@@ -201,10 +211,10 @@ def _build_transformers(cls: Any, request: Request) -> Built:
         raise OnlyByLibrary("it converts GGUF files as it loads them")
     home = str(Path(request.source).parent if os.path.isfile(request.source) else request.source)
     where = request.given(*_FOR_FINDING)
-    if library.utils.find_adapter_config_file(home, **where):
+    if not os.path.isfile(request.source) and library.utils.find_adapter_config_file(home, **where):
         raise OnlyByLibrary("it adds the adapter")
     config, options = request.options.get("config"), request.other_options()
-    if not isinstance(config, library.PreTrainedConfig):
+    if not isinstance(config, library.PretrainedConfig):
         reader = getattr(cls, "config_class", None) or library.AutoConfig
         trust = {name: options.pop(name) for name in ["trust_remote_code"] if name in options}
         config, options = reader.from_pretrained(config or home, return_unused_kwargs=True, **where, **trust, **options)
@@ -215,18 +225,47 @@ def _build_transformers(cls: Any, request: Request) -> Built:
         raise OnlyByLibrary("a part of the model is in a file of its own")
     if options.get("trust_remote_code") and getattr(config, "auto_map", None):
         raise OnlyByLibrary("it runs the checkpoint's own code")
-    checkpoint = _open(request, transformers.find_weights, name=getattr(config, "transformers_weights", None))
-    sources = renamed(checkpoint.sources, request.rename)
     if transformers.is_auto_class(cls):
         cls, config = transformers.resolve_auto_class(cls, config)
+    if reason := transformers.why_not_deferred():
+        return _build_by_name(cls, config, request, reason)
+    checkpoint = _open(request, transformers.find_weights, name=getattr(config, "transformers_weights", None))
+    dtype = parse_dtype(request.load.dtype)
     model: Any
-    model, reading = transformers.build(cls, config, sources, parse_dtype(request.dtype) or "auto", **options)
+    model, reading = transformers.build(
+        cls, config, request.load.sources(checkpoint, not dtype), dtype or "auto", **options
+    )
     model.config.name_or_path = model.name_or_path = home
     if model.can_generate() and "generation_config" not in options:
         arguments = dict.fromkeys([*_FOR_FINDING, "trust_remote_code"]) | {"subfolder": ""} | where
         with contextlib.suppress(OSError):  # a lone file, whose config was given
             model.adjust_generation_fn(None, False, None, home, **arguments | request.other_options())
-    return Built(model, Loader(checkpoint, model.dtype, reading=reading, is_built=True))
+    return Built(model, Loader(checkpoint, request.load, model.dtype, reading))
+
+
+def _build_by_name(cls: Any, config: Any, request: Request, reason: str) -> Built:
+    """For an older transformers. Its own loader is used, unless that would drop scales or cannot do what is asked."""
+    load, path = request.load, Path(request.source)
+    if not path.is_file():
+        path /= request.options.get("subfolder") or ""
+    try:
+        checkpoint = Checkpoint(path, load.variant)
+    except HookParallelError:
+        if path.is_file():
+            raise
+        raise OnlyByLibrary(reason) from None
+    sources = load.sources(checkpoint, not parse_dtype(load.dtype))
+    if not (
+        path.is_file() or load.quantize or load.rename or any(isinstance(each, Packed) for each in sources.values())
+    ):
+        checkpoint.close()
+        raise OnlyByLibrary(reason)
+    dtype = parse_dtype(load.dtype) or usual_dtype(sources.values())
+    attention = request.given("attn_implementation")
+    return Built(
+        transformers.build_empty(cls, config, dtype, **attention),
+        Loader(checkpoint, dataclasses.replace(load, dtype=load.dtype or "auto"), dtype),
+    )
 
 
 def _build_diffusers(cls: Any, request: Request) -> Built:
@@ -243,11 +282,12 @@ def _build_diffusers(cls: Any, request: Request) -> Built:
     if not is_gguf:
         _require_plain(request, config.get("quantization_config"))
     checkpoint = _open(request, diffusers.find_weights)
-    stored = usual_dtype(checkpoint.sources.values()) if request.dtype == "auto" else torch.float32
-    dtype = parse_dtype(request.dtype) or getattr(request.options.get("quantization_config"), "compute_dtype", stored)
-    model: Any = diffusers.build(cls, config, dtype, **request.other_options("gguf_file"))
-    model.register_to_config(_name_or_path=str(request.source))
-    loader = Loader(checkpoint, dtype, request.rename, is_built=True)
+    load, options = request.load, request.other_options("gguf_file")
+    stored = usual_dtype(load.sources(checkpoint, keeps_fp8=True).values()) if load.dtype == "auto" else torch.float32
+    dtype = parse_dtype(load.dtype) or getattr(request.options.get("quantization_config"), "compute_dtype", stored)
+    model: Any = diffusers.build(cls, config, dtype, **options)
+    model.register_to_config(**{hf_compat.NAME_OR_PATH: str(request.source)})
+    loader = Loader(checkpoint, dataclasses.replace(load, for_converter=options), dtype)
     if is_gguf:
         diffusers.use_gguf_layers(model, loader.sources_for(model), dtype)
     fills_in = request.options.get("low_cpu_mem_usage") is False and not (is_gguf or path.is_file())
@@ -263,16 +303,24 @@ def _build_components(folder: Path, request: Request) -> dict[str | None, Built]
         raise HookParallelError(f"{quoted(str(folder))} has a model_index.json that lists no components. Restore it.")
     built: dict[str | None, Built] = {}
     for name, entry in index.items():
-        if name in request.options or Path(name).name != name or not (cls := diffusers.component_class(entry)):
+        is_a_file = _names_a_file(request.options.get(name))
+        if (name in request.options and not is_a_file) or Path(name).name != name:
             continue
-        if transformers.is_model_class(cls) or diffusers.is_model_class(cls):
-            with _as_our_error(own := request.for_component(folder / name)):
+        cls = diffusers.component_class(entry)
+        if cls and (transformers.is_model_class(cls) or diffusers.is_model_class(cls)):
+            with _as_our_error(own := request.for_file(name) if is_a_file else request.for_component(folder / name)):
                 built[name] = _build_model(cls, own)
-    if request.variant and built and not any(has_variant(folder / str(name), request.variant) for name in built):
-        raise HookParallelError(
-            f"No model in {quoted(str(folder))} has the variant {quoted(request.variant)}. Leave it out."
-        )
+        elif is_a_file and isinstance(entry, list):
+            raise HookParallelError(f"{name}= is a path, but {name} is no model of this pipeline. Pass the object.")
+    request.load.require_names([name for name, entry in index.items() if isinstance(entry, list)])
+    variant = request.load.variant
+    if variant and built and not any(has_variant(folder / str(name), variant) for name in built):
+        raise HookParallelError(f"No model in {quoted(str(folder))} has the variant {quoted(variant)}. Leave it out.")
     return built
+
+
+def _names_a_file(option: object) -> bool:
+    return isinstance(option, (str, os.PathLike))
 
 
 def _build_pipeline(cls: Any, request: Request) -> tuple[Any, dict[str | None, Built]]:
@@ -284,12 +332,18 @@ def _build_pipeline(cls: Any, request: Request) -> tuple[Any, dict[str | None, B
             f"{quoted(str(folder))} is one file, and a pipeline is a folder. Load it with from_single_file, and pass "
             "the pipeline to hp.install."
         )
+    hf_compat.require("diffusers")
+    load, by_library = request.load, request.options.get("quantization_config")
+    if by_library and load.quantize:
+        raise HookParallelError("quantize= and quantization_config= would both quantize the models. Leave one out.")
     if not os.path.isdir(folder):
         downloader = cls if hasattr(cls, "download") else library.DiffusionPipeline
-        folder = downloader.download(folder, variant=request.variant, **request.options)
-    built = {} if request.options.get("quantization_config") else _build_components(Path(folder), request)
-    dtype = request.dtype if isinstance(request.dtype, Mapping) else parse_dtype(request.dtype)
-    models = {str(name): each.model for name, each in built.items()}
-    pipeline = cls.from_pretrained(folder, dtype=dtype, variant=request.variant, **models, **request.options)
-    pipeline.register_to_config(_name_or_path=str(request.source))
+        folder = downloader.download(folder, variant=load.variant, **request.options)
+    built = {} if by_library else _build_components(Path(folder), request)
+    dtype = load.dtype if isinstance(load.dtype, Mapping) else parse_dtype(load.dtype)
+    options = {**request.options, **{str(name): each.model for name, each in built.items()}}
+    pipeline = cls.from_pretrained(
+        folder, variant=load.variant, **{hf_compat.dtype_option("diffusers"): dtype}, **options
+    )
+    pipeline.register_to_config(**{hf_compat.NAME_OR_PATH: str(request.source)})
     return pipeline, built

@@ -20,7 +20,7 @@ from ..errors import HookParallelError, quoted, summary
 from ..model.aliases import Window
 from ..utils import torch_compat
 from ..utils.text import parse_json, read_file
-from .file import CheckpointFile, Computed, Source, TensorInfo, held, view_of
+from .file import CheckpointFile, Computed, Source, TensorInfo, held
 
 _PLAIN = {  # GGUF has these too, by the same names
     **{f"F{bits}": getattr(torch, f"float{bits}") for bits in (16, 32, 64)},
@@ -59,7 +59,7 @@ class SafetensorsFile(CheckpointFile):
         except safetensors.SafetensorError as error:
             raise ValueError(error) from None
         header = json.loads(self.read_bytes(8, length))
-        header.pop("__metadata__", None)
+        self.metadata = header.pop("__metadata__", None) or {}
         infos = {}
         for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
             name, shape = entry["dtype"], entry["shape"]
@@ -180,7 +180,7 @@ class PickledFile(CheckpointFile):
             if tensor.untyped_storage().nbytes() > storage.nbytes:
                 raise ValueError(f"{quoted(key)} is larger than its storage")
             start = int(tensor.storage_offset()) * tensor.element_size()
-            sources[key] = view_of(storage, Window(start, tensor.shape, tensor.stride(), tensor.dtype))
+            sources[key] = storage.view(Window(start, tensor.shape, tensor.stride(), tensor.dtype))
         return sources
 
     def _records(self) -> dict[int, int]:

@@ -61,6 +61,7 @@ def _plan(
     dtype: Annotated[str, typer.Option(help="Plan for weights cast to this, like bfloat16.")] = "auto",
     variant: Annotated[str | None, typer.Option(help="Which of a folder's checkpoints, like fp16.")] = None,
     rename: Annotated[list[str] | None, typer.Option(help="OLD=NEW, for a part of the keys. Repeatable.")] = None,
+    quantize: Annotated[str | None, typer.Option(help="Plan for weights quantized to int8 or fp8.")] = None,
     model_class: Annotated[str | None, typer.Option("--class", help="In place of the class in config.json.")] = None,
     save: Annotated[Path | None, typer.Option(help="Write the placement here.")] = None,
     as_json: _Json = False,
@@ -68,7 +69,9 @@ def _plan(
     """Show where a checkpoint's weights would go, and the predicted step time."""
 
     def command() -> Result:
-        built = plan.models_in(plan.request_for(checkpoint, dtype, variant, rename or []), prefix, model_class)
+        built = plan.models_in(
+            plan.request_for(checkpoint, dtype, variant, rename or [], quantize), prefix, model_class
+        )
         return plan.run(checkpoint, built, placement, machine, batch, tokens, save)
 
     _run(command, as_json)

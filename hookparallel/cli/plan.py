@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import importlib.util
 import json
 import os
@@ -16,8 +17,8 @@ from torch import Tensor, nn
 from .. import installing
 from ..checkpoint import pretrained
 from ..checkpoint.file import Source
-from ..checkpoint.keys import below, renamed
 from ..checkpoint.loader import Loader
+from ..checkpoint.options import LoadOptions
 from ..checkpoint.pretrained import Built, Request
 from ..checkpoint.source import Checkpoint
 from ..engine.planner import Plan
@@ -27,6 +28,7 @@ from ..placement.machine import Machine, described
 from ..placement.plan import job_to_json
 from ..placement.strategies.auto import Auto
 from ..placement.values import DISK
+from ..utils import hf_compat
 from ..utils.sizes import readable
 from ..utils.text import columns, printable, write_file
 from .result import Result
@@ -74,13 +76,16 @@ def run(
     ]
     lines += [(DISK, "", readable(on_disk))] if on_disk else []
     found = tables[None].prediction if None in tables else None
+    packed = {event.get("model") or "": event["formats"] for event in said if event["event"] == "weights_packed"}
     data = {
         "placement": json.loads(saved),
         "memory": memory,
         "prediction": found and {**vars(found), "alternatives": dict(found.alternatives)},
+        "quantized": packed,
         "warnings": [event for event in said if event["level"] != "info"],
     }
     parts = [f"{printable(name)}: {table}" if name else str(table) for name, table in tables.items()]
+    parts += [f"Quantized weights{name and f' of {printable(name)}'}: {text}." for name, text in packed.items()]
     return Result("\n\n".join([*parts, columns(("device", "weights and buffers", ""), lines)]), data)
 
 
@@ -101,11 +106,11 @@ def _bar(used: int, total: int) -> str:
     return f"[{'#' * filled}{'.' * (_BAR - filled)}]"
 
 
-def request_for(path: Path, dtype: str, variant: str | None, rename: list[str]) -> Request:
+def request_for(path: Path, dtype: str, variant: str | None, rename: list[str], quantize: str | None) -> Request:
     if wrong := [pair for pair in rename if "=" not in pair]:
         raise HookParallelError(f"--rename is {quoted(wrong[0])}. Write it like old.=new.")
     pairs = {old: new for old, _, new in (pair.partition("=") for pair in rename)}
-    return Request(path.expanduser(), dtype, variant, pairs or None, may_load=False)
+    return Request(path.expanduser(), LoadOptions(dtype, variant, pairs or None, quantize=quantize), may_load=False)
 
 
 def models_in(request: Request, prefix: str | None = None, class_name: str | None = None) -> dict[str | None, Built]:
@@ -118,19 +123,19 @@ def models_in(request: Request, prefix: str | None = None, class_name: str | Non
     if is_pipeline:
         folders = [config.parent for config in sorted(path.glob("*/config.json"))]
         return {folder.name: models_in(request.for_component(folder))[None] for folder in folders}
-    checkpoint = Checkpoint(path, request.variant)
-    sources = below(renamed(checkpoint.sources, request.rename), prefix or "")
+    checkpoint, load = Checkpoint(path, request.load.variant), dataclasses.replace(request.load, prefix=prefix or "")
+    sources = load.sources(checkpoint, keeps_fp8=load.dtype == "auto")
     if not sources:
         under = f" under {quoted(prefix)}" if prefix else ""
         raise HookParallelError(f"{quoted(str(path))} has no tensors{under}. Check it.")
-    return {None: Built(skeleton(sources), Loader(checkpoint, request.dtype, request.rename, prefix or ""))}
+    return {None: Built(skeleton(sources), Loader(checkpoint, load))}
 
 
 def _names_a_class(path: Path) -> bool:
     """Whether the checkpoint is a model's own, with a config.json for a library that is installed."""
     is_usual = path.is_dir() or path.name.startswith(("model.", "pytorch_model.", "diffusion_pytorch_model."))
     config = pretrained.config_beside(path) if is_usual else {}
-    libraries = {"_class_name": "diffusers", "model_type": "transformers"}
+    libraries = {hf_compat.CLASS_NAME: "diffusers", "model_type": "transformers"}
     return any(key in config and importlib.util.find_spec(name) for key, name in libraries.items())
 
 
@@ -154,7 +159,10 @@ def skeleton(infos: dict[str, Source]) -> nn.Module:
         node[name] = torch.empty(info.shape, dtype=info.dtype, device="meta")
 
     def build(node: dict[str, object]) -> nn.Module:
-        module = nn.ModuleList() if node and all(name.isdigit() for name in node) else _Layer()
+        if isinstance(weight := node.get("weight"), Tensor) and weight.dim() == 2:
+            module: nn.Module = nn.Linear(1, 1, bias=False, device="meta")  # as far as --quantize can tell
+        else:
+            module = nn.ModuleList() if node and all(name.isdigit() for name in node) else _Layer()
         for name, child in node.items():
             if isinstance(child, Tensor):
                 module._parameters[name] = nn.Parameter(child, requires_grad=False)

@@ -165,6 +165,11 @@ def capability(device: torch.device) -> tuple[int, int] | None:
     return found if isinstance(found, tuple) else None
 
 
+def has_older_cuda(device: torch.device, major: int) -> bool:
+    """Whether it is a CUDA card, and torch was built for a CUDA before this one."""
+    return device.type == "cuda" and int((torch.version.cuda or str(major)).partition(".")[0]) < major
+
+
 def label(device: torch.device) -> str:
     query = getattr(torch.get_device_module(device), "get_device_name", None)
     return query(device) if query else device.type

@@ -11,11 +11,12 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
+from ..utils import hf_compat
 from . import formats
 
 
 def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
-    return getattr(vars(module).get("_diffusers_hook"), "hooks", {})
+    return getattr(vars(module).get(hf_compat.HOOKS), "hooks", {})
 
 
 def storage_dtype(module: nn.Module) -> torch.dtype | None:
@@ -29,7 +30,8 @@ def compute_dtype(module: nn.Module) -> torch.dtype | None:
 
 def step_cache(module: nn.Module) -> str | None:
     """The name of a diffusers hook that carries activations from one step to the next."""
-    return next((name for name, hook in diffusers_hooks(module).items() if getattr(hook, "_is_stateful", False)), None)
+    hooks = diffusers_hooks(module).items()
+    return next((name for name, hook in hooks if getattr(hook, hf_compat.IS_STATEFUL, False)), None)
 
 
 def derived_weights(module: nn.Module) -> list[str]:
@@ -45,7 +47,7 @@ def derived_weights(module: nn.Module) -> list[str]:
 
 def offloader(module: nn.Module) -> tuple[str, str] | None:
     """Another tool that moves the module's weights, and how to remove it."""
-    if vars(module).get("_hf_hook") is not None:
+    if vars(module).get(hf_compat.ACCELERATE_HOOK) is not None:
         return "accelerate", "pipe.remove_all_hooks(), or accelerate.hooks.remove_hook_from_module(model, recurse=True)"
     if any("offload" in name for name in diffusers_hooks(module)):
         return "diffusers' group offloading", "loading the model again without it"

@@ -16,6 +16,7 @@ from ..placement.model_spec import ModelSpec, TensorSpec, Unit
 from ..utils import trees
 from ..utils.fqn import ancestors, display_name
 from . import aliases, foreign_hooks, formats, traits
+from .packed import PackedWeight
 
 MAX_MODULES = 1_000_000
 MAX_NESTING = 100
@@ -317,9 +318,14 @@ class TensorIndex:
             max(2, statistics.median_low(floats or [2])),
             max(map(traits.count_heads, attention.values()), default=0) or None,
         )
+        converted_bytes: Counter[str] = Counter()
         for region in converted:
-            for slot in region.weights[0].slots:
-                spec.units[slot.path].converted |= slot.streams
+            converted_bytes.update(
+                {slot.path: region.tensor.nbytes for slot in region.weights[0].slots if slot.streams}
+            )
+        for path, nbytes in converted_bytes.items():
+            # A scale or a bias alone rests in RAM, and its weight may still rest on disk.
+            spec.units[path].converted = 4 * nbytes > spec.units[path].streamed_bytes
         if traits.tells_its_device(self.modules[""]):
             leading = next(self.modules[""].parameters(), None)
             slots = [] if leading is None else self._weights[id(leading)].slots
@@ -376,8 +382,10 @@ def is_plain_fp8(slots: list[Slot]) -> bool:
 
 
 def _needs(slots: list[Slot]) -> frozenset[str]:
-    tensors = [region.tensor for slot in slots for region in slot.weight.regions]
+    packed = [slot.weight.value for slot in slots if isinstance(slot.weight.value, PackedWeight)]
+    tensors = [] if packed else [region.tensor for slot in slots for region in slot.weight.regions]
     needs = {"bf16" for slot in slots if getattr(slot.weight.value, "dtype", None) is torch.bfloat16}
+    needs |= {f"packed {weight.format.units}" for weight in packed if weight.format.units}  # of use, but not needed
     if any(map(is_fp8, tensors)):
         payload = max(tensors, key=lambda tensor: tensor.nbytes)
         if payload.dtype in (torch.uint8, torch.float4_e2m1fn_x2):  # pairs of fp4, with fp8 block scales

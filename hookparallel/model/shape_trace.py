@@ -18,6 +18,7 @@ from ..devices.meter import Ledger
 from ..utils import torch_compat, trees
 from . import formats
 from .index import MODULE_FIELDS
+from .packed import PackedWeight
 
 _META = torch.device("meta")
 # These libraries' models keep their state in their modules. Anyone else's code may count, draw or write elsewhere.
@@ -153,7 +154,7 @@ def _shadow(node: Any, twins: dict[int, Any]) -> Any:
     if not isinstance(node, Tensor):
         _require_known(node if isinstance(node, (types.FunctionType, types.MethodType, type)) else type(node))
         return node.copy() if trees.is_flat_container(node) else node
-    if not formats.is_plain(node):
+    if not (formats.is_plain(node) or isinstance(node, PackedWeight)):
         raise Untraceable
     if node.is_cpu and node.dim() < 2 and not node.is_floating_point():  # lengths, which the model will read
         return node.detach().clone()

@@ -9,12 +9,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from torch import nn
 
 from ..placement.model_spec import ModelSpec
-from ..utils import trees
+from ..utils import hf_compat, trees
 from ..utils.fqn import ancestors
-
-# What diffusers' and transformers' models declare.
-_BLOCK_DECLARATIONS = ("_no_split_modules", "_repeated_blocks")
-_CACHE_DECLARATIONS = ("_skip_keys", "_skip_keys_device_placement")
 
 # Guesses.
 _CACHE_ARGUMENT = re.compile(r"(\w+_)?caches?(_params)?|past|(layer_)?past(_key_values?|_kvs?)?|kvs?", re.IGNORECASE)
@@ -29,7 +25,7 @@ _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 def declared_blocks(modules: Mapping[str, nn.Module]) -> list[str]:
     """The outermost modules whose class a module above them names as a block."""
-    names = {path: found for path, module in modules.items() if (found := _declared(module, _BLOCK_DECLARATIONS))}
+    names = {path: found for path, module in modules.items() if (found := _declared(module, hf_compat.BLOCKS))}
     if not names:
         return []
     blocks: dict[str, None] = {}
@@ -43,12 +39,12 @@ def declared_blocks(modules: Mapping[str, nn.Module]) -> list[str]:
 
 def declared_caches(modules: Iterable[nn.Module]) -> frozenset[str]:
     """The arguments that must not be moved whole, since each block keeps its own entries in them."""
-    return frozenset(name for module in modules for name in _declared(module, _CACHE_DECLARATIONS))
+    return frozenset(name for module in modules for name in _declared(module, hf_compat.CACHES))
 
 
 def declared_token_axes(model: nn.Module) -> dict[str, int]:
     """By argument, the axis along which diffusers' own plan for context parallelism cuts it."""
-    plan = getattr(model, "_cp_plan", None)
+    plan = getattr(model, hf_compat.TOKEN_PLAN, None)
     entries = [each for each in plan.values() if isinstance(each, Mapping)] if isinstance(plan, Mapping) else []
     axes = {name: getattr(cut, "split_dim", None) for entry in entries for name, cut in entry.items()}
     return {name: axis for name, axis in axes.items() if isinstance(name, str) and isinstance(axis, int)}
@@ -68,13 +64,13 @@ def _declared(module: nn.Module, attributes: Iterable[str]) -> list[str]:
 def is_ignored_key(model: nn.Module, key: str) -> bool:
     """Whether a checkpoint may have this key although the model lacks it."""
     # ComfyUI's marker describes a layer's format, which a quantized weight in the model already knows.
-    patterns = [*_declared(model, ["_keys_to_ignore_on_load_unexpected"]), r"\.comfy_quant$"]
+    patterns = [*_declared(model, [hf_compat.IGNORED_KEYS]), r"\.comfy_quant$"]
     return any(re.search(pattern, key) for pattern in patterns)
 
 
 def kept_in_float32(model: nn.Module) -> frozenset[str]:
     """The names of the modules and weights that a narrower dtype must spare."""
-    return frozenset(_declared(model, ["_keep_in_fp32_modules", "_keep_in_fp32_modules_strict"]))
+    return frozenset(_declared(model, hf_compat.IN_FLOAT32))
 
 
 def gguf_type(weight: object) -> int | None:

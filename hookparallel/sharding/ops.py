@@ -21,7 +21,7 @@ _WAIT_FOR_THE_CARD = {"nonzero", "masked_select", "unique_dim", "_unique2", "bin
 _PRODUCTS = {
     **dict.fromkeys(("linear", "matmul", "mm", "bmm", "_int_mm", "_scaled_mm", "_scaled_mm_v2"), 0),
     **dict.fromkeys(("addmm", "baddbmm"), 1),
-    **dict.fromkeys(("comfy_kitchen::int8_linear", "bitsandbytes::gemm_4bit"), 0),
+    **dict.fromkeys(("hookparallel::packed_linear", "comfy_kitchen::int8_linear", "bitsandbytes::gemm_4bit"), 0),
 }
 CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
 

@@ -5,16 +5,18 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ...model.index import TensorIndex
-from ..file import Deferred, Source, held
+from ...model import traits
+from ...utils import hf_compat
+from ..deferred import Deferred
+from ..file import Source, held
 from ..source import Files
+from . import parameters_on_meta
 
 
 def is_model_class(cls: type) -> bool:
@@ -43,7 +45,6 @@ def component_class(entry: object) -> type | None:
 def find_weights(source: str, variant: str | None = None, **options: Any) -> Files:
     """The files that ``from_pretrained`` would load, downloaded if need be. It takes the same steps."""
     from diffusers import utils
-    from diffusers.models.model_loading_utils import _fetch_index_file, _fetch_index_file_legacy
 
     where: dict[str, Any] = dict.fromkeys(["cache_dir", "proxies", "local_files_only", "token", "revision"])
     where |= {"subfolder": "", "user_agent": None, **options}
@@ -51,71 +52,48 @@ def find_weights(source: str, variant: str | None = None, **options: Any) -> Fil
     gguf_file = where.pop("gguf_file", None)
     download = {**where, "force_download": where.pop("force_download", False), "commit_hash": None}
     if gguf_file:
-        return Files([utils._get_model_file(source, weights_name=gguf_file, **download | {"subfolder": None})])
-    for fetch in (_fetch_index_file, _fetch_index_file_legacy) if variant else (_fetch_index_file,):
+        return Files([hf_compat.get_model_file(source, weights_name=gguf_file, **download | {"subfolder": None})])
+    for fetch in (hf_compat.fetch_index_file, hf_compat.fetch_legacy_index_file)[: 2 if variant else 1]:
         index = fetch(os.path.isdir(source), source, use_safetensors=is_safe is not False, variant=variant, **download)
         if index and index.is_file():
-            paths, shards = utils._get_checkpoint_shard_files(source, index, **where)
+            paths, shards = hf_compat.get_shard_files(source, index, **where)
             return Files(paths, shards["weight_map"])
     if is_safe is not False:
         with contextlib.nullcontext() if is_safe else contextlib.suppress(OSError):
-            name = utils._add_variant(utils.SAFETENSORS_WEIGHTS_NAME, variant)
-            return Files([utils._get_model_file(source, weights_name=name, **download)])
-    name = utils._add_variant(utils.WEIGHTS_NAME, variant)
-    return Files([utils._get_model_file(source, weights_name=name, **download)])
-
-
-@contextlib.contextmanager
-def _parameters_on_meta(dtype: torch.dtype) -> Iterator[None]:
-    """Buffers keep their values, since some are never saved."""
-    thread, earlier = threading.get_ident(), torch.get_default_dtype()
-
-    def to_meta(module: nn.Module, name: str, value: Tensor) -> Any:
-        if threading.get_ident() != thread or value.is_meta:
-            return None
-        return nn.Parameter(value.to("meta"), value.requires_grad)
-
-    with nn.modules.module.register_module_parameter_registration_hook(to_meta), torch.inference_mode(False):
-        torch.set_default_dtype(dtype)
-        try:
-            yield
-        finally:
-            torch.set_default_dtype(earlier)
+            name = hf_compat.add_variant(utils.SAFETENSORS_WEIGHTS_NAME, variant)
+            return Files([hf_compat.get_model_file(source, weights_name=name, **download)])
+    name = hf_compat.add_variant(utils.WEIGHTS_NAME, variant)
+    return Files([hf_compat.get_model_file(source, weights_name=name, **download)])
 
 
 def build(cls: Any, config: Mapping[str, Any], dtype: torch.dtype, **options: Any) -> nn.Module:
     from diffusers.models import model_loading_utils
 
-    if cls.__name__ in model_loading_utils._CLASS_REMAPPING_DICT:
-        cls = model_loading_utils._fetch_remapped_cls_from_config(config, cls)
-    with _parameters_on_meta(dtype):
+    if cls.__name__ in getattr(model_loading_utils, hf_compat.REMAPPED_CLASSES):
+        cls = hf_compat.remapped_class(config, cls)
+    with parameters_on_meta(dtype):
         model: nn.Module = cls.from_config(config, **options)
     return model.eval()
 
 
-def constants(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
-    with torch.random.fork_rng(devices=[]):
-        twin = TensorIndex(build(type(model), model.config, dtype))
-    slots = [slot for slots in twin.slots.values() for slot in slots if not slot.is_saved]
-    return {slot.full_name: slot.weight.value for slot in slots if not slot.weight.value.is_meta}
-
-
 def with_current_names(model: Any, sources: Mapping[str, Source]) -> dict[str, Source]:
     renamed = dict(sources)
-    model._fix_state_dict_keys_on_load(renamed)
+    getattr(model, hf_compat.FIX_KEYS)(renamed)
     return renamed
 
 
-def from_single_file(model: Any, sources: Mapping[str, Source]) -> dict[str, Source]:
+def from_single_file(model: Any, sources: Mapping[str, Source], options: Mapping[str, Any]) -> dict[str, Source]:
     """A checkpoint in the layout of the model's makers, as ``from_single_file`` converts it. Empty if it cannot."""
     from diffusers.loaders import single_file_model
 
-    name = single_file_model._get_single_file_loadable_mapping_class(type(model))
+    name = hf_compat.single_file_class(type(model))
     if name is None:
         return {}
     convert = single_file_model.SINGLE_FILE_LOADABLE_CLASSES[name]["checkpoint_mapping_fn"]
     with torch.inference_mode(False):
-        converted = convert(config=dict(model.config), checkpoint={k: Deferred.of(v) for k, v in sources.items()})
+        checkpoint = {key: Deferred.of(source) for key, source in sources.items()}
+        own = hf_compat.converter_options(convert, **options)
+        converted = convert(**own | {"config": dict(model.config), "checkpoint": checkpoint})
     tensors = {key: value for key, value in converted.items() if isinstance(value, Tensor)}
     return {key: value.source if isinstance(value, Deferred) else held(value, (key,)) for key, value in tensors.items()}
 
@@ -141,7 +119,7 @@ def use_gguf_layers(model: Any, sources: Mapping[str, Source], dtype: torch.dtyp
 
     quantizer = DiffusersAutoQuantizer.from_config(diffusers.GGUFQuantizationConfig(compute_dtype=dtype))
     packed = {key: gguf_parameter(source) for key, source in sources.items() if source.packing is not None}
-    kept = list(model._keep_in_fp32_modules or ())
+    kept = list(traits.kept_in_float32(model))
     quantizer.preprocess_model(model=model, device_map=None, state_dict=packed, keep_in_fp32_modules=kept)
     quantizer.postprocess_model(model)
     model.hf_quantizer = quantizer

@@ -17,11 +17,14 @@ from torch.overrides import TorchFunctionMode
 
 from ...errors import HookParallelError, quoted
 from ...placement.rows import Diagnostic
-from ..file import Computed, Deferred, Source, held
+from ...utils import hf_compat
+from ..deferred import Deferred
+from ..file import Computed, Source, held
 from ..keys import Reading
 from ..source import Files
+from . import parameters_on_meta
 
-_NOTED_ON_THE_MODEL = ("all_tied_weights_keys", "_weight_conversions")  # tie_weights and save_pretrained go by them
+_NOTED_ON_THE_MODEL = ("all_tied_weights_keys", hf_compat.CONVERSIONS)  # tie_weights and save_pretrained go by them
 
 
 def is_model_class(cls: type) -> bool:
@@ -29,25 +32,36 @@ def is_model_class(cls: type) -> bool:
     return module is not None and issubclass(cls, module.PreTrainedModel)
 
 
+def why_not_deferred() -> str | None:
+    """Why its loader cannot run on deferred tensors, if so. Keys are then matched by name alone."""
+    if hf_compat.is_at_least("transformers", hf_compat.DEFERRING_SINCE):
+        return None
+    return f"this is transformers {hf_compat.version('transformers')}, and not {hf_compat.DEFERRING_SINCE} or later"
+
+
+def build_empty(cls: Any, config: Any, dtype: torch.dtype, **options: Any) -> nn.Module:
+    options[hf_compat.dtype_option("transformers")] = dtype
+    with parameters_on_meta(dtype):
+        model: nn.Module = getattr(cls, hf_compat.FROM_CONFIG)(copy.deepcopy(config), **options)
+    return model.eval()
+
+
 def is_auto_class(cls: type) -> bool:
-    return hasattr(cls, "_model_mapping") and hasattr(cls, "from_config")
+    return hasattr(cls, hf_compat.MODEL_MAPPING) and hasattr(cls, "from_config")
 
 
 def resolve_auto_class(cls: Any, config: Any) -> tuple[Any, Any]:
     """The model's own class, and its part of the config."""
-    from transformers.models.auto.auto_factory import _get_model_class
-
-    if type(config) not in cls._model_mapping:
+    mapping = getattr(cls, hf_compat.MODEL_MAPPING)
+    if type(config) not in mapping:
         raise HookParallelError(f"{cls.__name__} has no model for a {type(config).__name__}. Name another class.")
-    found = _get_model_class(config, cls._model_mapping)
+    found = hf_compat.get_model_class(config, mapping)
     return found, config.get_text_config() if found.config_class is config.sub_configs.get("text_config") else config
 
 
 def find_weights(source: str, variant: str | None = None, name: str | None = None, **options: Any) -> Files:
     """The files that ``from_pretrained`` would load, downloaded if need be. ``name`` is one that the config gives."""
-    from transformers.modeling_utils import _get_resolved_checkpoint_files
-
-    paths, shards = _get_resolved_checkpoint_files(
+    paths, shards = hf_compat.get_checkpoint_files(
         source,
         variant=variant,
         gguf_file=options.pop("gguf_file", None),
@@ -76,14 +90,15 @@ def _quietly() -> Iterator[None]:
     from transformers.utils import logging as its_logging
 
     logger, earlier = logging.getLogger("transformers"), logging.getLogger("transformers").level
-    hook = its_logging.set_tqdm_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
+    set_hook = getattr(its_logging, "set_tqdm_hook", lambda hook: None)  # an older one has none, for GGUF files
+    hook = set_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
     logger.setLevel(logging.ERROR)
     try:
         with torch.inference_mode(False):
             yield
     finally:
         logger.setLevel(earlier)
-        its_logging.set_tqdm_hook(hook)
+        set_hook(hook)
 
 
 def build(
@@ -129,14 +144,12 @@ def read_gguf(model: nn.Module, path: Path, dtype: torch.dtype) -> Reading:
 
     config = copy.deepcopy(model.config)
     vars(config).pop("quantization_config", None)
+    options = {hf_compat.dtype_option("transformers"): dtype}
+    if hasattr(transformers, "GgufConfig"):  # before there was one, it always unpacked
+        options["quantization_config"] = transformers.GgufConfig(dequantize=True)
     with _quietly(), torch.random.fork_rng(devices=[]):
         twin, report = type(model).from_pretrained(  # type: ignore[attr-defined]
-            path.parent,
-            gguf_file=path.name,
-            config=config,
-            dtype=dtype,
-            quantization_config=transformers.GgufConfig(dequantize=True),
-            output_loading_info=True,
+            path.parent, gguf_file=path.name, config=config, output_loading_info=True, **options
         )
     reading = _reading_of(twin, report["missing_keys"])
     reading.notes.append(Diagnostic("dequantized", {"count": len(reading.sources), "block": min(reading.sources)}))
@@ -170,5 +183,5 @@ def _empty(model: nn.Module) -> None:
                     empty = torch.empty(value.shape, dtype=value.dtype, device="meta")
                     if held_in is module._parameters:
                         empty = nn.Parameter(empty, value.requires_grad)
-                    vars(empty)["_is_hf_initialized"] = True  # or resizing the embeddings would draw it anew
+                    vars(empty)[hf_compat.IS_INITIALIZED] = True  # or resizing the embeddings would draw it anew
                     held_in[name] = replaced.setdefault(id(value), (value, empty))[1]

@@ -23,8 +23,14 @@ _FEATURES = {  # the compute capability that brought it, its name, the remedy
     "bf16": ((8, 0), "bf16", "Place it on a newer card, or load the model in float16."),
     "attention": ((8, 0), "flash attention", "Place it on a newer card, or pass safe_attention=True."),
 }
+_INT8_SINCE = (7, 5)
 
 FP8_SINCE, FLASH_SINCE = _FEATURES["fp8"][0], _FEATURES["attention"][0]
+
+
+def capability_for(units: str) -> tuple[int, int]:
+    """The first that has matrix units for "int8", "fp8" or "fp4"."""
+    return _INT8_SINCE if units == "int8" else _FEATURES[units][0]
 
 
 def check_memory(
@@ -62,9 +68,15 @@ def check_features(
     for hook_points in layout.hook_points:
         for path, point in hook_points.items():
             capability = machine[point.device].capability
+            needs = {need for unit in point.units for need in unit.needs}
+            for need in sorted(need for need in needs if need.startswith("packed ")):
+                needs.remove(need)
+                units = need.removeprefix("packed ")
+                if (capability or (0, 0)) < capability_for(units) and (point.device, need) not in said:
+                    said.add((point.device, need))
+                    yield Diagnostic("computed_unpacked", {"device": point.device, "units": units})
             if capability is None:
                 continue
-            needs = {need for unit in point.units for need in unit.needs}
             if path in spec.attention and not point.encloses:
                 needs.add("attention")
             for need in sorted(needs - set(remedied)):
@@ -77,7 +89,8 @@ def check_features(
 
 def slowed_by_missing_features(machine: Machine, needs: Collection[str]) -> Machine:
     """Speeds are probed in 16 bits. Matrix units for fp8 or fp4 double that, so beside them other cards count half."""
-    since = max((_FEATURES[need][0] for need in needs if need in ("fp8", "fp4")), default=(0, 0))
+    used = {need.removeprefix("packed ") for need in needs} & {"fp8", "fp4"}
+    since = max(map(capability_for, used), default=(0, 0))
     older = [name for name in machine.cards if (machine[name].capability or since) < since]
     if len(older) == len(machine.cards):
         return machine

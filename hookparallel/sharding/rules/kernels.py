@@ -78,4 +78,5 @@ for _name in ("lora_bypass", "loha_bypass", "lokr_bypass"):
     _register(f"comfy_kitchen::{_name}", {"x": 1, "base": 1}, "layer")
 _register("comfy_kitchen::int8_linear", {"x": 1, "residual": 1, "residual_scale": 1}, "layer")
 _register("comfy_kitchen::gemv_awq_w4a16", {"x": 1}, "layer")
+_register("hookparallel::packed_linear", {"x": 1}, "layer")
 _register("bitsandbytes::gemm_4bit", {"A": 1}, "layer")

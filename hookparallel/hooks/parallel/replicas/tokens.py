@@ -84,7 +84,7 @@ class TokenSplitter(ReplicaSplitter):
         allowed = compare.tolerance(
             {*cast, *(each.dtype for each in trees.tensors([weights, arguments]))}, self.devices
         )
-        least = compare.QUANTIZED if self._tensor_index.needs() & {"fp8", "fp4"} else 0.0
+        least = compare.QUANTIZED if self._tensor_index.needs() - {"bf16", "plain fp8"} else 0.0
         return _Reference(kind, replica.send(output), max(allowed, least))
 
     @contextlib.contextmanager

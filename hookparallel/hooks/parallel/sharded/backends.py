@@ -13,8 +13,10 @@ from torch.nn import functional
 
 from ....model import formats
 from ....sharding.entry import IS_SPLIT, by_tokens, split_attention
+from ....utils import hf_compat
+from ....utils.hf_compat import ATTENTION_BACKEND
 
-NATIVE_CALLER = "_native_attention"  # the function of diffusers' that calls torch's attention
+NATIVE_CALLER = hf_compat.NATIVE_ATTENTION  # the function of diffusers' that calls torch's attention
 
 _DISPATCH = "diffusers.models.attention_dispatch"
 
@@ -30,11 +32,12 @@ def diffusers_backends(modules: Iterable[nn.Module]) -> dict[Any, list[Any]]:
     """By backend, the attention processors that use it. Empty if all of them call torch's attention."""
     dispatch = sys.modules.get(_DISPATCH)
     processors = [
-        module.processor for module in modules if hasattr(getattr(module, "processor", None), "_attention_backend")
+        module.processor for module in modules if hasattr(getattr(module, "processor", None), ATTENTION_BACKEND)
     ]
     found: dict[Any, list[Any]] = {}
     for processor in processors if dispatch else ():
-        name = processor._attention_backend or dispatch._AttentionBackendRegistry.get_active_backend()[0]  # type: ignore[union-attr]
+        registry = getattr(dispatch, hf_compat.BACKEND_REGISTRY)
+        name = getattr(processor, ATTENTION_BACKEND) or registry.get_active_backend()[0]
         found.setdefault(name, []).append(processor)
     return found if any("native" not in name for name in found) else {}
 
@@ -42,16 +45,16 @@ def diffusers_backends(modules: Iterable[nn.Module]) -> dict[Any, list[Any]]:
 def redirect(name: Any, processors: list[Any]) -> tuple[Callable[..., Tensor], Callable[[], None]]:
     """Have the processors call torch's attention for one call. Returns what stands in for that, and the undoing."""
     dispatch = sys.modules[_DISPATCH]
-    before = [vars(processor).get("_attention_backend", processor) for processor in processors]
+    before = [vars(processor).get(ATTENTION_BACKEND, processor) for processor in processors]
 
     def undo() -> None:
         for processor, own in zip(processors, before):
-            vars(processor).pop("_attention_backend", None)
+            vars(processor).pop(ATTENTION_BACKEND, None)
             if own is not processor:
-                processor._attention_backend = own
+                setattr(processor, ATTENTION_BACKEND, own)
 
     for processor in processors:
-        processor._attention_backend = dispatch.AttentionBackendName.NATIVE
+        setattr(processor, ATTENTION_BACKEND, dispatch.AttentionBackendName.NATIVE)
     kernel = split_attention(functools.partial(dispatch.dispatch_attention_fn, backend=name), tokens_first=True)
 
     def attention(query: Tensor, key: Tensor, value: Tensor, **options: Any) -> Tensor:
