@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,7 +26,6 @@ from .packing import pack
 from .source import Checkpoint, GGUFFile
 
 _ABSENT = object()
-_COMFY_PREFIX = "model.diffusion_model."
 
 
 class Loader:
@@ -207,14 +206,9 @@ class Loader:
                 yield Reading(self._without_prefix(tensor_index, sources))
                 yield transformers.read_gguf(model, file.path, dtype)
             elif reason := transformers.why_not_deferred():
-                constants = self._constants(
-                    tensor_index, lambda: transformers.build_empty(type(model), model.config, dtype)
-                )
-                yield Reading(
-                    self._without_prefix(tensor_index, sources),
-                    constants,
-                    hint=f"keys were not converted, because {reason}",
-                )
+                named = self._without_prefix(tensor_index, sources)
+                reading = Reading(named) if self._is_built else transformers.read_by_name(model, named, dtype)
+                yield dataclasses.replace(reading, hint=f"keys were not converted, because {reason}")
                 return
             elif not getattr(model.config, "quantization_config", None):
                 yield transformers.build(type(model), model.config, sources, dtype)[1]
@@ -229,16 +223,17 @@ class Loader:
 
     def _by_diffusers(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> Iterator[Reading]:
         model: Any = tensor_index.modules[""]
+        unsaved = [slot for slots in tensor_index.slots.values() for slot in slots if not slot.is_saved]
         dtype, constants, notes = self._model_dtype(tensor_index, sources), {}, []
         try:
-            constants = self._constants(tensor_index, lambda: diffusers.build(type(model), model.config, dtype))
+            if not self._is_built and any(self._dtype or slot.weight.regions[0].tensor.is_meta for slot in unsaved):
+                constants = diffusers.constants(model, dtype)
         except Exception as error:
             notes = [Diagnostic("read_by_name", {"library": "diffusers", "reason": summary(error)})]
         buffers = {key: held(buffer) for key, buffer in model.named_buffers() if is_in_ram(buffer)}
         current = diffusers.with_current_names(model, self._without_prefix(tensor_index, sources))
         yield Reading(current, constants, buffers, notes=notes)
-        # ComfyUI saves with this prefix, which only some of diffusers' conversions drop.
-        for given in filter(None, (sources, below(sources, _COMFY_PREFIX))):
+        for given in (sources, diffusers.without_comfyuis_changes(sources)):
             try:
                 converted = diffusers.from_single_file(model, given, self._options.for_converter)
             except HookParallelError:
@@ -248,16 +243,6 @@ class Loader:
                 yield Reading(current, constants, buffers, notes=notes, hint=hint)
             else:
                 yield Reading(converted, constants, buffers, notes=notes)
-
-    def _constants(self, tensor_index: TensorIndex, build: Callable[[], nn.Module]) -> dict[str, Tensor]:
-        """The buffers that are never saved, from a second model, if this one lacks them or has another dtype."""
-        unsaved = [slot for slots in tensor_index.slots.values() for slot in slots if not slot.is_saved]
-        if self._is_built or not any(self._dtype or slot.weight.regions[0].tensor.is_meta for slot in unsaved):
-            return {}
-        with torch.random.fork_rng(devices=[]):
-            twin = TensorIndex(build())
-        slots = [slot for slots in twin.slots.values() for slot in slots if not slot.is_saved]
-        return {slot.full_name: slot.weight.value for slot in slots if not slot.weight.value.is_meta}
 
 
 def _can_be_tied(weight: Weight, other: Weight) -> bool:

@@ -134,6 +134,8 @@ class CardCache:
             self._keep_only(least)
         elif available + reusable - need < self.arena.nbytes:
             self.shrink(max(sum(least), available + reusable - _SAFETY * need), refill=True)
+            if (lack := need - spare_memory(self.device)) > 0:  # torch has rounded the new slab up to whole pages
+                self.shrink(max(sum(least), self.arena.nbytes - lack))
         else:  # but not by what the next call would take back
             self._grow(call, min(self._most, max(sum(least), available - _SAFETY * max(need, call.next_need))))
 

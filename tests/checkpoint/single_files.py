@@ -31,13 +31,14 @@ def pack(state, formats, style="tensors", prefix=""):
 
     ``style`` is how the file describes its layers: by "tensors", in the "header", or in the "old" or a "bare" way.
     """
-    from comfy_kitchen.tensor import QuantizedTensor
+    from comfy_kitchen import tensor as kitchen
 
     tensors, unpacked, layers = dict(state), dict(state), {}
     keys = [key for key, value in state.items() if re.search(r"(block|layer)s?\..*weight$", key) and value.dim() == 2]
     for turn, key in enumerate(keys):
         name, layout, options = LAYOUTS[formats[turn % len(formats)]]
-        packed = QuantizedTensor.from_float(state[key], layout, **options)
+        payload, params = getattr(kitchen, layout).quantize(state[key], **options)  # ComfyUI registers other classes
+        packed = kitchen.QuantizedTensor(payload, layout, params)
         unpacked[key] = packed.dequantize().contiguous()
         tensors |= packed.state_dict(key)
         rotation = {option: value for option, value in options.items() if option.startswith("convrot")}
@@ -77,13 +78,18 @@ class Family:
         model.save_config(folder)
         groups = defaultdict(list)
         for key, value in model.state_dict().items():
-            for old, new in self.renamings.items():
-                key = re.sub(old, new, key)
             # Rows differ in size, so that a scale on the wrong row shows.
-            groups[key].append(value * (0.05 + torch.rand(len(value), 1) / 2) if value.dim() == 2 else value)
+            groups[self.renamed(key)].append(
+                value * (0.05 + torch.rand(len(value), 1) / 2) if value.dim() == 2 else value
+            )
         state = {key: torch.cat(values) for key, values in groups.items()}
         # diffusers takes the width of Flux's single blocks to be 3072. This key has it count none of them.
         return state | ({"single_blocks.-1.none": torch.zeros(1)} if "Flux" in self.cls else {})
+
+    def renamed(self, key):
+        for old, new in self.renamings.items():
+            key = re.sub(old, new, key)
+        return key
 
     @property
     def model_class(self):
@@ -143,7 +149,7 @@ FAMILIES = {
     ),
     "h3": Family(
         "MiniMaxH3Transformer3DModel",
-        {"num_attention_heads": 2, "attention_head_dim": 16, "hidden_size": 64, "num_layers": 4,
+        {"num_attention_heads": 4, "attention_head_dim": 16, "hidden_size": 64, "num_layers": 4,
          "num_refiner_layers": 1, "ffn_dim": 160, "in_channels": 4, "audio_in_channels": 8, "text_dim": 16,
          "freq_dim": 16, "time_embed_hidden_dim": 16, "time_embed_dim": 32, "rope_freq_dim": 2},
         _h3_inputs,

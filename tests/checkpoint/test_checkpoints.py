@@ -119,8 +119,8 @@ def test_empty_scalar_and_fp8_tensors(placement, tmp_path):
         (lambda state: state.pop("blocks.2.up.bias"), r"lacks 'blocks\.2\.up\.bias'"),
         (lambda state: state.update(upbias2=state.pop("blocks.2.up.bias")), "nearest name in it is 'upbias2'"),
         (
-            lambda state: state.update({"blocks.2.up.weight": FP8, "blocks.2.up.weight_scale": torch.ones(())}),
-            "quantization scales 'blocks.2.up.weight_scale'",
+            lambda state: state.update({"blocks.2.up.weight": FP8, "blocks.2.up.weight_scale_inv": torch.ones(())}),
+            "quantization scales 'blocks.2.up.weight_scale_inv'",
         ),
         (lambda state: state.update({"blocks.2.up.bias": torch.ones(3)}), r"shape \(3,\).*needs \(64,\)"),
         (lambda state: state.update({"blocks.2.up.bias": torch.ones(64).int()}), "is torch.int32"),

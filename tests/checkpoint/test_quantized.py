@@ -1,6 +1,7 @@
 """Quantized single files. comfy-kitchen packs and unpacks them, and diffusers loads the unpacked weights to compare."""
 
 import copy
+import runpy
 import sys
 from dataclasses import dataclass
 from pathlib import Path
@@ -151,7 +152,7 @@ def test_fused_and_reordered_layers_stream_from_the_file(family, tmp_path, event
     made.check(model)
     devices = hp.installation_of(model).report()["devices"]
     assert devices["disk"]["weight_bytes"] > 10 * devices["cpu"]["weight_bytes"]
-    assert "converted_in_ram" not in events.warnings
+    assert not events.warnings
 
 
 def test_under_inference_mode_autocast_and_gradients(tmp_path):
@@ -364,6 +365,16 @@ def test_files_as_components_of_a_pipeline(tmp_path):
     assert error(pipelines.run(by_model), expected) < (0.1 if not vgpu else 1e-4)
     with pytest.raises(hp.HookParallelError, match="scheduler is no model"):
         hp.from_pretrained(diffusers.WanPipeline, tmp_path / "wan", "auto", scheduler="euler", **files)
+
+
+def test_the_example(tmp_path, monkeypatch, capsys):
+    pipe = pipelines.built(pipelines.flux, double=1, single=1, t5=pipelines.t5_sizes(1))
+    pipe.save_pretrained(tmp_path / "flux")
+    file = save(pack(pipe.transformer.state_dict(), MIXED)[0], tmp_path / "flux_int8.safetensors")
+    options = ["--steps", "1", "--size", "16", "--output", str(tmp_path / "fox.png")]
+    monkeypatch.setattr(sys, "argv", ["example", str(tmp_path / "flux"), "a fox", f"transformer={file}", *options])
+    runpy.run_path(str(Path(__file__).parents[2] / "examples" / "quantized_file.py"), run_name="__main__")
+    assert (tmp_path / "fox.png").stat().st_size and "transformer: offload, 1 calls" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("kind", ["int8", "fp8"])

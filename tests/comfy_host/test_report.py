@@ -90,6 +90,7 @@ def test_a_split_over_one_card_is_warned_of(mode, cards):
     (patcher,) = nodes.Place().run(mode, chain(*cards), model=build("flux"))
     sample(patcher)
     assert [f"Only {A} was named" in warning for warning in shown(patcher)["warnings"]] == [True]
+    assert [event["event"] for event in report(patcher)["warnings"]] == ["one_device"]
 
 
 def test_models_have_their_files_names_also_in_a_report_that_is_linked_to_the_loader(tmp_path):

@@ -1,10 +1,13 @@
 """One model on a card that its weights fill, call after call."""
 
+import contextlib
 import sys
 import types
 
 import pytest
 import torch
+from safetensors.torch import save_file
+from torch import nn
 
 import hookparallel as hp
 from tests import fakecuda
@@ -115,3 +118,21 @@ def test_on_windows_a_card_is_found_by_its_uuid_whatever_its_slot(monkeypatch):
     assert hp.plan(model, hp.Auto({A: "*", "cuda:1": "*"})).devices == ["cuda:1"]
     with pytest.raises(hp.DoesNotFit):
         hp.plan(model, A)
+
+
+@pytest.mark.parametrize("kind", ["int8", "fp8"])
+def test_packed_weights_stream_and_give_way(kind, tmp_path, events):
+    def layers():
+        return nn.Sequential(*(nn.Sequential(nn.Linear(64, 65536), nn.Linear(65536, 64)) for _ in range(24))).bfloat16()
+
+    save_file(layers().state_dict(), tmp_path / "model.safetensors")
+    with torch.device("meta"):
+        model = layers()
+    card_of(240)  # for 200 MB of packed weights
+    options = {"weights": tmp_path / "model.safetensors", "quantize": kind, "on_event": events}
+    with hp.install(model, hp.Auto(FREE), **options):
+        for is_warm in (False, False, True):
+            with no_refusals() if is_warm else contextlib.nullcontext():
+                for rows in (8, 64, 64):
+                    assert model(torch.zeros(rows, 64, dtype=torch.bfloat16, device=A)).shape == (rows, 64)
+    assert not events.warnings

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import os
+import re
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -12,9 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from ...model import traits
+from ...model.index import TensorIndex
 from ...utils import hf_compat
 from ..deferred import Deferred
 from ..file import Source, held
+from ..keys import below
 from ..source import Files
 from . import parameters_on_meta
 
@@ -76,6 +79,13 @@ def build(cls: Any, config: Mapping[str, Any], dtype: torch.dtype, **options: An
     return model.eval()
 
 
+def constants(model: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    with torch.random.fork_rng(devices=[]):
+        twin = TensorIndex(build(type(model), model.config, dtype))
+    slots = [slot for slots in twin.slots.values() for slot in slots if not slot.is_saved]
+    return {slot.full_name: slot.weight.value for slot in slots if not slot.weight.value.is_meta}
+
+
 def with_current_names(model: Any, sources: Mapping[str, Source]) -> dict[str, Source]:
     renamed = dict(sources)
     getattr(model, hf_compat.FIX_KEYS)(renamed)
@@ -96,6 +106,12 @@ def from_single_file(model: Any, sources: Mapping[str, Source], options: Mapping
         converted = convert(**own | {"config": dict(model.config), "checkpoint": checkpoint})
     tensors = {key: value for key, value in converted.items() if isinstance(value, Tensor)}
     return {key: value.source if isinstance(value, Deferred) else held(value, (key,)) for key, value in tensors.items()}
+
+
+def without_comfyuis_changes(sources: Mapping[str, Source]) -> dict[str, Source]:
+    """ComfyUI saves a model under a prefix, and Flux's norms by another name. Only some conversions expect that."""
+    own = below(sources, "model.diffusion_model") or sources
+    return {re.sub(r"\.(query|key)_norm\.weight$", r".\1_norm.scale", key): source for key, source in own.items()}
 
 
 def takes_gguf(layer: nn.Module) -> bool:

@@ -134,6 +134,14 @@ def build(
     return model, reading
 
 
+def read_by_name(model: nn.Module, sources: Mapping[str, Source], dtype: torch.dtype) -> Reading:
+    """Without its loader. A second model shows the buffers that are never saved, and what is tied."""
+    with torch.random.fork_rng(devices=[]):
+        twin = _reading_of(build_empty(type(model), model.config, dtype), set())
+    ties = {key: first for key, first in twin.ties.items() if key not in sources and first in sources}
+    return Reading({**sources, **{key: sources[first] for key, first in ties.items()}}, twin.constants, ties=ties)
+
+
 def _refuse(key: str) -> Tensor:
     raise HookParallelError(f"{quoted(key)} has another shape than the model's config gives it. Correct the config.")
 
