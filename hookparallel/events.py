@@ -59,6 +59,10 @@ CATALOGUE = {
     "safe_attention": Kind("info", "Blocks on {device} use the math attention kernel, as asked."),
     "split_checked": Kind("info", "Splitting {what} matches the unsplit result; cut: {arguments}."),
     "tokens_sliced": Kind("info", "Blocks on {device} run on {slices} slices of their tokens, because {reason}."),
+    "picture_banded": Kind("info", "Large pictures on {device} are computed in {bands} bands of rows, with no seams."),
+    "activations_in_ram": Kind(
+        "info", "{nbytes} bytes of activations left {device} for RAM in one call, to make room."
+    ),
     "gathered": Kind(
         "info", "{operation} needs whole tensors, so {nbytes} bytes were gathered on {device}, {count} times a call."
     ),

@@ -168,12 +168,13 @@ class _Quantizer:
             self._scale = functools.reduce(torch.maximum, map(kitchen.fp8_scale, self._pieces()))
             yield from (kitchen.quantize_fp8(piece, self._scale) for piece in self._pieces())
             return
-        scales = []
+        # Small results that outlive their pieces would keep the heap from shrinking.
+        scales, start = torch.empty(self._source.shape[0], 1, dtype=torch.float32, device="cpu"), 0
         for piece in self._pieces():
-            payload, scale = kitchen.quantize_int8(piece, self._rotation)
-            scales.append(scale)
+            payload, scales[start : start + len(piece)] = kitchen.quantize_int8(piece, self._rotation)
+            start += len(piece)
             yield payload
-        self._scale = torch.cat(scales)
+        self._scale = scales
 
     def scale(self) -> Tensor:
         for _ in self.payload() if self._scale is None else ():

@@ -25,6 +25,7 @@ from ..placement.strategies.auto import Auto
 from ..placement.strategies.base import Strategy
 from ..placement.strategies.chain import Chain
 from ..placement.strategies.shared import Spreadable
+from ..placement.values import ALL, CPU, DISK
 from ..utils.fqn import ancestors
 from .planner import Plan
 
@@ -53,6 +54,11 @@ class Tuner:
     def may_spread(self) -> bool:
         """Whether the model may yet use other cards than it does."""
         return False
+
+    @property
+    def free_cards(self) -> list[str]:
+        """The cards of which it may take whatever is free, if it chooses among them."""
+        return []
 
     def measure_again(self) -> None:
         """The plan left the last call too little room."""
@@ -125,6 +131,12 @@ class AutoTuner(Tuner):
     @property
     def is_measuring(self) -> bool:
         return self._due and not self._auto.workload.after_oom
+
+    @property
+    def free_cards(self) -> list[str]:
+        budgets = self._auto.budgets or {}
+        cards = [name for name in budgets if name not in (CPU, DISK)]
+        return cards if all(budgets.get(name) == ALL for name in (*cards, CPU)) else []
 
     def measure_again(self) -> None:
         if not (self._due or self._has_measured_again):

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import math
-
 import torch
 from torch import nn
 
@@ -27,12 +25,12 @@ from ..utils.arguments import Arguments
 from ..utils.fqn import display_name
 from . import foresight, splitting
 from .grants import Grantee
+from .pictures import Pictures
 from .planner import Plan
 from .room import CallRoom
 from .runtime import Runtime
 from .usage import Activity
 
-_CLOSE = 0.8  # of the room; a traced peak above this may not fit
 _OWN_PART = 0.15  # of a whole call's memory: what a card that helps with its slices needs beside the keys and values
 
 
@@ -43,6 +41,7 @@ class Calls:
         self.activity: Activity | None = None  # for a host that shows it
         self._runtime, self._grantee = runtime, grantee
         self._room: CallRoom | None = None
+        self._pictures = Pictures(runtime)
         self._sliced: tuple[CallProfile, CallSize, float, Meter] | None = None  # a call that may not fit, with its room
 
     @property
@@ -55,27 +54,35 @@ class Calls:
         self._clear_the_way()
         size = size_of_call(arguments, session.config.batch_spec or BatchSpec(session.tuner.strategy.per_row))
         profile = self._profile_of(call.module)
-        may_not_fit, peaks = self._look_ahead(call.module, arguments, size, profile)
         assert runtime.sync is not None
         is_inside_compiled = call.is_compiled()
         is_compiled = is_inside_compiled or runtime.sync.is_compiled
-        if call.module is runtime.model:
+        is_root = call.module is runtime.model
+        may_not_fit, peaks = self._look_ahead(call.module, arguments, size, profile) if is_root else (False, None)
+        if is_root:
             runtime.replan(session.tuner.before(size, peaks.sliced if peaks else 0, self._survey))
-        slices = self._slices_or_refusal(call.module, size, profile, may_not_fit, peaks, is_compiled)
-        if call.module is runtime.model:
-            is_alone = session.tuner.is_measuring or not self._can_all_help(peaks)
+        request = None if is_compiled else self._pictures.request(call.module, arguments, size, profile)
+        if request is None:
+            if not is_root:
+                may_not_fit, peaks = self._look_ahead(call.module, arguments, size, profile)
+            slices = self._slices_or_refusal(call.module, size, profile, may_not_fit, peaks, is_compiled)
+            is_alone = session.tuner.is_measuring or not (is_root and self._can_all_help(peaks))
             request = Request(slices, is_alone, runtime.sync.is_compiled, is_inside_compiled)
+        if is_root or request.entry:
             runtime.split_by(splitting.choose_splitter(runtime, arguments, request))
+        elif runtime.splitter:
+            runtime.splitter.request = request  # so that it leaves this call alone
         primary = runtime.executors[0]
         # A host calls parts of a model on purpose, as ComfyUI does to project a prompt before it samples.
-        if call.module is not runtime.model and not runtime.limits.is_hosted:
+        if not (is_root or runtime.limits.is_hosted or self._pictures.has_coders):
             session.usage.warn_of_bypassed_root(call.module, primary, session.placement.split is not None)
         session.usage.begin(primary)
+        assert runtime.sync is not None
         watching = runtime.sync.watching(is_inside_compiled)
         self._room = CallRoom(runtime, self._grantee, profile, size)
         try:
             self._room.begin(is_compiled)
-            if call.module is runtime.model:
+            if is_root:
                 session.tuner.start(size, runtime.executors)
         except BaseException:  # the call is not open yet, so nothing else would end it
             self._end_room(completed=False)
@@ -115,7 +122,7 @@ class Calls:
         cards = [card for card in self._runtime.executors[0].computing if backend.has_streams(card)]
         if all(guess <= backend.untaken_memory(card)[0] for card in cards):
             return False, None
-        room = min(map(self._room_on, cards))
+        room = min(map(self._runtime.room_on, cards))
         if guess <= room:
             return False, None
         if size not in profile.traces and not self._runtime.limits.is_hosted:  # a host's patches would run too
@@ -123,10 +130,7 @@ class Calls:
         peaks = profile.traces.get(size)
         if peaks is None:  # a convolutional net's guess is far too generous to act on
             return not size.is_picture or bool(self._plan.spec.attention), None
-        return (False, None) if peaks.whole <= _CLOSE * room else (True, peaks)
-
-    def _room_on(self, card: torch.device) -> float:
-        return backend.memory(card)[0] + self._runtime.spare(card) if backend.has_streams(card) else math.inf
+        return (False, None) if peaks.whole <= foresight.CLOSE * room else (True, peaks)
 
     def _survey(self) -> tuple[Placement, ModelSpec, Machine]:
         session, (tensor_index, spec, held) = self._runtime.session, self._runtime.describe()
@@ -151,14 +155,14 @@ class Calls:
         may_slice &= module is runtime.model and not (splits_rows or traits.can_tile(module))
         may_slice &= "slices" not in session.split_record.unsplittable
         if may_not_fit and may_slice and slices == 1:
-            room = min(map(self._room_on, primary.computing))
+            room = min(map(self._runtime.room_on, primary.computing))
             slices = splitting.slices_for(peaks and peaks.whole, room)
             self._sliced = profile, size, room, Meter(primary.root.device)
         # Rows that are split take less, and Windows pages out what does not fit.
         if may_not_fit and peaks and not splits_rows and not backend.PAGES_OUT:
             named = [name for name in strategy.device_names() if name not in (CPU, DISK)] if strategy.may_slice else []
             cards = sorted({*named, *(str(card) for each in runtime.executors for card in each.computing)})
-            rooms = [self._room_on(torch.device(name)) for name in cards]
+            rooms = [self._runtime.room_on(torch.device(name)) for name in cards]
             is_on_one = may_slice and len(primary.computing) == 1
             foresight.require_room(runtime.model, peaks, max(rooms) if is_on_one else sum(rooms), cards, may_slice)
         return slices
@@ -168,7 +172,7 @@ class Calls:
         runtime = self._runtime
         needed = max(peaks.sliced if peaks else 0, runtime.session.split_record.sliced_room) if self._sliced else 0
         helpers = [each.root.device for each in runtime.executors[1:]] if needed else []
-        short = [card for card in helpers if needed > self._room_on(card)]
+        short = [card for card in helpers if needed > self._runtime.room_on(card)]
         if short and not runtime.session.split_record.is_chosen:
             reason = f"{short[0]} has no room for all its keys and values. Free memory there, or use another card"
             runtime.events.emit("tokens_not_split", block="the model", reason=reason)
@@ -182,9 +186,9 @@ class Calls:
             profile, size, room, meter = self._sliced
             if profile.traces.get(size) is None:
                 # The tally lacks plain tensors and what kernels take inside. The sum has margin enough.
-                profile.note_trace(size, Peaks(int(_CLOSE * (record.tally.peak_bytes + meter.read())), 0))
+                profile.note_trace(size, Peaks(int(foresight.CLOSE * (record.tally.peak_bytes + meter.read())), 0))
             peaks = profile.traces[size]
-            if peaks and peaks.whole > _CLOSE * room:
+            if peaks and peaks.whole > foresight.CLOSE * room:
                 record.sliced_room = int(record.tally.exchanged_bytes + _OWN_PART * peaks.whole)
         self._sliced = None
 

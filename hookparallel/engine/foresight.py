@@ -8,6 +8,7 @@ from collections.abc import Collection
 import torch
 from torch import nn
 
+from ..devices import backend
 from ..devices.backend import OutOfMemory
 from ..model import shape_trace, traits
 from ..model.call_size import CallSize
@@ -16,12 +17,15 @@ from ..utils import torch_compat
 from ..utils.arguments import Arguments, as_call
 from ..utils.sizes import readable
 from .planner import Plan
+from .runtime import Runtime
 
 # Generous guesses, which only say whether a call is worth tracing.
 _HIDDEN_STATES = 40  # alive at once in a transformer
 _PATCH = 4  # a latent may have this many times the tokens that are guessed for it
 _DECODING = 10_000  # times the bytes of a decoder's input
 
+CLOSE = 0.8  # of the room; a traced peak above this may not fit
+_FOR_SLICES = 0.5  # of the room: what slices may keep on a card while they wait
 _DOUBT = 0.9  # a call is refused only if even this part of its traced peak is too much
 
 
@@ -42,6 +46,11 @@ def trace_peaks(module: nn.Module, arguments: Arguments, plan: Plan) -> Peaks | 
     with torch.random.fork_rng(devices=[]), contextlib.suppress(Exception):
         return shape_trace.trace(module, blocks, *as_call(arguments, sum(map(str.isdigit, arguments))))
     return None
+
+
+def budgets_for_slices(runtime: Runtime) -> dict[torch.device, float]:
+    cards = {card for executor in runtime.executors for card in executor.computing if backend.has_streams(card)}
+    return {card: _FOR_SLICES * runtime.room_on(card) for card in cards}
 
 
 def require_room(model: nn.Module, peaks: Peaks, room: float, cards: Collection[str], is_sliced: bool) -> None:

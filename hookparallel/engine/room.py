@@ -128,6 +128,8 @@ class CallRoom:
         start = backend.now(card, timed=True)
         with moving_weights(card):
             is_made = release_cache(card) > 0 or self._give_way(card, part, lack, operands)
+            splitter = self._runtime.splitter
+            is_made = is_made or bool(splitter and splitter.give_way(card))
             backend.release_card_caches()
         calls = self._runtime.executors[0].calls
         block = display_name(calls[-1].hooked.path if calls else "")
@@ -164,6 +166,7 @@ class CallRoom:
             memory.end(self._profile)
         if ran_out:
             self._profile.forget()
+            self._profile.ran_out = self._size.shapes
         if not completed:
             return
         for card, part in self._cards.items():

@@ -246,6 +246,10 @@ class Runtime:
         ranks = [executor.weights for executor in self.executors if not executor.weights.shares_its_card]
         return [weights.prefetchers[card] for weights in ranks if card in weights.prefetchers]
 
+    def room_on(self, card: torch.device) -> float:
+        """What the coming call's activations can take, once weights have given way."""
+        return backend.memory(card)[0] + self.spare(card) if backend.has_streams(card) else math.inf
+
     def spare(self, card: torch.device) -> int:
         """The bytes of weights, its own and others', that would give way to the coming call."""
         name = str(card)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from ..errors import HookParallelError
 from ..memory.store import WeightStore
-from ..model import formats
+from ..model import formats, traits
 from ..utils import torch_compat
 from ..utils.arguments import Arguments, as_call, by_name
 from .executor import Executor
@@ -134,8 +134,9 @@ class RootHooks:
                 continue
             hooks = self._hooks[module] = Hooks(self._owner)
             hooks.around(module, wanted[module], enter, leave)
+            if module is self._model or wanted[module] in traits.CODERS:
+                hooks.around(module, wanted[module], self._scatter, self._gather, inner=True)
             if module is self._model:
-                hooks.around(module, "", self._scatter, self._gather, inner=True)
                 hooks.on_state_dict(module, self._before_state_dict, self._store.make_savable, self._before_loading)
         if changed:
             torch_compat.forget_compiled_code({*changed, *wanted})
@@ -225,11 +226,12 @@ class RootHooks:
         self.listener.on_forward_end(call, error)
         self._unfinished = False
 
-    def _is_outermost(self, executor: Executor) -> bool:
-        return self._guard.is_inside() and len(executor.calls) == 1
+    def _is_outermost(self, executor: Executor, module: nn.Module) -> bool:
+        is_split = module is self._model or bool(self._splitter and self._splitter.request.entry)
+        return is_split and self._guard.is_inside() and [call.module for call in executor.calls] == [module]
 
     def _scatter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not (self._splitter and self._executor and self._is_outermost(self._executor)):
+        if not (self._splitter and self._executor and self._is_outermost(self._executor, module)):
             return None
         with self._executor.without_aligning():
             share = self._splitter.scatter(by_name(module, args, kwargs), len(args))
@@ -237,7 +239,7 @@ class RootHooks:
 
     def _gather(self, module: nn.Module, args: Any, output: Any) -> Any:
         call = self._guard.call
-        if not (call and self._splitter and self._executor and self._is_outermost(self._executor)):
+        if not (call and self._splitter and self._executor and self._is_outermost(self._executor, module)):
             return None
         with self._executor.without_aligning():
             return self._splitter.gather(output, call.error())

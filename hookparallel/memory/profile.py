@@ -48,6 +48,8 @@ class CallProfile:
         self.owner, self.path = owner, path  # the id of the model's store, and the module that is called
         self.latest = UNKNOWN  # of its last call
         self.traces: dict[CallSize, Peaks | None] = {}  # None for a call whose shapes cannot be traced
+        self.is_convolutional: bool | None = None  # the module, once someone has looked
+        self.ran_out: Shapes | None = None  # of the last call that failed for lack of memory
         self._samples: dict[Shapes, _Sample] = {}
 
     def need(self, size: CallSize, can_retry: bool) -> Need:

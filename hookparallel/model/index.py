@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 from ..errors import HookParallelError
 from ..placement.model_spec import ModelSpec, TensorSpec, Unit
-from ..utils import trees
+from ..utils import torch_compat, trees
 from ..utils.fqn import ancestors, display_name
 from . import aliases, foreign_hooks, formats, traits
 from .packed import PackedWeight
@@ -203,7 +203,7 @@ class TensorIndex:
         home = path if unit is None else unit
         found = [("parameter", ("_parameters", name), t) for name, t in module._parameters.items() if t is not None]
         found += [("buffer", ("_buffers", name), t) for name, t in module._buffers.items() if t is not None]  # type: ignore[misc]
-        found += [("attribute", route, value) for route, value in attributes(module) if not self._left_alone(value)]
+        found += [("attribute", route, value) for route, value in attributes(module) if self._is_placed(value)]
         if found:
             slots = [
                 Slot(home, path, module, route, kind, self._weight(home, value, kind)) for kind, route, value in found
@@ -218,6 +218,9 @@ class TensorIndex:
             if child is not None and id(child) not in above:
                 self._children[path].append(below := f"{path}.{name}" if path else name)
                 self._visit(below, child, above, unit)
+
+    def _is_placed(self, attribute: Any) -> bool:
+        return not (self._left_alone(attribute) or torch_compat.is_sharded(attribute))
 
     def _weight(self, path: str, value: Any, kind: str) -> Weight:
         if id(value) in self._weights:

@@ -30,6 +30,9 @@ class Peaks(NamedTuple):
 
     whole: int
     sliced: int  # what slices cannot shrink: the input of a block, and the keys and values of its attention
+    work: int = 0  # of its convolutions, in operations on floats
+    halos: tuple[int, ...] = ()  # for each of those, the bytes that two bands of its picture would exchange
+    operations: int = 0
 
 
 class Untraceable(Exception):
@@ -42,13 +45,19 @@ class Counting(TorchFunctionMode):
     def __init__(self) -> None:
         super().__init__()
         self.ledger, self.sliced = Ledger(), 0
+        self.work = self.operations = 0
+        self.halos: list[int] = []
         self._given = 0  # the bytes of the largest argument of the latest block
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         result = (_attention if func is functional.scaled_dot_product_attention else func)(*args, **kwargs)
         made = [tensor for tensor in trees.tensors(result) if tensor.is_meta]
+        if func in (functional.conv2d, functional.conv3d) and len(args) > 1:
+            self.work += 2 * result.numel() * args[1].shape[1:].numel()
+            self.halos += [args[0].nbytes // args[0].shape[-2] * (args[1].shape[-2] - 1)] * (args[1].shape[-2] > 1)
         if made:
+            self.operations += 1
             self.ledger.add(formats.storages_of(made), formats.storages_of(trees.tensors([args, kwargs])))
         if func is functional.scaled_dot_product_attention:
             given = dict(zip(("query", "key", "value"), args)) | kwargs
@@ -76,7 +85,7 @@ def trace(module: nn.Module, blocks: Collection[nn.Module], args: Any, kwargs: A
     args, kwargs = trees.rebuild((args, kwargs), lambda _, node: _shadow(node, twins), fresh=True)
     with torch.no_grad(), counting:
         twin(*args, **kwargs)
-    return Peaks(counting.ledger.peak, counting.sliced)
+    return Peaks(counting.ledger.peak, counting.sliced, counting.work, tuple(counting.halos), counting.operations)
 
 
 def result_bytes(operator: Any, args: Any, kwargs: Any) -> int:

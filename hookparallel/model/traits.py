@@ -18,8 +18,10 @@ _LENGTH_WORDS = frozenset({"len", "lens", "length", "lengths", "seqlen", "seqlen
 _SCALE = re.compile(r"scale|quant|zero|absmax", re.IGNORECASE)
 _LAYER_WRAPPERS = frozenset({"base_layer", "parametrizations"})
 _PROJECTIONS = ("to_q", "to_k", "to_v"), ("add_q_proj", "add_k_proj", "add_v_proj")
+CODERS = ("encoder", "decoder")  # the parts of an autoencoder, which its methods call by themselves
 CACHE_LAYERS = "layers"  # the attribute in which a KV cache lists an entry for each block
 
+_MOSTLY = 0.75
 _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
@@ -136,6 +138,16 @@ def tells_its_device(model: nn.Module) -> bool:
 def can_tile(model: nn.Module) -> bool:
     """As diffusers' VAEs can."""
     return callable(getattr(type(model), "enable_tiling", None))
+
+
+def is_tiling(model: nn.Module) -> bool:
+    return bool(vars(model).get("use_tiling"))
+
+
+def is_convolutional(module: nn.Module) -> bool:
+    """Whether its work is on pictures or videos, as a VAE's is. A UNet with attention has more of other layers."""
+    sizes = [(weight.dim() > 3, weight.numel()) for weight in module.parameters()]
+    return sum(size for is_kernel, size in sizes if is_kernel) > _MOSTLY * sum(size for _, size in sizes) > 0
 
 
 def is_attention(path: str, module: nn.Module) -> bool:

@@ -7,7 +7,7 @@ import functools
 import math
 import operator
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -22,6 +22,7 @@ from .collect import collect, copies
 from .mesh import Mesh
 from .mirrors import Mirrors
 from .overlap import HeldBack
+from .paging import Pager
 from .partition import Cut, Geometry, Layout, Partition, dense_layout
 from .seeds import Seeds
 from .stages import Stages
@@ -32,16 +33,23 @@ from .tensor import Parts, Shard, Store, make_plain, shard_of, sharded, take, vi
 Rows = dict[int, list[Any]]  # by part, the arguments of an operation
 
 _READS_OF_A_TABLE = 4
+_AHEAD = 2  # parts, for prefetching. A band also reads the next one, for its halo.
 
 
 class ShardedCall:
     def __init__(
-        self, mesh: Mesh, seeds: Seeds, transfers: TransferEngine, tracer: Tracer, held: HeldBack | None
+        self,
+        mesh: Mesh,
+        seeds: Seeds,
+        transfers: TransferEngine,
+        tracer: Tracer,
+        held: HeldBack | None,
+        pager: Pager | None = None,
     ) -> None:
-        """Without ``held``, nothing runs beside an exchange."""
+        """Without ``held``, nothing runs beside an exchange. With a ``pager``, deferred parts may rest in RAM."""
         self.mesh, self.seeds, self.transfers = mesh, seeds, transfers
         self.overlap, self.held = held is not None, held or HeldBack(set())
-        self.mirrors, self.tape, self.tally = Mirrors(transfers), Tape(), Tally()
+        self.mirrors, self.tape, self.tally = Mirrors(transfers), Tape(pager), Tally()
         self.stages = Stages(self.tape, transfers, tracer)
         self.tensors: list[weakref.ref[Tensor]] = []  # every sharded one that may still be alive
         self.is_paused = False  # the library's own operations on plain tensors are running
@@ -49,6 +57,7 @@ class ShardedCall:
         self.may_seed = True
         self.mode: object = None  # the dispatch mode that serves it
         self.depth = 0  # of the blocks that are running
+        self.last_convolution = 0  # its position on the tape
         self.after_exchange: Callable[[], None] = lambda: None
         self.after_flush: dict[Callable[[], None], int] = {}  # each with the turn that all parts must have finished
         self._stores = 0
@@ -266,9 +275,18 @@ class ShardedCall:
                 self.mirrors.check_lent()
                 while self.tape.pending:
                     for part in sorted(self.tape.pending):
-                        self.stages.advance(part)
+                        with self.tape.prefetching(part + _AHEAD):
+                            self.stages.advance(part)
                 self.held.settle()
         self.end_loans()
+
+    def catch_up(self, position: int) -> None:
+        """Run what was deferred up to this position on the tape, one part after another."""
+        if self.tape.pending:
+            self.mirrors.check_lent()
+        for part in sorted(self.tape.pending):
+            with self.tape.prefetching(part + _AHEAD, position):
+                self.tape.run_through(part, position)
 
     def before_own_use(self, tensors: list[Tensor], writes: bool) -> None:
         """The library is about to use plain tensors, as when a block's edit of its argument goes home."""
@@ -346,10 +364,22 @@ class ShardedCall:
     def survivors(self) -> list[Tensor]:
         return [tensor for reference in self.tensors if shard_of(tensor := reference()) and tensor is not None]
 
-    def finish(self, home: torch.device) -> None:
-        """Make every sharded tensor that is still alive an ordinary one: the results, and what caches have kept."""
+    def adopt(self, tensors: list[Tensor]) -> None:
+        """Go on with the parts that an earlier call has left, if they lie as this call's do."""
+        for tensor in tensors:
+            store = vars(tensor)[torch_compat.SHARD].store
+            if (store.call.mesh.cards, store.call.mesh.slices) == (self.mesh.cards, self.mesh.slices):
+                store.call, store.serial, store.gathers = self, self.count_store(), 0
+                self.tensors.append(weakref.ref(tensor))
+
+    def finish(self, home: torch.device, lasting: Collection[Tensor] = ()) -> None:
+        """Make every sharded tensor that is still alive an ordinary one: the results, and what caches have kept.
+
+        Those that are ``lasting`` stay as they are, for the next call. Any other use gathers them.
+        """
         self.flush()
-        survivors = {tensor: vars(tensor)[torch_compat.SHARD].store.serial for tensor in self.survivors()}
+        kept = set(map(id, lasting))
+        survivors = {t: vars(t)[torch_compat.SHARD].store.serial for t in self.survivors() if id(t) not in kept}
         alive = set(survivors.values())
         with self.direct():  # a rank may keep what the others have freed
             is_alive = self.mesh.on_all([serial in alive for serial in range(self._stores + 1)], home)
@@ -361,6 +391,8 @@ class ShardedCall:
         self.tape.discard()
         self.mesh.drain()
         self.stages.close(completed)
+        if self.tape.pager:
+            self.tape.pager.finish()
         self.after_exchange, self.mode = lambda: None, None
         self.is_splitting = self.may_seed = False
         self.end_loans()

@@ -18,11 +18,10 @@ from .call import ShardedCall
 from .ops import CONVOLUTIONS, Op, op_of
 from .partition import Cut
 from .plain import run_plain
-from .rules import entry_for
-from .rules.attention import CannotSplit
+from .rules import entry_for, pictures
 from .rules.shape import View, view
 from .rules.table import Entry
-from .steps import Signature, Step
+from .steps import CannotSplit, Signature, Step
 from .tensor import Shard, shard_of, tensors_in, view_of, viewed, with_tensors
 
 Steps = dict[Hashable, Any]  # by signature. They last from call to call.
@@ -176,6 +175,8 @@ class Dispatcher:
         """Run the operation on each part of one plain operand. Its fresh result is the first thing to be sharded."""
         call, seeds = self.call, self.call.seeds
         position, size, seeding = entry.position, None, entry.seeding
+        if seeds.by_bands or seeding == "picture":
+            return self._seed_bands(op, args, kwargs) if seeds.by_bands and seeding in ("rows", "picture") else None
         if entry.broadcasts:  # such as a modulation for each token, which a mask picks from two
             given = [(index, arg) for index, arg in enumerate(args) if isinstance(arg, Tensor) and not arg.is_nested]
             position = next((index for index, arg in given if seeds.is_long(arg.shape)), len(args))
@@ -208,6 +209,15 @@ class Dispatcher:
         if step is _UNKNOWN:
             step = self.remember(key, entry.rule(Signature(op, args, kwargs, position, cut)))
         return step and step(call, args, kwargs, tensor.device)
+
+    def _seed_bands(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+        picture = args[0]
+        if picture.layout is not torch.strided or picture.is_nested or not self._can_seed_on(picture.device):
+            return None
+        try:
+            return pictures.seed(self.call, op, args, kwargs)
+        except CannotSplit:
+            return None
 
     def _split_patches(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         """A patch embedding is cheap and runs whole, but the tokens that it makes are split at once."""

@@ -10,7 +10,8 @@ from torch import Tensor
 
 from ..errors import HookParallelError, quoted
 from ..utils import torch_compat
-from .rules.attention import CannotSplit, Kernel, attend, can_attend
+from .rules.attention import Kernel, attend, can_attend
+from .steps import CannotSplit
 from .tensor import make_plain, shard_of
 
 

@@ -23,7 +23,7 @@ _PRODUCTS = {
     **dict.fromkeys(("addmm", "baddbmm"), 1),
     **dict.fromkeys(("hookparallel::packed_linear", "comfy_kitchen::int8_linear", "bitsandbytes::gemm_4bit"), 0),
 }
-CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution")
+CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution", "cudnn_convolution")
 
 
 class Op:

@@ -9,14 +9,24 @@ from .mesh import Mesh
 from .partition import Cut, Partition, in_turn
 
 FEWEST_TOKENS = 8
+_THINNEST = 2  # rows of a band, so that a picture can be mirrored at its edge
+_FINER = 8  # steps for each card, so that it gets about its share of a picture
 _MINOR = 16  # a run of tokens that is this many times shorter than the longest is not worth slicing
 
 
 class Seeds:
     """Deals tokens by ``shares``, or with ``rows`` gives each part so many rows of the batch."""
 
-    def __init__(self, mesh: Mesh, shares: Sequence[float], rows: Sequence[int] | None = None, width: int = 0) -> None:
-        self.by_rows = rows is not None
+    def __init__(
+        self,
+        mesh: Mesh,
+        shares: Sequence[float],
+        rows: Sequence[int] | None = None,
+        width: int = 0,
+        least: int | None = None,
+    ) -> None:
+        """With ``least``, only pictures of at least so many bytes are split, into bands."""
+        self.by_rows, self.by_bands, self.least = rows is not None, least is not None, least or 0
         self.longest = 0  # of the axes that were dealt
         self.dealt = [0] * mesh.size  # by site, over all those axes
         self.widths = {width}  # of the model's tokens, and of those that layers have made
@@ -44,7 +54,7 @@ class Seeds:
     def cut(self, size: Sequence[int], core: int) -> Cut | None:
         """For a tensor whose last ``core`` axes must stay whole."""
         axes = range(-len(size), -core)
-        if not axes or 0 in size:
+        if not axes or 0 in size or self.by_bands:
             return None
         if self._rows:
             batch = sum(self._rows)
@@ -52,6 +62,21 @@ class Seeds:
             return None if size[axis] % batch else Cut(axis, in_turn([n * size[axis] // batch for n in self._rows]))
         axis = max(axes, key=size.__getitem__)
         return Cut(axis, self.partition(size[axis])) if size[axis] >= max(FEWEST_TOKENS, 2 * self._mesh.size) else None
+
+    def bands(self, rows: int, nbytes: int) -> Partition | None:
+        """For a picture. Where that costs little balance, their edges stay whole numbers when it is halved."""
+        mesh = self._mesh
+        if nbytes < self.least or rows < _THINNEST * max(2, mesh.size):
+            return None
+        step = _THINNEST
+        while rows // step >= 2 * mesh.size * mesh.slices * (_FINER if mesh.size > 1 else 1):
+            step *= 2
+        counts = []
+        for count in apportion(rows // step, self._shares, [1] * mesh.size):
+            used = min(count, mesh.slices)
+            counts += [each * step for each in apportion(count, [1] * used)] + [0] * (mesh.slices - used)
+        counts[max(index for index, count in enumerate(counts) if count)] += rows % step
+        return in_turn(counts)
 
     def partition(self, length: int) -> Partition:
         if length in self._known:

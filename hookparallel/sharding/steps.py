@@ -24,6 +24,10 @@ from .tensor import shard_of, tensors_in
 Step = Callable[[ShardedCall, Sequence[Any], dict[str, Any], torch.device], Any]  # the last is the tensors' device
 
 
+class CannotSplit(Exception):
+    """A step does not suit this call after all, as when some rank would have no part. Its operands are gathered."""
+
+
 @dataclass
 class Signature:
     op: Op

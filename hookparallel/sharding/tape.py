@@ -8,15 +8,19 @@ a new buffer, and a write to a plain tensor first runs whatever still reads it.
 
 from __future__ import annotations
 
+import contextlib
 import enum
 import itertools
+import math
 import operator
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
 from typing import Any
 
 from ..errors import HookParallelError
+from .paging import Page, Pager
 
 _serials = itertools.count()
 _NOTHING: dict[Any, Any] = {}
@@ -34,13 +38,14 @@ class Role(enum.Enum):
 class Deferred:
     """The result of ``function(*args)``, where arguments, and the members of lists among them, may be deferred too."""
 
-    __slots__ = ("__weakref__", "args", "function", "role", "serial", "value")
+    __slots__ = ("__weakref__", "args", "function", "pager", "role", "serial", "value")
 
     def __init__(self, function: Callable[..., Any], *args: Any, role: Role = Role.CHEAP) -> None:
         self.function: Callable[..., Any] | None = function
         self.args, self.serial = args, next(_serials)
         self.role = role
         self.value: Any = None
+        self.pager: Pager | None = None  # if its value may rest in RAM
 
     def inputs(self) -> list[Deferred]:
         nested = [each for arg in self.args for each in (arg if type(arg) is list else (arg,))]
@@ -51,7 +56,7 @@ class Deferred:
         return self.function(*[_resolved(arg, known) for arg in self.args])
 
     def keep(self, value: Any) -> None:
-        self.value, self.function, self.args = value, None, ()
+        self.value, self.function, self.args = self.pager.page(value) if self.pager else value, None, ()
 
 
 def _resolved(arg: Any, known: Mapping[Deferred, Any]) -> Any:
@@ -69,13 +74,15 @@ def now(value: Any) -> Any:
         while order:  # each is dropped as it is done, which frees what only it had read
             node = order.pop()
             node.keep(node.compute())
-    return value.value
+    kept = value.value
+    return kept.pager.tensor_of(kept) if type(kept) is Page else kept
 
 
 def then(value: Any, function: Callable[..., Any], *args: Any) -> Any:
     """``function(value, *args)``, deferred if the value is."""
     if type(value) is Deferred:
-        return Deferred(function, value, *args) if value.function else function(value.value, *args)
+        is_ready = not (value.function or type(value.value) is Page)
+        return function(value.value, *args) if is_ready else Deferred(function, value, *args)
     return function(value, *args)
 
 
@@ -152,11 +159,13 @@ def _worth_keeping(order: list[Deferred], uses: Counter[Deferred]) -> set[Deferr
 class Tape:
     """The deferred operations of one call, by part. One whose result nobody holds any more never runs."""
 
-    def __init__(self) -> None:
+    def __init__(self, pager: Pager | None = None) -> None:
+        self.pager = pager
         self.pending: dict[int, deque[Callable[[], Deferred | None] | None]] = defaultdict(deque)  # None ends a stage
 
     def record(self, part: int, function: Callable[..., Any], *args: Any, role: Role = Role.CHEAP) -> Deferred:
         node = Deferred(function, *args, role=role)
+        node.pager = self.pager
         self.pending[part].append(weakref.ref(node))
         return node
 
@@ -179,6 +188,38 @@ class Tape:
             queue.popleft()
         if not queue:
             del self.pending[part]
+
+    def position(self) -> int:
+        """Whatever is recorded from now on has a higher serial."""
+        return next(_serials)
+
+    def _nodes(self, part: int, through: float) -> Iterator[Deferred]:
+        """Those that are yet to run, up to a position and within the stage."""
+        for reference in itertools.takewhile(bool, list(self.pending.get(part, ()))):
+            node = reference()  # type: ignore[misc]
+            if node and node.serial > through:
+                return
+            if node and node.function:
+                yield node
+
+    def run_through(self, part: int, position: int) -> None:
+        for node in self._nodes(part, position):
+            node.keep(node.compute())
+
+    def prefetching(self, part: int, through: float = math.inf) -> AbstractContextManager[None]:
+        """The pages that this part will read come back meanwhile."""
+        if not (self.pager and self.pager.moved):
+            return contextlib.nullcontext()
+        waiting, pages = [arg for node in self._nodes(part, through) for arg in node.args], []
+        while waiting:
+            arg = waiting.pop(0)
+            if type(arg) is list:
+                waiting += arg
+            elif type(arg) is Deferred and type(arg.value) is Page:
+                pages.append(arg.value)
+            elif type(arg) is Deferred and arg.pager is None:  # a view
+                waiting += arg.args
+        return self.pager.prefetching(pages)
 
     def discard(self) -> None:
         for reference in filter(None, itertools.chain(*self.pending.values())):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -44,6 +44,9 @@ class Request:
     is_alone: bool = False  # on the model's own cards and with the batch whole, as when it is being measured
     is_compiled: bool = False  # some of the model is
     is_inside_compiled: bool = False  # the call is made by compiled code
+    least: int | None = None  # for a convolutional net: the bytes from which its pictures are cut into bands
+    budgets: Mapping[torch.device, float] = field(default_factory=dict)  # beyond these, slices rest in RAM
+    entry: str = ""  # the module that is called
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,10 @@ class Splitter:
 
     def gather(self, output: Any, error: BaseException | None) -> Any:
         raise NotImplementedError
+
+    def give_way(self, card: torch.device) -> bool:
+        """Move activations off a card that is full. Returns whether there were any that could go."""
+        return False
 
     def abandon(self) -> None:
         """End the present call, wherever it has come to. It is harmless to repeat."""

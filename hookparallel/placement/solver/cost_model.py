@@ -38,6 +38,16 @@ def guess_operations(spec: ModelSpec) -> int:
     return _OPERATIONS_A_LAYER * len(spec.units)
 
 
+def seconds_in_bands(machine: Machine, cards: Sequence[str], work: int, halos: Sequence[int], operations: int) -> float:
+    """Of a convolutional net's call, with a band on each card. ``halos`` has the bytes that each layer exchanges."""
+    seconds = work / sum(machine[name].flops for name in cards)
+    if len(cards) == 1:
+        return max(seconds, operations * machine[cards[0]].launch)
+    link = cards[0], cards[-1]
+    seconds += sum(2 * machine.latency(*link, nbytes / 2) + nbytes / machine.bandwidth(*link) for nbytes in halos)
+    return max(seconds, operations * machine[cards[0]].launch * (_LAUNCHES[0] + _LAUNCHES[1] * len(cards)))
+
+
 @dataclass(frozen=True)
 class Workload:
     batch: int = 1

@@ -20,7 +20,7 @@ from .offload import Offload
 
 _ALIKE = 0.7  # a card with this part of the best one's speed is worth computing on
 _MARGIN = 0.1  # of a model's computing time, which even streaming that is hidden may cost it
-_CLEARLY = 0.85  # of a call's time on one card
+CLEARLY = 0.85  # of a call's time on one card
 _LARGE_TABLE = 1 / 16  # of a card
 
 Key = TypeVar("Key")
@@ -96,7 +96,7 @@ class Spreadable(Shared):
             each.seconds for each in measured.candidates(spec, machine) if list(each.shares) == [self.pool.card]
         )
         is_spread = best.split or len({row.compute for row in best.rows}) > 1
-        return alone - best.prediction.seconds if is_spread and best.prediction.seconds < _CLEARLY * alone else 0.0
+        return alone - best.prediction.seconds if is_spread and best.prediction.seconds < CLEARLY * alone else 0.0
 
     def seconds_lost_by_others(self) -> float:
         """So far, if they had streamed all their weights. One that has not run is taken to be like this one."""

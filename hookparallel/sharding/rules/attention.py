@@ -18,7 +18,7 @@ from ..call import ShardedCall
 from ..mesh import Arrivals, Parcel
 from ..ops import ATTENTION
 from ..partition import Cut, Partition, Ranges, in_turn, runs_of
-from ..steps import Signature, Step
+from ..steps import CannotSplit, Signature, Step
 from ..tape import Role, pass_attentions, peek
 from ..tensor import Shard, shard_of, viewed
 from .table import rule_for
@@ -119,10 +119,6 @@ def _cut_for(call: ShardedCall, query: Tensor, key: Tensor) -> Cut:
             return Cut(-2, in_turn([query.shape[-2]] + [0] * (mesh.size * mesh.slices - 1)))
         raise CannotSplit
     return Cut(-2, call.seeds.partition(query.shape[-2]))
-
-
-class CannotSplit(Exception):
-    """Some rank of a process group would have no query."""
 
 
 Given = Callable[[], dict[int, tuple[Any, Any]]]  # waits, and returns each part's keys and values

@@ -1,4 +1,4 @@
-"""Linear layers, matrix products and convolutions."""
+"""Linear layers and matrix products."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ from typing import Any
 
 from torch import Tensor
 
-from ..ops import CONVOLUTIONS
 from ..steps import Signature, Step
 from .table import rule_for
 
@@ -41,9 +40,3 @@ def product(given: Signature) -> Step | None:
             return None
         axes[2] = -2
     return given.each(axes)
-
-
-@rule_for(", ".join(CONVOLUTIONS), "rows")
-def convolution(given: Signature) -> Step | None:
-    dims = given.args[0].dim()
-    return given.each({0: -dims}) if (given.lead, given.axis, given["weight"].dim()) == (0, -dims, dims) else None

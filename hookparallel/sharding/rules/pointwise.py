@@ -45,11 +45,6 @@ def norm(given: Signature) -> Step | None:
     return _keeping(given, len(given["normalized_shape"]))
 
 
-@rule_for("group_norm")
-def norm_of_each_sample(given: Signature) -> Step | None:
-    return _keeping(given, given.args[0].dim() - 1)
-
-
 @rule_for("batch_norm")
 def batch_norm(given: Signature) -> Step | None:
     return None if given["training"] else _keeping(given, given.args[0].dim() - 1)
@@ -58,12 +53,3 @@ def batch_norm(given: Signature) -> Step | None:
 @rule_for("glu")
 def glu(given: Signature) -> Step | None:
     return None if (given["dim"] - given.axis) % given.args[0].dim() == 0 else given.each({0: given.axis})
-
-
-@rule_for(
-    "upsample_nearest1d, upsample_nearest2d, upsample_nearest3d, _upsample_nearest_exact2d, _upsample_nearest_exact3d, "
-    "upsample_bilinear2d, upsample_bicubic2d, upsample_trilinear3d, avg_pool2d, avg_pool3d, _adaptive_avg_pool2d, "
-    "max_pool2d_with_indices, reflection_pad2d, replication_pad2d, replication_pad3d"
-)
-def on_pictures(given: Signature) -> Step | None:
-    return _keeping(given, int(given.op.name.partition("d_with")[0].removesuffix("d")[-1]))

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...utils.torch_compat import SHARD
 from ..call import Rows, ShardedCall
 from ..ops import Op
-from ..partition import Cut, Layout, Partition, in_turn, joined, view_layout
+from ..partition import Cut, Layout, Partition, in_turn, joined, runs_of, view_layout
 from ..steps import Signature, Step
 from ..tensor import geometry_of, on_meta, shard_of, sharded, tensors_in
 from .table import rule_for
@@ -60,16 +60,20 @@ def repeat(given: Signature) -> Step | None:
     return given.each({0: given.axis}) if len(repeats) >= given.args[0].dim() and repeats[given.axis] == 1 else None
 
 
-@rule_for("constant_pad_nd")
+@rule_for("constant_pad_nd, reflection_pad2d, reflection_pad3d, replication_pad2d, replication_pad3d")
 def pad(given: Signature) -> Step | None:
     """Along the split axis, the padding goes to the parts that have its ends."""
-    amounts, (axis, partition), op = list(given["pad"]), given.cut, given.op
+    amounts, (axis, partition), op = list(given.args[1]), given.cut, given.op
     at = -2 * axis - 2
     if not any(amounts[at : at + 2]):
         return given.each({0: axis})
     if len(amounts) % 2 or min(amounts[at : at + 2]) < 0:
         return None
     owners = partition.indexed()[0]
+    if op.name.startswith("reflection"):  # the rows that are mirrored must be in those parts too
+        runs = runs_of(partition, ((0, partition.length),))
+        if runs[0].length <= amounts[at] or runs[-1].length <= amounts[at + 1]:
+            return None
     before, after = (
         [amount * (part == owner) for part in range(len(partition.counts))]
         for amount, owner in zip(amounts[at : at + 2], owners[[0, -1]].tolist())

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 from ..ops import Op
 from ..steps import Rule
 
-Seeding = Literal["layer", "product", "rows", "lookup", "hidden"]
+Seeding = Literal["layer", "product", "rows", "picture", "lookup", "hidden"]
 
 
 class Entry(NamedTuple):
@@ -16,7 +16,8 @@ class Entry(NamedTuple):
 
     layer:    always
     product:  if it is an activation, since weights are multiplied too, as when a LoRA is merged
-    rows:     in a split of the batch
+    rows:     in a split of the batch, and as for a picture
+    picture:  in a call that is cut into bands, if it is large
     lookup:   if it is an index as long as something that is split
     hidden:   if it is an activation with the shape of the hidden states
     """

@@ -9,14 +9,17 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ....devices import backend
+from ....model import traits
 from ....model.index import attributes
 from ....placement.values import AS_NEEDED
 from ....sharding.call import ShardedCall
 from ....sharding.dispatch import Steps
 from ....sharding.mesh import Mesh, ProcessMesh
 from ....sharding.overlap import HeldBack
+from ....sharding.paging import Pager
 from ....sharding.seeds import Seeds
 from ....sharding.tally import Tally
 from ....sharding.tensor import make_plain
@@ -34,6 +37,12 @@ _NEEDS_ADDRESSES = (
     "A compiled kernel asked for the address of a tensor that is split. Wrap an attention function in "
     "hookparallel.split_attention, and call any other kernel through torch.library. Auto does not split the next call."
 )
+
+
+def banded_caches(arguments: Arguments) -> list[Tensor]:
+    """The sharded tensors in the arguments that are caches."""
+    caches = [value for name, value in arguments.items() if traits.names_a_cache(str(name))]
+    return list(filter(torch_compat.is_sharded, trees.tensors(caches)))
 
 
 @dataclass
@@ -59,6 +68,7 @@ class ShardedSplitter(Splitter):
         self._needed_sooner: set[Hashable] = set()
         self._flight: _Flight | None = None
         self._mode: ShardingMode | None = None
+        self._pager = Pager(self._transfers, lambda nbytes: ranks.services.store.pinned.buffer(nbytes, 0)[0])
         for executor in self._executors if self.split.kind == "tokens" and len(self.devices) > 1 else ():
             executor.weights.expect_exchanges()
 
@@ -91,7 +101,10 @@ class ShardedSplitter(Splitter):
         mesh = self._mesh([executor.root.device for executor in executors], slices)
         shares = self.split.shares if mesh.size > 1 else (1.0,)
         held = HeldBack(self._needed_sooner) if self.split.overlap else None
-        call = ShardedCall(mesh, Seeds(mesh, shares, rows, self._width), self._transfers, self._tracer, held)
+        seeds = Seeds(mesh, shares, rows, self._width, None if rows else request.least)
+        self._pager.budgets, self._pager.moved = request.budgets, Counter()
+        call = ShardedCall(mesh, seeds, self._transfers, self._tracer, held, self._pager if request.budgets else None)
+        call.adopt(banded_caches(arguments))
         modules = ShardedModules(call, executors, self._tracer, micro_batches=bool(rows) and mesh.size == 1)
         self._begin(_Flight(modules, arguments, rows, shapes), chosen)
         return self.batch_spec.for_a_split(arguments)
@@ -126,7 +139,7 @@ class ShardedSplitter(Splitter):
         functions = FunctionMode(self.primary.is_live, mode.dispatcher)
         flight.undo += [restore_stance, mode.stop, functions.stop]
         for executor in self._executors[1 : len(call.mesh.local)]:
-            executor.weights.begin("", False)
+            executor.weights.begin(self.request.entry, False)
             executor.weights.refresh_copies()
         for name, processors in chosen.items():
             functions.caller, (functions.attention, undo) = backends.NATIVE_CALLER, backends.redirect(name, processors)
@@ -156,7 +169,7 @@ class ShardedSplitter(Splitter):
             if error is None:
                 call.is_paused = True
                 refuse_backward(output, flight.position)  # first, since that frees what autograd has saved
-                call.finish(self.device)
+                call.finish(self.device, self._lasting(flight))
                 completed = True
         finally:
             self._end(flight, completed)
@@ -168,6 +181,13 @@ class ShardedSplitter(Splitter):
         if completed:
             self._account(flight, call)
         return output
+
+    def _lasting(self, flight: _Flight) -> list[Tensor]:
+        """A video's frames are decoded call by call, and what one leaves for the next may be most of the card."""
+        return banded_caches(flight.arguments) if flight.modules.call.seeds.by_bands and self._group is None else []
+
+    def give_way(self, card: torch.device) -> bool:
+        return self._flight is not None and self._pager.give_way(card)
 
     def _after_running_out(self, flight: _Flight, card: torch.device, completed: bool) -> None:
         self._balancer.discard_measurement()
@@ -187,7 +207,11 @@ class ShardedSplitter(Splitter):
             self.dealt = Counter(dict(zip(self.devices, counts)))
         elif mesh.size > 1:
             self.dealt = +Counter(dict(zip(self.devices, flight.rows)))
-        if flight.rows is None and mesh.slices > 1 and tally.split_work:
+        for card, nbytes in self._pager.moved.items():
+            self._events.emit("activations_in_ram", once=card, device=str(card), nbytes=nbytes)
+        if call.seeds.by_bands and mesh.slices > 1 and tally.split_work:
+            self._events.emit("picture_banded", once=mesh.slices, device=str(self.device), bands=mesh.slices)
+        elif flight.rows is None and mesh.slices > 1 and tally.split_work:
             reason = "that was asked for" if self.split.slices > 1 else "the whole call may not fit"
             self._events.emit(
                 "tokens_sliced", once=mesh.slices, device=str(self.device), slices=mesh.slices, reason=reason
@@ -199,7 +223,7 @@ class ShardedSplitter(Splitter):
             )
         has_worked = bool(flight.modules.latest or tally.whole_work)  # a step cache may have skipped it all
         is_optional = flight.rows is None and mesh.size == 1 and self.split.slices == AS_NEEDED
-        if is_optional and not tally.split_work and has_worked:
+        if is_optional and not (tally.split_work or call.seeds.by_bands) and has_worked:
             self._record.unsplittable.add("slices")
         is_priced = self._record.is_chosen and mesh.size > 1
         if has_worked and not (is_optional or is_priced) and (why := self._why_in_vain(tally)):
@@ -233,7 +257,8 @@ class ShardedSplitter(Splitter):
         """Gather what a failed call has left in the model or in its arguments. The rest goes with the error."""
         kept = [value for module in self._all_modules for _, value in attributes(module)]
         buffers = [value for module in self._all_modules for value in module._buffers.values()]
-        for tensor in trees.tensors([kept, buffers, flight.arguments]):
+        lasting = set(map(id, self._lasting(flight)))
+        for tensor in [each for each in trees.tensors([kept, buffers, flight.arguments]) if id(each) not in lasting]:
             with contextlib.suppress(Exception):
                 make_plain(tensor)
 

@@ -1,0 +1,149 @@
+"""Choosing how a convolutional net, such as a VAE's decoder, runs a call: on which cards, and in how many bands."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import torch
+from torch import nn
+
+from ..devices import backend
+from ..hooks.parallel.base import Request
+from ..hooks.parallel.sharded.splitter import banded_caches
+from ..memory.profile import CallProfile
+from ..model import traits
+from ..model.call_size import CallSize
+from ..model.shape_trace import Peaks
+from ..placement.rows import CardPool
+from ..placement.solver.cost_model import seconds_in_bands
+from ..placement.strategies.replicate import SequenceParallel
+from ..placement.strategies.shared import CLEARLY, Shared
+from ..placement.values import ALL, CPU
+from ..utils.arguments import Arguments
+from . import foresight
+from .runtime import Runtime
+
+_DECODING = 40_000  # times the bytes of its input: a generous guess, which only says whether a call is worth tracing
+_FEWEST_BANDS, _MOST_BANDS = 8, 64
+_BANDS_A_ROOM = 8  # for each time that the whole call would fill its room; about three are being worked on at once
+# A picture is cut once it takes this part of the room: in a call that is known not to fit, and in one that may not.
+_LARGE, _TOO_LARGE = 1 / 24, 1 / 6
+
+
+class Pictures:
+    """For a call that would not fit: weights give way; else it goes to a card that holds it; else it runs in bands."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._latest = Request()
+
+    def request(self, module: nn.Module, arguments: Arguments, size: CallSize, profile: CallProfile) -> Request | None:
+        """None if the call is no such net's, or must be left as it is."""
+        runtime, split = self._runtime, self._runtime.session.placement.split
+        if profile.is_convolutional is None:
+            profile.is_convolutional = profile.path in ("", *traits.CODERS) and traits.is_convolutional(module)
+        is_picture = size.is_picture and profile.is_convolutional
+        if not is_picture or traits.is_tiling(runtime.model) or (split and split.kind != "tokens"):
+            return None
+        if banded_caches(arguments):  # a later frame, whose bands must lie as the last one's did
+            return self._with_budgets(dataclasses.replace(self._latest, entry=profile.path))
+        peaks = functools.partial(self._peaks, module, arguments, size, profile)
+        if profile.path and not runtime.limits.is_hosted:
+            self._choose_cards(arguments, size, profile, peaks)
+        split = runtime.session.placement.split
+        if not (split or self._may_band()):
+            return None
+        self._latest = self._plan(size, profile, peaks)
+        return self._with_budgets(self._latest)
+
+    @functools.cached_property
+    def has_coders(self) -> bool:
+        """Whether the model is one whose methods call its layers by themselves, as a VAE's do."""
+        model = self._runtime.model
+        return any(name in traits.CODERS for name, _ in model.named_children()) and traits.is_convolutional(model)
+
+    def _may_band(self) -> bool:
+        session, split = self._runtime.session, self._runtime.session.placement.split
+        return session.tuner.strategy.may_slice or self._runtime.limits.is_hosted or bool(split and split.slices != 1)
+
+    def _peaks(self, module: nn.Module, arguments: Arguments, size: CallSize, profile: CallProfile) -> Peaks | None:
+        assert self._runtime.plan is not None
+        if size not in profile.traces and not self._runtime.limits.is_hosted:  # a host's patches would run too
+            profile.note_trace(size, foresight.trace_peaks(module, arguments, self._runtime.plan))
+        return profile.traces.get(size)
+
+    def _need(self, size: CallSize, profile: CallProfile, peaks: Callable[[], Peaks | None]) -> float | None:
+        """The room that the whole call should have, as far as it matters. None if it is not known."""
+        runtime, card = self._runtime, self._runtime.executors[0].root.device
+        room = runtime.room_on(card)
+        # What a kernel takes inside shows in no trace.
+        least = 2 * room if size.shapes == profile.ran_out else 0
+        if runtime.limits.is_hosted:
+            return max(least, runtime.limits.announced[str(card)])
+        if _DECODING * size.float_bytes + size.cache_bytes <= room:
+            return least
+        if (found := peaks()) is None:
+            return least or None
+        # A call replaces the cache that it is given, piece by piece.
+        return max(least, max(found.whole - size.cache_bytes, found.whole / 2) / foresight.CLOSE)
+
+    def _choose_cards(
+        self, arguments: Arguments, size: CallSize, profile: CallProfile, peaks: Callable[[], Peaks | None]
+    ) -> None:
+        """Under Auto, the model may share the call with another card, or move to one that has room for it."""
+        runtime, session = self._runtime, self._runtime.session
+        own = runtime.executors[0].root.device
+        others = [card for card in map(torch.device, session.tuner.free_cards) if card != own]
+        if not others or session.placement.split or len(runtime.executors[0].computing) > 1:
+            return
+        machine, need = session.planner.machine, self._need(size, profile, peaks) or 0
+        roomiest = max(others, key=runtime.room_on)
+        if runtime.room_on(own) < need and need + size.cache_bytes < runtime.room_on(roomiest):
+            session.tuner.strategy = Shared(CardPool(str(roomiest), None), may_slice=True)
+            runtime.replan(f"only {roomiest} has room for the whole call")
+            return
+        usable = [card for card in others if runtime.room_on(card) > min(need, runtime.room_on(own)) / 2]
+        # A plan that is made between two frames would take their cache for weights.
+        if size.cache_bytes or not usable or (found := peaks()) is None:
+            return
+        helper = str(max(usable, key=lambda card: machine[str(card)].flops))
+        alone, shared = self._seconds(found, [str(own)]), self._seconds(found, [str(own), helper])
+        assert runtime.plan is not None
+        has_more_frames = any(traits.names_a_cache(str(name)) for name, value in arguments.items() if value is not None)
+        moving = 0 if has_more_frames else runtime.plan.spec.nbytes / machine[helper].link
+        if shared + moving < CLEARLY * alone:
+            shares = {name: machine[name].flops for name in (str(own), helper)}
+            budgets = dict.fromkeys([*shares, CPU], ALL)
+            session.tuner.strategy = SequenceParallel(shares, budgets=budgets, slices="auto")
+            runtime.replan("two cards compute its pictures sooner")
+
+    def _seconds(self, peaks: Peaks, cards: list[str]) -> float:
+        return seconds_in_bands(self._runtime.session.planner.machine, cards, peaks.work, peaks.halos, peaks.operations)
+
+    def _plan(self, size: CallSize, profile: CallProfile, peaks: Callable[[], Peaks | None]) -> Request:
+        runtime, session = self._runtime, self._runtime.session
+        split, cards = session.placement.split, [executor.root.device for executor in runtime.executors]
+        shares = list(split.shares) if split and len(cards) > 1 else [1.0]
+        slices = max(1, split.slices) if split else 1
+        least = 0 if slices > 1 or (split and len(split.shares) > 1) else None
+        if len(cards) > 1 and session.split_record.is_chosen and (found := peaks()):
+            names = list(map(str, cards))
+            is_quick = self._seconds(found, names[:1]) <= self._seconds(found, names)
+            if is_quick and found.whole < foresight.CLOSE * runtime.room_on(cards[0]):
+                return Request(is_alone=True, least=0, entry=profile.path)
+        if self._may_band() and slices == 1 and all(map(backend.has_streams, cards)):
+            need = self._need(size, profile, peaks)
+            rooms = [max(1.0, runtime.room_on(card)) * sum(shares) / share for card, share in zip(cards, shares)]
+            if need is None or need > min(rooms):
+                # A first frame's cache is empty, and later frames take more.
+                times = 2 if need is None else (need + size.cache_bytes) / min(rooms)
+                slices = min(_MOST_BANDS, max(_FEWEST_BANDS, 1 << int(_BANDS_A_ROOM * times).bit_length()))
+                least = int(min(rooms) * (_TOO_LARGE if need is None else _LARGE)) if least is None else least
+        return Request(slices, least=least, entry=profile.path)
+
+    def _with_budgets(self, request: Request) -> Request:
+        if request.slices == 1:
+            return request
+        return dataclasses.replace(request, budgets=foresight.budgets_for_slices(self._runtime))
