@@ -72,7 +72,7 @@ class Ledger:
     """Unlike an allocator's statistics, it serves any device, meta included, and sees only what it is told of."""
 
     def __init__(self) -> None:
-        self.held = self.peak = 0
+        self.held = self.peak = self.largest = 0
         self._counted: dict[int, weakref.ref[UntypedStorage]] = {}
 
     def add(self, made: Iterable[UntypedStorage], given: Iterable[UntypedStorage]) -> None:
@@ -89,4 +89,5 @@ class Ledger:
             del self._counted[key]
 
         self.held += nbytes
+        self.largest = max(self.largest, nbytes)
         self._counted[key] = weakref.ref(storage, release)

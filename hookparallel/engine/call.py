@@ -67,7 +67,8 @@ class Calls:
                 may_not_fit, peaks = self._look_ahead(call.module, arguments, size, profile)
             slices = self._slices_or_refusal(call.module, size, profile, may_not_fit, peaks, is_compiled)
             is_alone = session.tuner.is_measuring or not (is_root and self._can_all_help(peaks))
-            request = Request(slices, is_alone, runtime.sync.is_compiled, is_inside_compiled)
+            budgets = foresight.budgets_for_slices(runtime) if may_not_fit and slices > 1 else {}
+            request = Request(slices, is_alone, runtime.sync.is_compiled, is_inside_compiled, budgets=budgets)
         if is_root or request.entry:
             runtime.split_by(splitting.choose_splitter(runtime, arguments, request))
         elif runtime.splitter:
@@ -130,7 +131,8 @@ class Calls:
         peaks = profile.traces.get(size)
         if peaks is None:  # a convolutional net's guess is far too generous to act on
             return not size.is_picture or bool(self._plan.spec.attention), None
-        return (False, None) if peaks.whole <= foresight.CLOSE * room else (True, peaks)
+        fits = foresight.room_for(peaks) <= room and size.shapes != profile.ran_out
+        return (False, None) if fits else (True, peaks)
 
     def _survey(self) -> tuple[Placement, ModelSpec, Machine]:
         session, (tensor_index, spec, held) = self._runtime.session, self._runtime.describe()

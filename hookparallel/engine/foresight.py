@@ -26,6 +26,7 @@ _DECODING = 10_000  # times the bytes of a decoder's input
 
 CLOSE = 0.8  # of the room; a traced peak above this may not fit
 _FOR_SLICES = 0.5  # of the room: what slices may keep on a card while they wait
+_ON_THE_CARD = 8  # at most so many times as many keys, values and hidden states can rest in RAM
 _DOUBT = 0.9  # a call is refused only if even this part of its traced peak is too much
 
 
@@ -48,13 +49,18 @@ def trace_peaks(module: nn.Module, arguments: Arguments, plan: Plan) -> Peaks | 
     return None
 
 
+def room_for(peaks: Peaks) -> float:
+    """With the allocator's gaps, which grow with the largest tensor."""
+    return max(peaks.whole / CLOSE, peaks.whole + 2 * peaks.largest)
+
+
 def budgets_for_slices(runtime: Runtime) -> dict[torch.device, float]:
     cards = {card for executor in runtime.executors for card in executor.computing if backend.has_streams(card)}
     return {card: _FOR_SLICES * runtime.room_on(card) for card in cards}
 
 
 def require_room(model: nn.Module, peaks: Peaks, room: float, cards: Collection[str], is_sliced: bool) -> None:
-    needed = peaks.sliced if is_sliced else peaks.whole
+    needed = peaks.sliced // _ON_THE_CARD if is_sliced else peaks.whole
     if _DOUBT * needed <= room:
         return
     advice = remedy(model, not is_sliced and peaks.sliced < room)

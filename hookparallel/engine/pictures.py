@@ -38,6 +38,7 @@ class Pictures:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
         self._latest = Request()
+        self._has_moved = False  # to a card with more room, so the others have shown too little to help
 
     def request(self, module: nn.Module, arguments: Arguments, size: CallSize, profile: CallProfile) -> Request | None:
         """None if the call is no such net's, or must be left as it is."""
@@ -47,7 +48,7 @@ class Pictures:
         is_picture = size.is_picture and profile.is_convolutional
         if not is_picture or traits.is_tiling(runtime.model) or (split and split.kind != "tokens"):
             return None
-        if banded_caches(arguments):  # a later frame, whose bands must lie as the last one's did
+        if self._latest.slices > 1 and banded_caches(arguments):  # a later frame, which goes on with those bands
             return self._with_budgets(dataclasses.replace(self._latest, entry=profile.path))
         peaks = functools.partial(self._peaks, module, arguments, size, profile)
         if profile.path and not runtime.limits.is_hosted:
@@ -87,7 +88,9 @@ class Pictures:
         if (found := peaks()) is None:
             return least or None
         # A call replaces the cache that it is given, piece by piece.
-        return max(least, max(found.whole - size.cache_bytes, found.whole / 2) / foresight.CLOSE)
+        return max(
+            least, foresight.room_for(found._replace(whole=max(found.whole - size.cache_bytes, found.whole // 2)))
+        )
 
     def _choose_cards(
         self, arguments: Arguments, size: CallSize, profile: CallProfile, peaks: Callable[[], Peaks | None]
@@ -103,14 +106,16 @@ class Pictures:
         if runtime.room_on(own) < need and need + size.cache_bytes < runtime.room_on(roomiest):
             session.tuner.strategy = Shared(CardPool(str(roomiest), None), may_slice=True)
             runtime.replan(f"only {roomiest} has room for the whole call")
+            self._has_moved = True
             return
-        usable = [card for card in others if runtime.room_on(card) > min(need, runtime.room_on(own)) / 2]
+        assert runtime.plan is not None
+        least = max(2 * runtime.plan.spec.nbytes, min(need, runtime.room_on(own)) / 2)
+        usable = [card for card in others if min(runtime.room_on(card), runtime.room_on(own)) > least]
         # A plan that is made between two frames would take their cache for weights.
-        if size.cache_bytes or not usable or (found := peaks()) is None:
+        if size.cache_bytes or self._has_moved or not usable or (found := peaks()) is None:
             return
         helper = str(max(usable, key=lambda card: machine[str(card)].flops))
         alone, shared = self._seconds(found, [str(own)]), self._seconds(found, [str(own), helper])
-        assert runtime.plan is not None
         has_more_frames = any(traits.names_a_cache(str(name)) for name, value in arguments.items() if value is not None)
         moving = 0 if has_more_frames else runtime.plan.spec.nbytes / machine[helper].link
         if shared + moving < CLEARLY * alone:
@@ -131,7 +136,7 @@ class Pictures:
         if len(cards) > 1 and session.split_record.is_chosen and (found := peaks()):
             names = list(map(str, cards))
             is_quick = self._seconds(found, names[:1]) <= self._seconds(found, names)
-            if is_quick and found.whole < foresight.CLOSE * runtime.room_on(cards[0]):
+            if is_quick and foresight.room_for(found) < runtime.room_on(cards[0]):
                 return Request(is_alone=True, least=0, entry=profile.path)
         if self._may_band() and slices == 1 and all(map(backend.has_streams, cards)):
             need = self._need(size, profile, peaks)

@@ -13,12 +13,18 @@ from .ranks import build_slicer
 from .runtime import Runtime
 
 # Slices cost little time, so a few too many do no harm.
-_SLICES = ((0.85, 4), (0.7, 8), (0.0, 16))  # by the part of the whole call's memory that there is room for
+_SLICES = (
+    (0.85, 4),
+    (0.7, 8),
+    (0.25, 16),
+    (0.12, 32),
+    (0.0, 64),
+)  # by the part of the whole call's memory that there is room for
 
 
 def slices_for(whole: float | None, room: float) -> int:
     """For a call that does not fit, and takes so many bytes ``whole``, if that is known."""
-    return next(count for part, count in _SLICES if (room / whole if whole else 0) >= part)
+    return next(count for part, count in _SLICES if (room / whole if whole else 0.5) >= part)
 
 
 def choose_splitter(runtime: Runtime, arguments: Arguments, request: Request) -> Splitter | None:

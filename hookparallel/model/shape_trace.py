@@ -30,6 +30,7 @@ class Peaks(NamedTuple):
 
     whole: int
     sliced: int  # what slices cannot shrink: the input of a block, and the keys and values of its attention
+    largest: int = 0  # of its tensors
     work: int = 0  # of its convolutions, in operations on floats
     halos: tuple[int, ...] = ()  # for each of those, the bytes that two bands of its picture would exchange
     operations: int = 0
@@ -85,7 +86,14 @@ def trace(module: nn.Module, blocks: Collection[nn.Module], args: Any, kwargs: A
     args, kwargs = trees.rebuild((args, kwargs), lambda _, node: _shadow(node, twins), fresh=True)
     with torch.no_grad(), counting:
         twin(*args, **kwargs)
-    return Peaks(counting.ledger.peak, counting.sliced, counting.work, tuple(counting.halos), counting.operations)
+    return Peaks(
+        counting.ledger.peak,
+        counting.sliced,
+        counting.ledger.largest,
+        counting.work,
+        tuple(counting.halos),
+        counting.operations,
+    )
 
 
 def result_bytes(operator: Any, args: Any, kwargs: Any) -> int:

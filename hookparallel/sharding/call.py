@@ -18,12 +18,12 @@ from ..devices.trace import Tracer
 from ..devices.transfer import TransferEngine, is_raw
 from ..errors import HookParallelError
 from ..utils import torch_compat
-from .collect import collect, copies
+from .collect import collect, copies, runs_for
 from .mesh import Mesh
 from .mirrors import Mirrors
 from .overlap import HeldBack
 from .paging import Pager
-from .partition import Cut, Geometry, Layout, Partition, dense_layout
+from .partition import Cut, Geometry, Layout, Partition, Ranges, dense_layout, partition_of
 from .seeds import Seeds
 from .stages import Stages
 from .tally import Tally
@@ -146,6 +146,14 @@ class ShardedCall:
         wholes = dict(zip(sites, copies(mesh, shard, sites)))
         pieces = {part: wholes[mesh.site_of(part)] for part in self.local_parts(partition)}
         return pieces if axis is None else {part: take(pieces[part], axis, partition.ranges[part]) for part in pieces}
+
+    def runs(self, tensor: Tensor, axis: int, wanted: Mapping[int, Ranges]) -> dict[int, list[Any]]:
+        """For each part, tensors that together have these indices of the axis, which other parts may want too."""
+        shard, mesh = shard_of(tensor), self.mesh
+        if shard and shard.store.whole is None and shard.layout.cut and shard.layout.cut.axis == axis:
+            return runs_for(mesh, self.tape, shard, wanted)
+        partition = partition_of(tuple(wanted.get(part, ()) for part in range(mesh.size * mesh.slices)))
+        return {part: [piece] for part, piece in self.pieces(tensor, axis, partition, tensor.device, None).items()}
 
     def _plain_pieces(self, tensor: Tensor, axis: int | None, partition: Partition, home: torch.device) -> Parts:
         mesh, mirrors, pieces, lent = self.mesh, self.mirrors, {}, None

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from .mesh import Mesh, Parcel
 from .partition import Geometry, Ranges, Run, runs_of
-from .tape import now
+from .tape import Deferred, Tape, now, then
 from .tensor import Shard, on_meta, view_of
 
 Wanted = tuple[int, Ranges]  # a site, and the indices that it needs
@@ -34,7 +35,7 @@ def collect(mesh: Mesh, shard: Shard, wanted: Sequence[Wanted]) -> list[Any]:
             parcels.append(Parcel(tensor, mesh.site_of(part), site, size, geometry.dtype))
     arrived, stride = mesh.send(parcels, home)(), _dense_stride(geometry)
 
-    def assemble(site: int, plan: list[tuple[int, int, Run]]) -> torch.Tensor:
+    def assemble(site: int, plan: list[tuple[int, int, Run]]) -> Tensor:
         size = _resized(geometry.size, axis, sum(run.length for *_, run in plan))
         order = sorted(range(len(size)), key=lambda dim: (-stride[dim], size[dim] == 1, dim))
         result = torch.empty_permuted(size, order, dtype=geometry.dtype, device=mesh.card(site, home))
@@ -43,6 +44,29 @@ def collect(mesh: Mesh, shard: Shard, wanted: Sequence[Wanted]) -> list[Any]:
         return result
 
     return [assemble(site, plan) if site in mesh.local else None for (site, _), plan in zip(wanted, plans)]
+
+
+def runs_for(mesh: Mesh, tape: Tape, shard: Shard, wanted: Mapping[int, Ranges]) -> dict[int, list[Any]]:
+    """Unlike ``collect``, this joins nothing, and computes only what must go to another site."""
+    assert shard.layout.cut is not None
+    (axis, partition), parts, geometry = shard.layout.cut, shard.parts(), shard.layout.geometry
+    pieces: dict[int, list[Any]] = {part: [] for part in wanted}
+    parcels, places = [], []
+    for part, ranges in wanted.items():
+        for run in runs_of(partition, ranges):
+            source, target = mesh.site_of(run.part), mesh.site_of(part)
+            piece = then(parts[run.part], Tensor.narrow, axis, run.position, run.length) if run.part in parts else None
+            if source != target:
+                size = _resized(geometry.size, axis, run.length)
+                parcels.append(Parcel(now(piece), source, target, size, geometry.dtype))
+                places.append((part, len(pieces[part])))
+            elif piece is not None and run.part != part:
+                # A copy lets the rest of the other part go, and is safe from later writes to it.
+                piece = tape.record(run.part, Tensor.clone, piece) if type(piece) is Deferred else piece.clone()
+            pieces[part].append(piece)
+    for (part, index), arrived in zip(places, mesh.send(parcels, shard.device)()):
+        pieces[part][index] = arrived
+    return pieces
 
 
 def copies(mesh: Mesh, shard: Shard, sites: Sequence[int]) -> list[Any]:

@@ -176,7 +176,7 @@ class Dispatcher:
         call, seeds = self.call, self.call.seeds
         position, size, seeding = entry.position, None, entry.seeding
         if seeds.by_bands or seeding == "picture":
-            return self._seed_bands(op, args, kwargs) if seeds.by_bands and seeding in ("rows", "picture") else None
+            return self._seed_bands(op, entry, args, kwargs) if seeds.by_bands else None
         if entry.broadcasts:  # such as a modulation for each token, which a mask picks from two
             given = [(index, arg) for index, arg in enumerate(args) if isinstance(arg, Tensor) and not arg.is_nested]
             position = next((index for index, arg in given if seeds.is_long(arg.shape)), len(args))
@@ -210,12 +210,14 @@ class Dispatcher:
             step = self.remember(key, entry.rule(Signature(op, args, kwargs, position, cut)))
         return step and step(call, args, kwargs, tensor.device)
 
-    def _seed_bands(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-        picture = args[0]
-        if picture.layout is not torch.strided or picture.is_nested or not self._can_seed_on(picture.device):
+    def _seed_bands(self, op: Op, entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+        picture = next(iter(tensors_in(args[:1])), None)
+        if picture is None or entry.seeding not in ("rows", "picture") or not self._can_seed_on(picture.device):
+            return None
+        if not (self.call.mirrors.is_activation(picture) and picture.dim() > 3):
             return None
         try:
-            return pictures.seed(self.call, op, args, kwargs)
+            return pictures.seed(self.call, op, entry.rule, args, kwargs)
         except CannotSplit:
             return None
 

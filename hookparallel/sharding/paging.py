@@ -98,7 +98,11 @@ class Pager:
         return had_any
 
     def finish(self) -> None:
-        """At the end of a call. Pages that outlive it stay where they are, and only their RAM is kept."""
+        """At the end of a call. A card that was short of room is left to the caller, whose code no hook sees."""
+        self.budgets = dict.fromkeys(self.moved, 0)
+        for card in self.budgets:
+            self._keep_to_budget(card)
+        self.budgets = {}
         for card in self._in_flight:
             backend.synchronize(card)
         self._in_flight.clear()

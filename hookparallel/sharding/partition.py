@@ -48,7 +48,7 @@ def in_turn(counts: Sequence[int]) -> Partition:
     return partition_of(tuple(((start, stop),) if stop > start else () for start, stop in spans))
 
 
-def _by_owners(owners: np.ndarray, parts: int) -> Partition:
+def by_owners(owners: np.ndarray, parts: int) -> Partition:
     edges = [0, *(np.flatnonzero(np.diff(owners)) + 1).tolist(), len(owners)]
     ranges: list[list[tuple[int, int]]] = [[] for _ in range(parts)]
     for start, stop in itertools.pairwise(edges):
@@ -62,7 +62,7 @@ def _indices(ranges: Ranges) -> np.ndarray:
 
 def joined(partitions: Sequence[Partition]) -> Partition:
     """Of the concatenation of such axes."""
-    return _by_owners(np.concatenate([each.indexed()[0] for each in partitions]), len(partitions[0].ranges))
+    return by_owners(np.concatenate([each.indexed()[0] for each in partitions]), len(partitions[0].ranges))
 
 
 def _period(partition: Partition) -> Partition:
@@ -70,7 +70,7 @@ def _period(partition: Partition) -> Partition:
     owners = partition.indexed()[0]
     for laps in range(max(map(len, partition.ranges)), 1, -1):
         if not partition.length % laps and ((rows := owners.reshape(laps, -1)) == rows[0]).all():
-            return _by_owners(rows[0], len(partition.ranges))
+            return by_owners(rows[0], len(partition.ranges))
     return partition
 
 
@@ -172,4 +172,4 @@ def _locate(period: Partition, unit: int, geometry: Geometry) -> tuple[Cut, dict
         strides = [step if step % lap else step // period.length * period.counts[part] for step in stride]
         sizes[axis], strides[axis] = len(own), int(steps[0]) if len(steps) else strides[axis]
         pieces[part] = Geometry(dtype, tuple(sizes), tuple(strides), int(own[0]))
-    return Cut(axis - len(size), _by_owners(owners, len(period.ranges))), pieces
+    return Cut(axis - len(size), by_owners(owners, len(period.ranges))), pieces

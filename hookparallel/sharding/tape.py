@@ -15,7 +15,7 @@ import math
 import operator
 import weakref
 from collections import Counter, defaultdict, deque
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -169,6 +169,13 @@ class Tape:
         self.pending[part].append(weakref.ref(node))
         return node
 
+    def keep(self, value: Any) -> Deferred:
+        """A value that has been computed, in a form that may rest in RAM."""
+        node = Deferred(_raise_lost)
+        node.pager = self.pager
+        node.keep(value)
+        return node
+
     def schedule(self, part: int, function: Callable[..., Any], *args: Any) -> None:
         """For something that has no result, and is to run all the same."""
         node = Deferred(function, *args)
@@ -208,9 +215,12 @@ class Tape:
 
     def prefetching(self, part: int, through: float = math.inf) -> AbstractContextManager[None]:
         """The pages that this part will read come back meanwhile."""
+        return self.prefetching_for(arg for node in self._nodes(part, through) for arg in node.args)
+
+    def prefetching_for(self, values: Iterable[Any]) -> AbstractContextManager[None]:
         if not (self.pager and self.pager.moved):
             return contextlib.nullcontext()
-        waiting, pages = [arg for node in self._nodes(part, through) for arg in node.args], []
+        waiting, pages = list(values), []
         while waiting:
             arg = waiting.pop(0)
             if type(arg) is list:

@@ -1,5 +1,6 @@
 """Calls whose activations alone do not fit the card."""
 
+import copy
 import functools
 
 import pytest
@@ -15,9 +16,15 @@ EVERYTHING = {A: "*", B: "*", "cpu": "*"}
 HIDDEN = 2048 * 32 * 4  # the bytes of one hidden state
 
 
-def wan(layers=2, ffn=256):
+def wan(layers=2, ffn=256, heads=2):
     torch.manual_seed(0)
-    shape = {"num_attention_heads": 2, "attention_head_dim": 16, "text_dim": 8, "freq_dim": 8, "rope_max_seq_len": 32}
+    shape = {
+        "num_attention_heads": heads,
+        "attention_head_dim": 16,
+        "text_dim": 8,
+        "freq_dim": 8,
+        "rope_max_seq_len": 32,
+    }
     return WanTransformer3DModel(in_channels=1, out_channels=1, ffn_dim=ffn, num_layers=layers, **shape).eval()
 
 
@@ -56,6 +63,28 @@ def test_auto_slices_only_the_calls_that_would_not_fit(events):
     assert_same(call(model, frames=1), short)
 
 
+@pytest.mark.parametrize("parts", [(1,), (1, 1)])
+def test_keys_and_values_that_do_not_fit_are_taken_by_groups_of_heads(parts, events):
+    """They alone, with the block's input and output, are more than the card."""
+    vgpu.configure()
+    model, before = wan(heads=8, ffn=64), allocated(collect=True)[0]
+    on_card = copy.deepcopy(model).to(A)
+    with vgpu.measure() as reading:
+        expected = call(on_card)
+    del on_card
+    hidden = 4 * HIDDEN
+    assert reading.peak[0] - before > 9 * hidden
+    vgpu.configure(*(vgpu.Card(taken + 3.5 * hidden) for taken, _ in zip(allocated(collect=True), parts)))
+    shares = dict(zip((A, B), parts))
+    hp.install(
+        model,
+        hp.SequenceParallel(shares, slices="auto", budgets={**dict.fromkeys(shares, "*"), "cpu": "*"}),
+        on_event=events,
+    )
+    assert_same([call(model), call(model)], [expected] * 2, exact=False)
+    assert events.named("activations_in_ram")
+
+
 @pytest.mark.parametrize(("parts", "speeds"), [((0.45, 0.35), (1, 1)), ((0.45, 0.4), (1, 2))])
 def test_a_smaller_second_card_takes_a_share(parts, speeds):
     cards(*parts, speeds=speeds)
@@ -89,8 +118,7 @@ def test_weights_give_way_to_the_slices(is_a_job, events):
 @pytest.mark.parametrize(
     ("part", "placement", "message", "work"),
     [
-        (0.1, hp.Auto({A: "*", "cpu": "*"}), r"needs at least [\d.]+ \w+ for its activations, even in slices", 0),
-        (0.21, hp.Auto({A: "*", "cpu": "*"}), "Use a smaller input", 0.5),
+        (0.06, hp.Auto({A: "*", "cpu": "*"}), "Use a smaller input", 0.5),
         (0.45, hp.SequenceParallel({A: 1}, slices=2), "slices='auto'", 0.5),
     ],
 )
@@ -105,12 +133,21 @@ def test_a_call_that_cannot_fit_fails_in_its_first_block_or_before(part, placeme
     assert_same(call(model, frames=1), short, exact=False)
 
 
+def test_a_call_that_is_far_too_large_is_refused_before_its_work():
+    model = wan(heads=32, layers=1)
+    vgpu.configure(vgpu.Card(allocated(collect=True)[0] + 8 * weight_bytes(model) // 10))
+    hp.install(model, hp.Auto({A: "*", "cpu": "*"}))
+    with vgpu.measure() as reading, pytest.raises(torch.OutOfMemoryError, match="needs at least .* even in slices"):
+        model(torch.zeros(1, 1, 32, 64, 64).to(A), torch.tensor([500], device=A), torch.randn(1, 6, 8).to(A))
+    assert not reading.flops.get(A)
+
+
 def test_a_vae_that_cannot_fit_names_its_tiling_and_then_runs():
     blocks = {"down_block_types": ["DownEncoderBlock2D"] * 3, "up_block_types": ["UpDecoderBlock2D"] * 3}
     vae = AutoencoderKL(block_out_channels=(8, 8, 8), norm_num_groups=2, sample_size=32, **blocks).eval()
     vgpu.configure(vgpu.Card(allocated(collect=True)[0] + 1e6))
     latent = torch.randn(1, 4, 32, 32).to(A)
-    hp.install({"vae": vae}, hp.Auto({A: "*", "cpu": "*"}))
+    hp.install({"vae": vae}, hp.Offload(A, {A: "*", "cpu": "*"}))  # which promises the same bits, so it has no bands
     with vgpu.measure() as reading, pytest.raises(hp.HookParallelError, match=r"needs at least .* enable_tiling\(\)"):
         vae.decode(latent)
     assert reading.flops.get(A, 0) < 1e6 and not vae.use_tiling
@@ -134,7 +171,7 @@ def test_a_vae_that_was_refused_as_a_whole_runs_once_tiling_is_on():
     vae = AutoencoderKL(block_out_channels=(8, 8, 8), norm_num_groups=2, sample_size=32, **blocks).eval()
     x = torch.randn(1, 3, 128, 128).to(A)
     vgpu.configure(vgpu.Card(allocated(collect=True)[0] + 1.3e6))
-    hp.install(vae, hp.Auto({A: "*", "cpu": "*"}))
+    hp.install(vae, hp.Offload(A, {A: "*", "cpu": "*"}))
     with pytest.raises(hp.OutOfMemory, match="enable_tiling"):
         vae(x)
     vae.enable_tiling()

@@ -22,6 +22,7 @@ SAMPLED_AS = {
 }
 # torch has no samples of these on the CPU, or none that reach the operator by itself.
 UNSAMPLED = {"_int_mm", "_scaled_mm", "convolution", "copy_", "_upsample_nearest_exact2d", "_upsample_nearest_exact3d"}
+UNSAMPLED |= {"cudnn_convolution"}
 MESHES = [([("cpu", 2), ("cpu", 1)], 1), ([("cpu", 1)], 3)]  # some of these operators crash a virtual card
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -20,8 +21,10 @@ from ..ops import ATTENTION
 from ..partition import Cut, Partition, Ranges, in_turn, runs_of
 from ..steps import CannotSplit, Signature, Step
 from ..tape import Role, pass_attentions, peek
-from ..tensor import Shard, shard_of, viewed
+from ..tensor import Parts, Shard, shard_of, viewed
 from .table import rule_for
+
+_GROUPS_A_BUDGET = 4  # so that one group is computed on while the next arrives
 
 # (query, key, value, mask) -> a result, or a tuple of them. All but the mask are (batch, heads, tokens, width).
 Kernel = Callable[[Tensor, Tensor, Tensor, Any], Any]
@@ -62,6 +65,8 @@ def attend(
         return _few_queries(call, kernel, whole, key, value, mask, cut.partition, causal)
     if call.mesh.slices > 1:
         kernel = functools.partial(_with_kernels, torch_compat.attention_kernels(), kernel)
+    if (count := _groups_that_fit(call, query, key, value, cut)) > 1:
+        return _in_groups_of_heads(call, kernel, (query, key, value), mask, cut, causal, count)
     if cut.axis == -2:
         groups = _keys_and_values(call, key, value, cut.partition, in_order=causal or mask is not None)
     else:
@@ -85,6 +90,63 @@ def attend(
             results[part][0].append(kernels[part](_of_heads(own, heads), keys, values, _of_heads(own_mask, heads)))
     del keys, values
     return call.launch(_join_heads, results, cut, home)
+
+
+def _groups_that_fit(call: ShardedCall, query: Tensor, key: Tensor, value: Tensor, cut: Cut) -> int:
+    """In how many groups to take the heads, if all keys and values would leave slices too little of a card."""
+    pager, own = call.tape.pager, _cut_of(key)
+    if not (pager and key.dim() == 4 and cut == _cut_of(query) and own and own == _cut_of(value)):
+        return 1
+    budget, nbytes = min(pager.budgets.values()), key.nbytes + value.nbytes
+    if nbytes <= budget or cut.axis != -2 or own.axis != -2:
+        return 1
+    return min(key.shape[-3], math.ceil(_GROUPS_A_BUDGET * nbytes / max(1, budget)))
+
+
+def _in_groups_of_heads(
+    call: ShardedCall,
+    kernel: Kernel,
+    tensors: Sequence[Tensor],
+    mask: Tensor | None,
+    cut: Cut,
+    causal: bool,
+    count: int,
+) -> Any:
+    """Each slice's queries, keys and values are computed once. They wait, in RAM if need be, for their group's turn."""
+    (query, key, _), tape = tensors, call.tape
+    shards = [shard for shard in map(shard_of, tensors) if shard]
+    groups, repeats = _heads(key.shape[-3], count), query.shape[-3] // key.shape[-3]
+    parts = [shard.parts() for shard in shards]
+    waiting: list[list[dict[int, Any]]] = [[{}, {}, {}] for _ in groups]  # by group, and by which of the three
+    call.mirrors.check_lent()
+    for part in sorted({*parts[0], *parts[1]}):
+        own = {which: each[part] for which, each in enumerate(parts) if part in each}
+        pass_attentions(list(own.values()))
+        for which, tensor in zip(own, peek(list(own.values()))):
+            for some, kept in zip(groups, waiting):
+                heads = some if which else slice(some.start * repeats, some.stop * repeats)
+                kept[which][part] = tape.keep(tensor.narrow(-3, heads.start, heads.stop - heads.start).clone())
+    del parts, own, tensor
+    has_rows = mask is not None and mask.dim() > 1 and mask.shape[-2] > 1
+    masks = {} if mask is None else call.pieces(mask, -2 if has_rows else None, cut.partition, query.device, ATTENTION)
+    sites, readers = list(dict.fromkeys(map(call.mesh.site_of, cut.partition.parts))), call.local_parts(cut.partition)
+    assert shards[1].layout.cut is not None
+    exchange = _Exchange(call, shards[1:], shards[1].layout.cut.partition, sites, readers, in_order=True)
+    results: dict[int, list[Any]] = {part: [[]] for part in readers}
+    for some in groups:
+        queries, keys, values = waiting.pop(0)
+        given = exchange.one_by_one(keys, values, some)
+        coming = [each for group in waiting[:1] for kept in group[1:] for each in kept.values()]
+        for turn, part in enumerate(readers):
+            run = functools.partial(_causal, kernel, cut.partition.ranges[part]) if causal else kernel
+            own_mask = _of_heads(call.computed(masks.get(part)), slice(some.start * repeats, some.stop * repeats))
+            arguments = call.computed(queries.pop(part)), *given[part], own_mask
+            with tape.prefetching_for([*list(queries.values())[:1], *coming[turn :: len(readers)]]):
+                result = run(*arguments)
+            results[part][0].append(tape.keep(result))
+        del given, arguments, coming
+    call.after_exchange()
+    return call.launch(_join_heads, results, cut, query.device)
 
 
 def _few_queries(
@@ -216,9 +278,17 @@ class _Exchange:
         return lambda: self._for_readers({at: join(pieces) for at, pieces in self._sorted(parts, arrivals).items()})
 
     def in_slices(self) -> Given:
-        """Each card computes one slice's keys and values while the last one's travel. See ``peek``."""
+        """See ``peek``."""
+        keys, values = (dict(shard.parts()) for shard in self._shards)
+        self._call.mirrors.check_lent()
+        for part in keys:
+            pass_attentions([keys[part], values[part]])
+        found = self.one_by_one(keys, values)
+        return lambda: found
+
+    def one_by_one(self, keys: Parts, values: Parts, heads: slice | None = None) -> dict[int, tuple[Any, Any]]:
+        """Each card computes one slice's keys and values while the last one's travel. Both dicts are emptied."""
         call, partition = self._call, self._partition
-        keys, values = (shard.parts() for shard in self._shards)
         wholes: dict[tuple[int, int], Tensor] = {}
 
         def store(parts: list[int], arrivals: Arrivals) -> None:
@@ -230,18 +300,17 @@ class _Exchange:
                     for (start, _), run in zip(partition.ranges[part], piece.split(lengths, -2)):
                         wholes[at].narrow(-2, start, run.shape[-2]).copy_(run)
 
-        call.mirrors.check_lent()
-        for part in keys:
-            pass_attentions([keys[part], values[part]])
         under_way = []
         for index in range(call.mesh.slices):
             parts = [part for part in partition.parts if part % call.mesh.slices == index]
-            under_way.append((parts, self._send(parts, {p: peek([keys[p], values[p]]) for p in parts if p in keys})))
+            own = {part: peek([keys.pop(part), values.pop(part)]) for part in parts if part in keys}
+            under_way.append((parts, self._send(parts, own, heads)))
+            del own
             if len(under_way) > (call.mesh.size > 1):
                 store(*under_way.pop(0))
         while under_way:
             store(*under_way.pop())
-        return lambda: self._for_readers(wholes)
+        return self._for_readers(wholes)
 
 
 @functools.cache

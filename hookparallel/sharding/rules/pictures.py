@@ -11,13 +11,11 @@ import torch
 from torch import Tensor
 
 from ..call import ShardedCall
-from ..mesh import Parcel
 from ..ops import CONVOLUTIONS, Op
-from ..partition import Cut, Partition, in_turn, partition_of, runs_of
+from ..partition import Cut, Partition, in_turn
 from ..plain import run_plain
-from ..steps import CannotSplit, Signature, Step
-from ..tape import Deferred, now, then
-from ..tensor import geometry_of, on_meta, shard_of, with_tensors
+from ..steps import CannotSplit, Rule, Signature, Step
+from ..tensor import geometry_of, on_meta, shard_of, tensors_in, with_tensors
 from .table import rule_for
 
 ROWS = -2  # the axis that bands are cut from
@@ -42,14 +40,15 @@ def _between(edges: Sequence[int]) -> Partition:
     return in_turn([stop - start for start, stop in itertools.pairwise(edges)])
 
 
-def seed(call: ShardedCall, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+def seed(call: ShardedCall, op: Op, rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """Start to cut a plain picture into bands, if it or this operation's result is large enough."""
-    picture = args[0]
-    if picture.dim() < 4 or (op.name in CONVOLUTIONS and picture.dim() != args[1].dim()):
-        return None
-    window = _Window.of(op, args, kwargs, ROWS) if op.name in CONVOLUTIONS else None
-    size = window.result_size(picture, args[1]) if window else getattr(_result_of(op, args, kwargs), "shape", None)
-    if size is None or (op.name in CONVOLUTIONS and window is None) or min(size) < 1:
+    picture, window = tensors_in(args[:1])[0], None
+    if op.name in CONVOLUTIONS:
+        window = _Window.of(op, args, kwargs, ROWS) if picture.dim() == args[1].dim() else None
+        size = window and window.result_size(picture, args[1])
+    else:
+        size = getattr(_result_of(op, args, kwargs), "shape", None)
+    if not size or min(size) < 1:
         return None
     nbytes = max(picture.numel(), torch.Size(size).numel()) * picture.itemsize
     partition = call.seeds.bands(size[ROWS] if window else picture.shape[ROWS], nbytes)
@@ -57,7 +56,7 @@ def seed(call: ShardedCall, op: Op, args: Sequence[Any], kwargs: dict[str, Any])
         return None
     if window:
         return _convolve(call, op, args, kwargs, window, partition)
-    step = enlarge(Signature(op, args, kwargs, 0, Cut(ROWS, partition)))
+    step = rule(Signature(op, args, kwargs, 0, Cut(ROWS, partition)))
     return step and step(call, args, kwargs, picture.device)
 
 
@@ -130,7 +129,8 @@ def _convolve(
     call.catch_up(call.last_convolution)  # so that only the last layer's result is ever held whole
     spans = {part: window.read_by(*partition.ranges[part][0]) for part in partition.parts}
     length, cut = picture.shape[axis], Cut(axis, partition)
-    pieces = _with_halos(call, picture, axis, {part: (max(a, 0), min(b, length)) for part, (a, b) in spans.items()})
+    inside = {part: ((max(start, 0), min(stop, length)),) for part, (start, stop) in spans.items()}
+    pieces = call.runs(picture, axis, inside)
     named = dict(zip(op.positions, args)) | kwargs
     named["padding"] = [0 if dim == axis else each for dim, each in enumerate(window.paddings, -len(window.paddings))]
     given = [named.get(name, op.get((), {}, name)) for name in op.positions]
@@ -148,36 +148,6 @@ def _convolve(
     call.last_convolution = call.tape.position()
     call.tally.add_work(op.work(args, result), is_split=len(partition.parts) > 1)
     return result
-
-
-def _with_halos(call: ShardedCall, picture: Tensor, axis: int, spans: dict[int, tuple[int, int]]) -> dict[int, Any]:
-    """For each part, the pieces that make up its span of rows."""
-    shard, mesh, home = shard_of(picture), call.mesh, picture.device
-    if shard is None:
-        overlapping = partition_of(tuple((spans[p],) if p in spans else () for p in range(mesh.size * mesh.slices)))
-        return {part: [piece] for part, piece in call.pieces(picture, axis, overlapping, home, None).items()}
-    assert shard.layout.cut is not None
-    parts, partition = shard.parts(), shard.layout.cut.partition
-    pieces: dict[int, list[Any]] = {part: [] for part in spans}
-    parcels, places = [], []
-    for part, span in spans.items():
-        for run in runs_of(partition, (span,)):
-            source, target = mesh.site_of(run.part), mesh.site_of(part)
-            piece = None
-            if run.part in parts:
-                piece = then(parts[run.part], Tensor.narrow, axis, run.position, run.length)
-            if source != target:
-                size = [run.length if dim == axis else each for dim, each in enumerate(picture.shape, -picture.dim())]
-                parcels.append(Parcel(now(piece), source, target, tuple(size), picture.dtype))
-                places.append((part, len(pieces[part])))
-            elif piece is not None and run.part != part:
-                # A copy lets the neighbour's band go, and is safe from later writes to it.
-                is_deferred = type(piece) is Deferred
-                piece = call.tape.record(run.part, Tensor.clone, piece) if is_deferred else piece.clone()
-            pieces[part].append(piece)
-    for (part, index), arrived in zip(places, mesh.send(parcels, home)()):
-        pieces[part][index] = arrived
-    return pieces
 
 
 @rule_for("group_norm")

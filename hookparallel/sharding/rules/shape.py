@@ -60,7 +60,7 @@ def repeat(given: Signature) -> Step | None:
     return given.each({0: given.axis}) if len(repeats) >= given.args[0].dim() and repeats[given.axis] == 1 else None
 
 
-@rule_for("constant_pad_nd, reflection_pad2d, reflection_pad3d, replication_pad2d, replication_pad3d")
+@rule_for("constant_pad_nd, reflection_pad2d, reflection_pad3d, replication_pad2d, replication_pad3d", "picture")
 def pad(given: Signature) -> Step | None:
     """Along the split axis, the padding goes to the parts that have its ends."""
     amounts, (axis, partition), op = list(given.args[1]), given.cut, given.op
@@ -98,7 +98,7 @@ def stack(given: Signature) -> Step | None:
     return given.each({0: given.axis}, given.axis - (dim % count - count >= given.axis))
 
 
-@rule_for("cat")
+@rule_for("cat", "picture")
 def cat(given: Signature) -> Step | None:
     # A KV cache starts as an empty vector, which torch lets join anything.
     kept = [index for index, each in enumerate(given.args[0]) if each.shape != (0,)]
@@ -125,6 +125,8 @@ def cat(given: Signature) -> Step | None:
                 rows.setdefault(part, [[], dim])[0].append(pieces[part])
         return call.launch(torch.cat, dict(sorted(rows.items())), Cut(dim, _joined(partitions)), home)
 
+    if dim == cut.axis and not any(map(shard_of, tensors)):
+        return None
     lie_apart = {each.layout.cut.partition.parts[0] for each in map(shard_of, tensors) if each and each.layout.cut}
     return along if dim == cut.axis or (len(cut.partition.parts) == 1 and len(lie_apart) > 1) else across
 
