@@ -30,6 +30,9 @@ _FEWEST_BANDS, _MOST_BANDS = 8, 64
 _BANDS_A_ROOM = 8  # for each time that the whole call would fill its room; about three are being worked on at once
 # A picture is cut once it takes this part of the room: in a call that is known not to fit, and in one that may not.
 _LARGE, _TOO_LARGE = 1 / 24, 1 / 6
+_LATER_FRAMES = 3  # times what a video's first frame needs
+
+Trace = Callable[[], Peaks | None]
 
 
 class Pictures:
@@ -51,12 +54,14 @@ class Pictures:
         if self._latest.slices > 1 and banded_caches(arguments):  # a later frame, which goes on with those bands
             return self._with_budgets(dataclasses.replace(self._latest, entry=profile.path))
         peaks = functools.partial(self._peaks, module, arguments, size, profile)
+        has_a_cache = any(traits.names_a_cache(str(name)) for name, value in arguments.items() if value is not None)
+        is_first_frame = has_a_cache and not size.cache_bytes
         if profile.path and not runtime.limits.is_hosted:
-            self._choose_cards(arguments, size, profile, peaks)
+            self._choose_cards(size, profile, peaks, is_first_frame)
         split = runtime.session.placement.split
         if not (split or self._may_band()):
             return None
-        self._latest = self._plan(size, profile, peaks)
+        self._latest = self._plan(size, profile, peaks, is_first_frame)
         return self._with_budgets(self._latest)
 
     @functools.cached_property
@@ -75,7 +80,7 @@ class Pictures:
             profile.note_trace(size, foresight.trace_peaks(module, arguments, self._runtime.plan))
         return profile.traces.get(size)
 
-    def _need(self, size: CallSize, profile: CallProfile, peaks: Callable[[], Peaks | None]) -> float | None:
+    def _need(self, size: CallSize, profile: CallProfile, peaks: Trace) -> float | None:
         """The room that the whole call should have, as far as it matters. None if it is not known."""
         runtime, card = self._runtime, self._runtime.executors[0].root.device
         room = runtime.room_on(card)
@@ -92,9 +97,7 @@ class Pictures:
             least, foresight.room_for(found._replace(whole=max(found.whole - size.cache_bytes, found.whole // 2)))
         )
 
-    def _choose_cards(
-        self, arguments: Arguments, size: CallSize, profile: CallProfile, peaks: Callable[[], Peaks | None]
-    ) -> None:
+    def _choose_cards(self, size: CallSize, profile: CallProfile, peaks: Trace, is_first_frame: bool) -> None:
         """Under Auto, the model may share the call with another card, or move to one that has room for it."""
         runtime, session = self._runtime, self._runtime.session
         own = runtime.executors[0].root.device
@@ -116,8 +119,7 @@ class Pictures:
             return
         helper = str(max(usable, key=lambda card: machine[str(card)].flops))
         alone, shared = self._seconds(found, [str(own)]), self._seconds(found, [str(own), helper])
-        has_more_frames = any(traits.names_a_cache(str(name)) for name, value in arguments.items() if value is not None)
-        moving = 0 if has_more_frames else runtime.plan.spec.nbytes / machine[helper].link
+        moving = 0 if is_first_frame else runtime.plan.spec.nbytes / machine[helper].link
         if shared + moving < CLEARLY * alone:
             shares = {name: machine[name].flops for name in (str(own), helper)}
             budgets = dict.fromkeys([*shares, CPU], ALL)
@@ -127,7 +129,7 @@ class Pictures:
     def _seconds(self, peaks: Peaks, cards: list[str]) -> float:
         return seconds_in_bands(self._runtime.session.planner.machine, cards, peaks.work, peaks.halos, peaks.operations)
 
-    def _plan(self, size: CallSize, profile: CallProfile, peaks: Callable[[], Peaks | None]) -> Request:
+    def _plan(self, size: CallSize, profile: CallProfile, peaks: Trace, is_first_frame: bool) -> Request:
         runtime, session = self._runtime, self._runtime.session
         split, cards = session.placement.split, [executor.root.device for executor in runtime.executors]
         shares = list(split.shares) if split and len(cards) > 1 else [1.0]
@@ -141,8 +143,8 @@ class Pictures:
         if self._may_band() and slices == 1 and all(map(backend.has_streams, cards)):
             need = self._need(size, profile, peaks)
             rooms = [max(1.0, runtime.room_on(card)) * sum(shares) / share for card, share in zip(cards, shares)]
-            if need is None or need > min(rooms):
-                # A first frame's cache is empty, and later frames take more.
+            # Halves of a cache cannot be cut into bands later without passing through the first card.
+            if need is None or need * (_LATER_FRAMES if is_first_frame and len(cards) > 1 else 1) > min(rooms):
                 times = 2 if need is None else (need + size.cache_bytes) / min(rooms)
                 slices = min(_MOST_BANDS, max(_FEWEST_BANDS, 1 << int(_BANDS_A_ROOM * times).bit_length()))
                 least = int(min(rooms) * (_TOO_LARGE if need is None else _LARGE)) if least is None else least

@@ -11,7 +11,7 @@ from .partition import Cut, Partition, in_turn
 FEWEST_TOKENS = 8
 _THINNEST = 2  # rows of a band, so that a picture can be mirrored at its edge
 _FINER = 8  # steps for each card, so that it gets about its share of a picture
-_MINOR = 16  # a run of tokens that is this many times shorter than the longest is not worth slicing
+_MINOR = 16  # a run of tokens that is this many times shorter than the longest is not worth splitting
 
 
 class Seeds:
@@ -61,6 +61,9 @@ class Seeds:
             axis = next((axis for axis in axes if size[axis] == batch), axes[0])
             return None if size[axis] % batch else Cut(axis, in_turn([n * size[axis] // batch for n in self._rows]))
         axis = max(axes, key=size.__getitem__)
+        # Each card computes a short prompt for itself. To exchange its keys would wait behind a block's weights.
+        if _MINOR * size[axis] < self.longest and size[axis] not in self._known:
+            return None
         return Cut(axis, self.partition(size[axis])) if size[axis] >= max(FEWEST_TOKENS, 2 * self._mesh.size) else None
 
     def bands(self, rows: int, nbytes: int) -> Partition | None:

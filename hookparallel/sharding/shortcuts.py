@@ -43,9 +43,12 @@ def run(dispatcher: Dispatcher, func: Callable[..., Any], slow: Callable[..., An
     """``slow(func, args, kwargs)`` calls the function through the dispatcher."""
     call = dispatcher.call
     tensors: list[Tensor] = []
+    key: tuple[Any, ...] | None
     try:
         key = func, _signature(args, tensors, call), kwargs and (*kwargs, _signature(kwargs.values(), tensors, call))
     except _Unusual:
+        key = None
+    if key is None:  # outside the handler, or any error of the function would be chained to ours
         return slow(func, args, kwargs)
     known = dispatcher.steps.get(key if kwargs else key[:2], _UNKNOWN)
     if known is _NATIVE:

@@ -137,7 +137,7 @@ def test_a_call_that_is_far_too_large_is_refused_before_its_work():
     model = wan(heads=32, layers=1)
     vgpu.configure(vgpu.Card(allocated(collect=True)[0] + 8 * weight_bytes(model) // 10))
     hp.install(model, hp.Auto({A: "*", "cpu": "*"}))
-    with vgpu.measure() as reading, pytest.raises(torch.OutOfMemoryError, match="needs at least .* even in slices"):
+    with vgpu.measure() as reading, pytest.raises(torch.OutOfMemoryError, match=r"needs at least .* even in slices"):
         model(torch.zeros(1, 1, 32, 64, 64).to(A), torch.tensor([500], device=A), torch.randn(1, 6, 8).to(A))
     assert not reading.flops.get(A)
 
