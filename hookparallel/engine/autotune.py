@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import dataclasses
+import math
 import statistics
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
 
 import torch
@@ -67,6 +68,10 @@ class Tuner:
         """However the coming call is run, its activations take at ``least`` so many bytes on its first card."""
         return None
 
+    def is_faster_alone(self, size: CallSize, placement: Placement, survey: Survey) -> bool:
+        """Whether the first card had better take this call by itself, although the plan splits it."""
+        return False
+
     def start(self, size: CallSize, executors: Sequence[Executor]) -> None:
         """The call begins, under whatever plan ``before`` led to."""
         if size.batch * size.tokens > self._largest:
@@ -112,6 +117,7 @@ class AutoTuner(Tuner):
         super().__init__(strategy, record, tracer, events)
         self._auto = strategy
         self._break_even: dict[int, float] = {}  # by batch, the calls after which a plan for it repays the move
+        self._alone: dict[tuple[int, int], bool] = {}  # by batch and tokens
         self._fitted = 0  # the largest batch times tokens that a plan was made for
         self._batches_planned: set[int] = set()
         self._last_batch = self._streak = self._least = 0
@@ -127,6 +133,7 @@ class AutoTuner(Tuner):
     def _plan_for(self, workload: Workload) -> None:
         self.strategy = self._auto = self._auto.for_calls(workload)
         self._break_even.clear()
+        self._alone.clear()
 
     @property
     def is_measuring(self) -> bool:
@@ -171,6 +178,26 @@ class AutoTuner(Tuner):
         if batch not in self._break_even:
             self._break_even[batch] = self._auto.for_calls(workload.scaled(batch, tokens)).break_even(*survey())
         return self._streak >= self._break_even[batch]
+
+    def _at(self, batch: int, tokens: int) -> Auto:
+        workload = self._auto.workload
+        is_planned = (batch, tokens) == (workload.batch, workload.tokens)
+        return self._auto if is_planned else self._auto.for_calls(workload.scaled(batch, tokens))
+
+    def is_faster_alone(self, size: CallSize, placement: Placement, survey: Survey) -> bool:
+        """A smaller call than the plan was made for may be bound by the link, which exchanges then only add to."""
+        workload, key, split = self._auto.workload, (size.batch, size.tokens), placement.split
+        if not (split and split.kind == "tokens" and 1.1 * size.batch * size.tokens < workload.batch * workload.tokens):
+            return False
+        if key not in self._alone:
+            # The weights stay as they are, with the room that the larger calls need.
+            scaled = dataclasses.replace(workload.scaled(*key), activations=workload.activations)
+            cards = [rows[0].compute for rows in placement._tables]
+            candidates = self._auto.for_calls(scaled).candidates(*survey()[1:])
+            seconds = {(each.kind, frozenset(each.shares)): each.seconds for each in candidates}
+            alone = seconds.get(("single", frozenset(cards[:1])), math.inf)
+            self._alone[key] = alone < seconds.get(("tokens", frozenset(cards)), 0)
+        return self._alone[key]
 
     def start(self, size: CallSize, executors: Sequence[Executor]) -> None:
         self._computing = list(executors[0].computing)
@@ -260,11 +287,13 @@ class JobTuner(AutoTuner):
     def __init__(self, strategy: Spreadable, record: SplitRecord, tracer: Tracer, events: Events) -> None:
         super().__init__(strategy.auto, record, tracer, events)
         self.strategy = self._shared = strategy
-        self._gain = 0.0  # in seconds a call
+        self._gains: dict[tuple[int, int], float] = {}  # in seconds a call, by its batch and tokens
+        self._calls: Counter[tuple[int, int]] = Counter()
+        self._moving = 0.0  # the seconds that the change of plan would take, when that was last worked out
 
     @property
     def may_spread(self) -> bool:
-        return self._gain > 0 or self._shared.turns.seconds is None
+        return max(self._gains.values(), default=0) > 0 or self._shared.turns.seconds is None
 
     def _plan_for(self, workload: Workload) -> None:
         is_sharing = self.strategy is self._shared
@@ -273,28 +302,38 @@ class JobTuner(AutoTuner):
             self.strategy = self._shared
 
     def before(self, size: CallSize, least: int, survey: Survey) -> str | None:
-        reason, calls = super().before(size, least, survey), self._shared.turns.calls
+        reason, key = super().before(size, least, survey), (size.batch, size.tokens)
         self._shared.turns.calls += 1
         if self.strategy is not self._shared:
             return reason
-        if self.is_measuring or self._gain * calls <= self._shared.seconds_lost_by_others():
+        self._calls[key] += 1
+        if self.is_measuring:
             return None
-        self._price(*survey()[1:])  # another model may have taken the cards since
-        if self._gain * calls <= self._shared.seconds_lost_by_others():
+        if key not in self._gains:
+            self._price(key, *survey()[1:])
+        if not self._has_repaid(key):
+            return None
+        _, spec, machine = survey()  # another model may have taken the cards since
+        self._price(key, spec, machine)
+        self._moving = self._shared.seconds_to_spread(self._auto, spec, machine)
+        if not self._has_repaid(key):
             return None
         self.strategy = self._auto
         return "computing on several cards saves more time than the other models lose"
+
+    def _has_repaid(self, latest: tuple[int, int]) -> bool:
+        """Whether all its calls so far, at their several sizes, would have saved more than spreading costs."""
+        saved = sum(count * self._gains.get(key, 0.0) for key, count in self._calls.items())
+        return self._gains[latest] > 0 and saved > self._shared.seconds_lost_by_others() + self._moving
 
     def after(self, error: BaseException | None, plan: Plan, machine: Machine, is_telling: bool) -> str | None:
         reason = super().after(error, plan, machine, is_telling)
         if self.strategy is not self._shared:
             return reason
         if reason:
-            self._price(plan.spec, machine)
+            self._price((self._auto.workload.batch, self._auto.workload.tokens), plan.spec, machine)
         return None
 
-    def _price(self, spec: ModelSpec, machine: Machine) -> None:
-        # Weights that stay on the cards must leave the caller room between jobs, as the cache does.
-        room = max(self._auto.workload.room, machine[self._shared.pool.card].working_room)
-        self._plan_for(dataclasses.replace(self._auto.workload, room=room))
-        self._gain = self._shared.price(self._auto, spec, machine)
+    def _price(self, key: tuple[int, int], spec: ModelSpec, machine: Machine) -> None:
+        self._plan_for(self._shared.among_others(self._auto, spec, machine))
+        self._gains[key] = self._shared.price(self._at(*key), spec, machine)

@@ -67,6 +67,9 @@ class Calls:
                 may_not_fit, peaks = self._look_ahead(call.module, arguments, size, profile)
             slices = self._slices_or_refusal(call.module, size, profile, may_not_fit, peaks, is_compiled)
             is_alone = session.tuner.is_measuring or not (is_root and self._can_all_help(peaks))
+            is_alone = is_alone or (
+                slices == 1 and session.tuner.is_faster_alone(size, session.placement, self._survey)
+            )
             budgets = foresight.budgets_for_slices(runtime) if may_not_fit and slices > 1 else {}
             request = Request(slices, is_alone, runtime.sync.is_compiled, is_inside_compiled, budgets=budgets)
         if is_root or request.entry:

@@ -10,8 +10,10 @@ import torch
 from torch import nn
 
 from ..devices import backend
+from ..devices.transfer import is_raw
 from ..hooks.parallel.base import Request
 from ..hooks.parallel.sharded.splitter import banded_caches
+from ..memory.manager import MANAGER
 from ..memory.profile import CallProfile
 from ..model import traits
 from ..model.call_size import CallSize
@@ -21,6 +23,7 @@ from ..placement.solver.cost_model import seconds_in_bands
 from ..placement.strategies.replicate import SequenceParallel
 from ..placement.strategies.shared import CLEARLY, Shared
 from ..placement.values import ALL, CPU
+from ..utils import trees
 from ..utils.arguments import Arguments
 from . import foresight
 from .runtime import Runtime
@@ -33,6 +36,15 @@ _LARGE, _TOO_LARGE = 1 / 24, 1 / 6
 _LATER_FRAMES = 3  # times what a video's first frame needs
 
 Trace = Callable[[], Peaks | None]
+
+
+def _frames_to_come(arguments: Arguments, size: CallSize) -> float:
+    """A call that is given an empty cache begins a video, and its input is a view of all the frames."""
+    has_a_cache = any(traits.names_a_cache(str(name)) for name, value in arguments.items() if value is not None)
+    first = next(iter(trees.tensors(arguments)), None)
+    if size.cache_bytes or not has_a_cache or first is None or not is_raw(first.detach()):
+        return 1
+    return first.untyped_storage().nbytes() / first.nbytes
 
 
 class Pictures:
@@ -54,14 +66,13 @@ class Pictures:
         if self._latest.slices > 1 and banded_caches(arguments):  # a later frame, which goes on with those bands
             return self._with_budgets(dataclasses.replace(self._latest, entry=profile.path))
         peaks = functools.partial(self._peaks, module, arguments, size, profile)
-        has_a_cache = any(traits.names_a_cache(str(name)) for name, value in arguments.items() if value is not None)
-        is_first_frame = has_a_cache and not size.cache_bytes
+        frames = _frames_to_come(arguments, size)
         if profile.path and not runtime.limits.is_hosted:
-            self._choose_cards(size, profile, peaks, is_first_frame)
+            self._choose_cards(size, profile, peaks, frames)
         split = runtime.session.placement.split
         if not (split or self._may_band()):
             return None
-        self._latest = self._plan(size, profile, peaks, is_first_frame)
+        self._latest = self._plan(size, profile, peaks, frames)
         return self._with_budgets(self._latest)
 
     @functools.cached_property
@@ -97,7 +108,7 @@ class Pictures:
             least, foresight.room_for(found._replace(whole=max(found.whole - size.cache_bytes, found.whole // 2)))
         )
 
-    def _choose_cards(self, size: CallSize, profile: CallProfile, peaks: Trace, is_first_frame: bool) -> None:
+    def _choose_cards(self, size: CallSize, profile: CallProfile, peaks: Trace, frames: float) -> None:
         """Under Auto, the model may share the call with another card, or move to one that has room for it."""
         runtime, session = self._runtime, self._runtime.session
         own = runtime.executors[0].root.device
@@ -117,11 +128,14 @@ class Pictures:
         # A plan that is made between two frames would take their cache for weights.
         if size.cache_bytes or self._has_moved or not usable or (found := peaks()) is None:
             return
-        helper = str(max(usable, key=lambda card: machine[str(card)].flops))
-        alone, shared = self._seconds(found, [str(own)]), self._seconds(found, [str(own), helper])
-        moving = 0 if is_first_frame else runtime.plan.spec.nbytes / machine[helper].link
-        if shared + moving < CLEARLY * alone:
-            shares = {name: machine[name].flops for name in (str(own), helper)}
+        helper = max(usable, key=lambda card: machine[str(card)].flops)
+        alone, shared = self._seconds(found, [str(own)]), self._seconds(found, [str(own), str(helper)])
+        # Other models' weights would leave the helper and come back, and a new plan empties their caches once.
+        displaced = min(runtime.spare(helper), max(0, need / 2 - backend.memory(helper)[0]))
+        nbytes = runtime.plan.spec.nbytes + 2 * displaced + MANAGER.cached_bytes().total() / 2
+        gain = (alone - shared) * frames * (_LATER_FRAMES if frames > 1 else 1)
+        if shared < CLEARLY * alone and gain > nbytes / machine[str(helper)].link:
+            shares = {name: machine[name].flops for name in (str(own), str(helper))}
             budgets = dict.fromkeys([*shares, CPU], ALL)
             session.tuner.strategy = SequenceParallel(shares, budgets=budgets, slices="auto")
             runtime.replan("two cards compute its pictures sooner")
@@ -129,7 +143,7 @@ class Pictures:
     def _seconds(self, peaks: Peaks, cards: list[str]) -> float:
         return seconds_in_bands(self._runtime.session.planner.machine, cards, peaks.work, peaks.halos, peaks.operations)
 
-    def _plan(self, size: CallSize, profile: CallProfile, peaks: Trace, is_first_frame: bool) -> Request:
+    def _plan(self, size: CallSize, profile: CallProfile, peaks: Trace, frames: float) -> Request:
         runtime, session = self._runtime, self._runtime.session
         split, cards = session.placement.split, [executor.root.device for executor in runtime.executors]
         shares = list(split.shares) if split and len(cards) > 1 else [1.0]
@@ -144,7 +158,7 @@ class Pictures:
             need = self._need(size, profile, peaks)
             rooms = [max(1.0, runtime.room_on(card)) * sum(shares) / share for card, share in zip(cards, shares)]
             # Halves of a cache cannot be cut into bands later without passing through the first card.
-            if need is None or need * (_LATER_FRAMES if is_first_frame and len(cards) > 1 else 1) > min(rooms):
+            if need is None or need * (_LATER_FRAMES if frames > 1 and len(cards) > 1 else 1) > min(rooms):
                 times = 2 if need is None else (need + size.cache_bytes) / min(rooms)
                 slices = min(_MOST_BANDS, max(_FEWEST_BANDS, 1 << int(_BANDS_A_ROOM * times).bit_length()))
                 least = int(min(rooms) * (_TOO_LARGE if need is None else _LARGE)) if least is None else least

@@ -55,6 +55,8 @@ class Workload:
     flops: Mapping[str, float] | None = None  # of one sample, by block, with "" for the rest; None until measured
     activations: int | None = None  # bytes, for the whole batch
     room: int = 0  # at least this is kept free on each card
+    for_others: int = 0  # and this besides, for the buffers of the models that it takes turns with
+    is_lean: bool = False  # no more weights stay on a card than streaming at full speed needs
     after_oom: bool = False  # after running out of memory, all that can be is kept free, until a call is measured
     unsplittable: frozenset[str] = frozenset()  # "batch", "tokens", "micro-batches", "replicas"
     waste: Mapping[str, Waste] = field(default_factory=dict)  # by the kind of split

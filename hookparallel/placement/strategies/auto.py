@@ -105,6 +105,8 @@ class Auto(Strategy):
         for name in budgets:
             if name in machine.cards:
                 spare = max(0, machine[name].free - self._room(spec, machine, name))
+                least = min(spare, int(_PADDING * spec.least_bytes))
+                spare = least if self.workload.is_lean else max(least, spare - self.workload.for_others)
                 spare = min(spare, machine.caps.get(name, spare))
                 budgets[name] = spare if self.budgets[name] == ALL else min(spare, budgets[name])
         if not any(unit.on_disk or unit.converted for unit in spec.units.values()):

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import copy
 import dataclasses
+import math
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TypeVar
 
 from ...errors import DoesNotFit
+from ..layout import Layout
 from ..machine import Machine
 from ..model_spec import ModelSpec
 from ..plan import Placement
 from ..rows import CardPool, resolve, tabulate
+from ..solver.cost_model import Workload
 from ..solver.fit import fit
 from ..values import ALL, CPU, DISK
 from .auto import Auto
@@ -21,6 +24,7 @@ from .offload import Offload
 _ALIKE = 0.7  # a card with this part of the best one's speed is worth computing on
 _MARGIN = 0.1  # of a model's computing time, which even streaming that is hidden may cost it
 CLEARLY = 0.85  # of a call's time on one card
+_AS_FAST = 1.02
 _LARGE_TABLE = 1 / 16  # of a card
 
 Key = TypeVar("Key")
@@ -66,6 +70,7 @@ class Turns:
     """What is known of one model's part in a job."""
 
     nbytes: int
+    least: int  # the bytes that it needs on a card to stream
     link: float  # bytes a second from RAM to its card
     calls: int = 0
     seconds: float | None = None  # that a call computes for
@@ -83,20 +88,32 @@ class Spreadable(Shared):
     def device_names(self) -> list[str]:
         return self.auto.device_names()
 
+    def among_others(self, measured: Auto, spec: ModelSpec, machine: Machine) -> Workload:
+        """Its workload, with the room that it leaves. Weights that gain it nothing would only have to give way."""
+        # The caller needs room between jobs, as beside the cache.
+        room = max(measured.workload.room, machine[self.pool.card].working_room)
+        for_others = max((other.least for other in self._others), default=0)
+        full = dataclasses.replace(measured.workload, room=room, for_others=for_others, is_lean=False)
+        lean = dataclasses.replace(full, is_lean=True)
+        seconds = [min(each.seconds for each in measured.for_calls(w).candidates(spec, machine)) for w in (lean, full)]
+        return lean if seconds[0] <= _AS_FAST * seconds[1] else full
+
     def price(self, measured: Auto, spec: ModelSpec, machine: Machine) -> float:
-        """Note how long a call takes. Returns the seconds that computing on several cards would clearly save of it."""
+        """Note how long a call takes. Returns the seconds that several cards would clearly save of it, or would add."""
         self.turns.seconds = sum((measured.workload.flops or {}).values()) / machine[self.pool.card].flops
         self.turns.seconds *= measured.workload.batch
+        candidates = measured.candidates(spec, machine)
+        alone = min((each.seconds for each in candidates if list(each.shares) == [self.pool.card]), default=math.inf)
+        spread = min((each.seconds for each in candidates if len(each.shares) > 1), default=math.inf)
+        return 0.0 if math.isinf(spread) or CLEARLY * alone <= spread <= alone else alone - spread
+
+    def seconds_to_spread(self, measured: Auto, spec: ModelSpec, machine: Machine) -> float:
+        """That it takes to move the weights which Auto's plan keeps on the cards."""
         try:
-            best = measured.build_plan(spec, machine)
+            footprint = Layout(spec, measured.build_plan(spec, machine)).footprint
         except DoesNotFit:
-            return 0.0
-        assert best.prediction is not None
-        alone = next(
-            each.seconds for each in measured.candidates(spec, machine) if list(each.shares) == [self.pool.card]
-        )
-        is_spread = best.split or len({row.compute for row in best.rows}) > 1
-        return alone - best.prediction.seconds if is_spread and best.prediction.seconds < CLEARLY * alone else 0.0
+            return math.inf
+        return sum(footprint[name] / machine[name].link for name in machine.cards)
 
     def seconds_lost_by_others(self) -> float:
         """So far, if they had streamed all their weights. One that has not run is taken to be like this one."""
@@ -159,7 +176,10 @@ def deal_models(
     # A limit in bytes is for all the models together, which only a pool can keep.
     if not isinstance(strategy, Auto) or len(cards) < 2 or any(cards.values()):
         return {model: Shared(pools[card], strategy.may_slice) for model, card in dealt.items()}
-    turns = {model: Turns(sizes[model], machine[card].link) for model, card in dealt.items()}
+    turns = {
+        model: Turns(sizes[model], min(sizes[model], specs[model].least_bytes), machine[card].link)
+        for model, card in dealt.items()
+    }
     return {
         model: Spreadable(pools[card], strategy, turns[model], [turns[other] for other in dealt if other != model])
         for model, card in dealt.items()
