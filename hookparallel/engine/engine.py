@@ -23,7 +23,7 @@ from ..placement.strategies.auto import Auto
 from ..placement.strategies.base import Strategy
 from ..placement.strategies.chain import Chain
 from ..placement.strategies.shared import Spreadable
-from ..placement.values import DISK
+from ..placement.values import CPU, DISK
 from . import checks, report
 from .autotune import AutoTuner, ChainTuner, JobTuner, Tuner
 from .call import Calls
@@ -33,6 +33,7 @@ from .planner import Plan, Planner, prepare_load, resolve_strategy
 from .runtime import Runtime, Session
 from .usage import Usage
 
+_FOR_STAGING = 512 << 20  # bytes of the cap on pinned RAM that weights leave, with several cards
 _TUNERS: dict[type[Strategy], type[Tuner]] = {Auto: AutoTuner, Chain: ChainTuner, Spreadable: JobTuner}
 
 
@@ -121,6 +122,8 @@ class Engine:
         self.session = runtime.session = session
         runtime.events.listener, runtime.store.pins_weights = session.config.listener, session.config.pins_weights
         runtime.store.set_pin_cap(session.config.pin_cap)
+        cards = set(session.tuner.strategy.device_names()) - {CPU, DISK}
+        runtime.store.pinned.reserved = min(_FOR_STAGING, session.config.pin_cap // 64) * (len(cards) > 1)
         MANAGER.admit(self.grantee, runtime.measurements)
 
     def keep(self, loader: Loader | None) -> None:

@@ -93,6 +93,7 @@ class PinnedAllocator:
 
     def __init__(self, pool: PinnedPool, events: Events) -> None:
         self.cap, self.failed = 0, False
+        self.reserved = 0  # of the cap, for the small slabs that copies between cards pass through
         self._pool, self._events = pool, events
         self._key = object()  # not the allocator itself, which the pool would keep alive
         self._spare: Tensor | None = None
@@ -116,19 +117,19 @@ class PinnedAllocator:
         others = self._pool.used() - self.used
         return f"the cap is {self.cap} bytes" + (f", and other placed models have pinned {others}" if others else "")
 
-    def take(self, sizes: Sequence[int], waste: float) -> tuple[Tensor | None, int]:
+    def take(self, sizes: Sequence[int], waste: float, from_reserve: bool = False) -> tuple[Tensor | None, int]:
         """Pinned memory for the first of ``sizes``, or None; and the bytes that a new slab will leave unused."""
         unused = 0
         if self._spare is None or len(self._spare) < sizes[0]:
             self._spare = None
-            self._spare, unused = self._new_slab(sizes, waste)
+            self._spare, unused = self._new_slab(sizes, waste, self.cap - self.reserved * (not from_reserve))
         if self._spare is None:
             return None, 0
         taken, self._spare = self._spare[: sizes[0]], self._spare[sizes[0] :]
         return taken, unused
 
-    def _new_slab(self, sizes: Sequence[int], waste: float) -> tuple[Tensor | None, int]:
-        room, sizes = self.cap - self._pool.used(), list(itertools.islice(sizes, _MOST_IN_A_SLAB))
+    def _new_slab(self, sizes: Sequence[int], waste: float, cap: int) -> tuple[Tensor | None, int]:
+        room, sizes = cap - self._pool.used(), list(itertools.islice(sizes, _MOST_IN_A_SLAB))
         lengths = [sizes[0]] if _can_register() else _powers(sizes[0], _filled(_LARGEST_SLAB, sizes))
         options = [(size, _filled(size, sizes)) for size in lengths if size <= room and not self.failed]
         options = [(size, full) for size, full in options if size - full <= waste]
@@ -151,7 +152,7 @@ class PinnedAllocator:
     def slab(self, nbytes: int) -> Tensor | None:
         """For a size that is a power of two."""
         self.finish()
-        taken, _ = self.take([nbytes], 0)
+        taken, _ = self.take([nbytes], 0, from_reserve=True)
         self.finish()
         return taken
 

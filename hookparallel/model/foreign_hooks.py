@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
@@ -32,6 +33,15 @@ def step_cache(module: nn.Module) -> str | None:
     """The name of a diffusers hook that carries activations from one step to the next."""
     hooks = diffusers_hooks(module).items()
     return next((name for name, hook in hooks if getattr(hook, hf_compat.IS_STATEFUL, False)), None)
+
+
+def is_skipped(block: nn.Module) -> bool:
+    """Whether diffusers' FirstBlockCache or MagCache has decided that the block does not compute in this step."""
+    hooks = diffusers_hooks(block)
+    for name in hf_compat.SKIPPING_HOOKS if hooks else ():
+        with contextlib.suppress(KeyError, ValueError):  # no such hook, or no context is set
+            return not hooks[name].state_manager.get_state().should_compute
+    return False
 
 
 def derived_weights(module: nn.Module) -> list[str]:

@@ -94,6 +94,10 @@ TOKEN_PLAN = _attribute(_MODELS, "_cp_plan")
 # Their hooks, and attention.
 HOOKS = _attribute("diffusers.hooks.hooks", "_diffusers_hook")
 IS_STATEFUL = _attribute("diffusers.hooks.hooks", "_is_stateful")
+SKIPPING_HOOKS = (
+    _attribute("diffusers.hooks.first_block_cache", "fbc_block_hook"),
+    _attribute("diffusers.hooks.mag_cache", "mag_cache_block_hook"),
+)
 ACCELERATE_HOOK = _attribute("accelerate.hooks", "_hf_hook")
 ATTENTION_BACKEND = _attribute(_MODELS, "_attention_backend")
 BACKEND_REGISTRY = _attribute(_ATTENTION, "_AttentionBackendRegistry")

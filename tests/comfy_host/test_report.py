@@ -155,6 +155,6 @@ def test_advice_on_memory_names_no_python(mode):
 
 
 def test_no_warning_in_the_catalogue_names_python():
-    names = CATALOGUE.keys() - {"read_by_name", "dequantized"}  # these come from weights=, which no node passes
+    names = CATALOGUE.keys() - {"read_by_name", "dequantized", "nothing_quantized"}  # only weights= raises these
     messages = [for_nodes(CATALOGUE[name].message) for name in names if CATALOGUE[name].level == "warning"]
     assert [message for message in messages if PYTHON.search(message)] == []

@@ -13,6 +13,7 @@ from tests.rig import LIKE, A, B, C, assert_same, places
 
 pytestmark = [needs_comfyui, pytest.mark.usefixtures("comfy")]
 CHAIN = [{"device": card, "percentage": 50} for card in (A, B)]
+ONE_SAMPLE = {"h3"}  # ComfyUI never gives these a batch
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)
@@ -20,7 +21,7 @@ def test_each_family_samples_with_a_lora_in_each_mode(name):
     stock = build(name)
     plain, expected = sample(stock, name), sample(with_lora(stock), name)
     assert not torch.equal(plain[0], expected[0])
-    for mode in MODES:
+    for mode in [mode for mode in MODES if mode != "batch" or name not in ONE_SAMPLE]:
         patcher = placed(with_lora(stock), mode)
         assert_same(sample(patcher, name), expected, exact=LIKE and mode != "batch", tolerance=1e-3)
         assert_really_placed(patcher, mode)
@@ -28,7 +29,7 @@ def test_each_family_samples_with_a_lora_in_each_mode(name):
 
 
 @pytest.mark.cards(2)
-@pytest.mark.parametrize("name", families.FAMILIES)
+@pytest.mark.parametrize("name", [name for name in families.FAMILIES if name not in ONE_SAMPLE])
 def test_each_family_samples_in_an_interleaved_pipeline(name):
     stock = with_lora(build(name))
     extra = {"control": families.controlnet(name)} if name in ("flux", "sdxl") else {}

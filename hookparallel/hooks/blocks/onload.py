@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from ...model import foreign_hooks
 from ...utils.torch_compat import graph_position
 from ..backward import refuse_backward
 from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
@@ -33,6 +34,10 @@ class _OnloadStreamed(Onload):
     """The buffer is about to hold other weights, so nothing that leaves the block may point into it."""
 
     _group: OffloadedGroup
+
+    def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
+        if not foreign_hooks.is_skipped(call.module):
+            super().pre_forward(call, state)
 
     def post_forward(self, call: BlockCall, state: ForwardState) -> None:
         if self not in call.saved:

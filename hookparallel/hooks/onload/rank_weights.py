@@ -15,7 +15,7 @@ from ...memory.buffer import CopyPlan
 from ...memory.card_cache import CardCache
 from ...memory.prefetch import Prefetcher
 from ...memory.store import WeightStore, groups_of
-from ...model import formats
+from ...model import foreign_hooks, formats
 from ...model.index import Slot, TensorIndex
 from ...placement.layout import Layout
 from ...utils.fqn import ancestors
@@ -64,6 +64,7 @@ class RankWeights:
             group = OffloadedGroup(bound_slots(slots, modules), common, copy_plans[path], self.prefetchers[device])
             self._offloaded.append(group)
             self._by_path[path].append(group)
+        self._streaming = [modules[above] for above in {above for path, _ in streamed for above in ancestors(path)}]
         self._unprepared = [group for group in self._offloaded if group.device == CPU]
 
     def groups_of(self, path: str) -> list[ParamGroup]:
@@ -127,6 +128,8 @@ class RankWeights:
             prefetcher.begin(entry)
 
     def end(self, learn: bool) -> None:
+        """A step whose blocks were skipped says nothing about the order of the next."""
+        learn = learn and not any(map(foreign_hooks.is_skipped, self._streaming))
         for prefetcher in self.prefetchers.values():
             prefetcher.end(learn)
 

@@ -57,6 +57,33 @@ def test_layerwise_casting_needs_uploads_only(mode, after_install, context, even
     )
 
 
+@pytest.mark.virtual
+@pytest.mark.parametrize("mode", ["offload", "job", "tokens"])
+def test_a_step_that_is_skipped_uploads_few_blocks_and_the_next_is_prefetched(mode):
+    from diffusers import FirstBlockCacheConfig, FluxTransformer2DModel
+
+    tiny, _, given = flux_pair(1)
+    model = FluxTransformer2DModel.from_config(tiny.config, num_layers=4, num_single_layers=40).eval()
+    plain, budget = copy.deepcopy(model).to(A), weight_bytes(model) // 4
+    placement = hp.Offload(A, {A: budget, "cpu": "*"})
+    if mode == "tokens":
+        placement = hp.SequenceParallel({A: 1, B: 1}, budgets={A: budget, B: budget, "cpu": "*"})
+    hp.install({"model": model} if mode == "job" else model, placement)
+    for each in (model, plain):
+        each.enable_cache(FirstBlockCacheConfig(threshold=0.1))
+    steps = []
+    for is_new in (True, True, True, True, False, True):
+        given["hidden_states"] = 5 * torch.randn_like(given["hidden_states"]) if is_new else given["hidden_states"]
+        with model.cache_context("cond"), plain.cache_context("cond"):
+            expected = plain(**given)
+            with vgpu.measure() as reading:
+                found = model(**given)
+        assert_same(found, expected, exact=False, tolerance=1e-4)
+        steps.append(reading)
+    uploaded = [sum(size for way, size in step.bytes.items() if way.startswith("cpu>")) for step in steps]
+    assert uploaded[4] < 0.3 * uploaded[3] and steps[5].seconds < 1.1 * steps[3].seconds
+
+
 @pytest.mark.parametrize("mode", ["tokens", "batch"])
 def test_a_step_cache_skips_and_splits(mode, events):
     from diffusers import FirstBlockCacheConfig

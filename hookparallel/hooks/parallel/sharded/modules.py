@@ -14,6 +14,7 @@ from torch import Tensor
 from ....devices import backend
 from ....devices.backend import StreamEvent
 from ....devices.trace import Span, Tracer
+from ....model import foreign_hooks
 from ....model.index import Region
 from ....placement.solver.interleaving import prefetched_in_turn
 from ....sharding.call import ShardedCall
@@ -104,7 +105,7 @@ class ShardedModules:
         if not call.tensors:  # the copies that a block on another card is given are activations too
             for tensor in trees.tensors([block.args, block.kwargs]):
                 call.mirrors.note_input(tensor)
-        for executor in self._others:
+        for executor in () if foreign_hooks.is_skipped(block.module) else self._others:
             for group in executor.weights.groups_of(hooked.path):
                 visit.lent.append((group, {}))  # first, in case of an interrupt
                 visit.lent[-1] = group, group.lend()
