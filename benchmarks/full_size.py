@@ -1,11 +1,12 @@
-"""Whole jobs at their real sizes, run after run, on one simulated card under torch's own CUDA allocator.
+"""Whole jobs at their real sizes, run after run, on simulated cards under torch's own CUDA allocator.
 
 Each job runs in a process of its own on tests/fakecuda, which skips large kernels, so no value is judged and seconds
 are simulated. Every run must finish under ``hp.install(job, "auto")``. The figure is the last run's time over its time
-on a card that holds everything. Exits 1 if a run fails or a target is missed.
+on one first card that holds everything. Exits 1 if a run fails or a target is missed.
 """
 
 import argparse
+import functools
 import json
 import math
 import subprocess
@@ -23,6 +24,7 @@ from tests import fakecuda
 
 ROOT, GIB, CARD = Path(__file__).resolve().parents[1], 2**30, "cuda:0"
 FLOPS, LINK = 7e13, 1e10  # operations and bytes a second
+SLOW = 4e13, 3e9  # those of a weaker second card. No card has P2P.
 HOLDS_EVERYTHING = 400  # GiB
 COUNTED = "seconds", "refused", "frees"  # for each run
 
@@ -40,27 +42,45 @@ def video(width, height):
     return image(width, height, steps=2, num_frames=81, negative_prompt="blur")
 
 
-def h3_step(seconds):
-    return lambda model: real_size_models.minimax_h3_step(model, seconds)
+def h3_step(*size):
+    return lambda model: real_size_models.minimax_h3_step(model, *size)
+
+
+def text(prompt, new):
+    def run(model):
+        ids = torch.ones(1, prompt, dtype=torch.long, device=model.device)
+        model.generate(ids, attention_mask=ids, max_new_tokens=new, do_sample=False)
+
+    return run
 
 
 @dataclass(frozen=True)
 class Job:
     build: Callable[[], object]
-    gib: float  # the card's memory
+    gib: float  # the first card's memory
     runs: tuple[Callable[[object], object], ...]
     target: float
-    is_pipeline: bool = True  # or else a bare model, which diffusers cannot offload whole
+    peers: tuple[str, ...] = ("diffusers", "diffusers' model offload")
+    second: tuple[float, float, float] | None = None  # another card's memory, operations a second and link
 
 
 SQUARE, QWEN_SQUARE = image(1024, 1024), guided(1328, 1328)
+CHAT = text(512, 8), text(16_000, 8), text(512, 32), text(512, 32)
+BARE = ("diffusers",)  # a bare model cannot be offloaded whole
 JOBS = {
     "flux-16": Job(real_size_models.flux, 16, (SQUARE, SQUARE, image(1536, 1024), SQUARE, SQUARE), 1.2),
     "flux-2048-12": Job(real_size_models.flux, 12, (image(2048, 2048),) * 3, 1.04),
     "sdxl-6": Job(real_size_models.sdxl, 6, (SQUARE, SQUARE, image(1216, 832), SQUARE, SQUARE), 1.5),
     "qwen-12": Job(real_size_models.qwen_image, 12, (QWEN_SQUARE, guided(928, 1664), QWEN_SQUARE, QWEN_SQUARE), 1.9),
     "wan-16": Job(real_size_models.wan, 16, (video(832, 480),) * 3, 1.02),
-    "h3-16": Job(real_size_models.minimax_h3, 16, (h3_step(5),) * 3, 1.02, is_pipeline=False),
+    "h3-16": Job(real_size_models.minimax_h3, 16, (h3_step(5),) * 3, 1.02, BARE),
+    "wan-24-12": Job(real_size_models.wan, 24, (video(832, 480),) * 3, 0.78, second=(12, *SLOW)),
+    "h3-16-16": Job(real_size_models.minimax_h3, 16, (h3_step(5),) * 3, 0.56, BARE, (16, FLOPS, LINK)),
+    "h3-15-seconds-12": Job(real_size_models.minimax_h3, 12, (h3_step(15),) * 2, 1.10, BARE),
+    "h3-1080p-12": Job(real_size_models.minimax_h3, 12, (h3_step(15, 1920, 1088),) * 2, 1.10, BARE),
+    "wan-720p-12": Job(real_size_models.wan, 12, (video(1280, 720),) * 2, 1.25),
+    "llama-16k-8": Job(real_size_models.llama, 8, (text(16_000, 8),) * 2, 3.0, ("accelerate",)),
+    "llama-12-8": Job(real_size_models.llama, 12, CHAT, 1.3, ("accelerate",), (8, *SLOW)),
 }
 
 
@@ -81,14 +101,30 @@ def with_model_offload(subject, on_event):
     subject.enable_model_cpu_offload(device=CARD)
 
 
+def with_accelerate(room, subject, on_event):
+    """Each card is filled with layers, but for ``room`` GiB, and the rest is offloaded."""
+    from accelerate import dispatch_model, infer_auto_device_map
+
+    cards = range(torch.cuda.device_count())
+    memory = {card: max(0, torch.cuda.mem_get_info(card)[0] - int(room * GIB)) for card in cards} | {"cpu": 150 * GIB}
+    device_map = infer_auto_device_map(subject, memory, no_split_module_classes=list(subject._no_split_modules))
+    dispatch_model(subject, device_map, main_device=0)
+
+
 def with_hookparallel(subject, on_event):
-    import hookparallel as hp  # here, so that the other two run without it
+    import hookparallel as hp  # here, so that the others run without it
 
     hp.install(subject, "auto", on_event=on_event)
 
 
-PEERS = {"diffusers": with_diffusers, "diffusers' model offload": with_model_offload}
-SET_UPS = {"resident": resident, **PEERS, "hookparallel": with_hookparallel}
+ACCELERATE = {f"accelerate, {room} GiB free": functools.partial(with_accelerate, room) for room in (0.5, 1, 2, 3, 4, 5)}
+SET_UPS = {
+    "resident": resident,
+    "diffusers": with_diffusers,
+    "diffusers' model offload": with_model_offload,
+    **ACCELERATE,
+    "hookparallel": with_hookparallel,
+}
 
 
 def runs_of(name, how):
@@ -137,7 +173,7 @@ def measured(name, how, allocator="", *, gib=None, flops=None, link=None):
         name: One of ``JOBS``.
         how: One of ``SET_UPS``. "resident" does only the last run, on a card that holds everything.
         allocator: The value of ``PYTORCH_CUDA_ALLOC_CONF``.
-        gib: The card's memory, in place of the job's.
+        gib: The first card's memory, in place of the job's.
         flops: Its operations a second.
         link: Its link's bytes a second.
 
@@ -148,8 +184,11 @@ def measured(name, how, allocator="", *, gib=None, flops=None, link=None):
         bytes. If the process itself failed, the counts are NaN.
     """
     gib = HOLDS_EVERYTHING if how == "resident" else gib or JOBS[name].gib
-    card = f"{gib * GIB}:{flops or FLOPS}:{link or LINK}"
-    environment = fakecuda.environment(cards=card, context=4e8, workspace=8.5e6, dry_above=2e6)
+    cards = [(gib, flops or FLOPS, link or LINK)]
+    if JOBS[name].second and how != "resident":
+        cards.append(JOBS[name].second)
+    described = ",".join(f"{size * GIB}:{speed}:{bandwidth}" for size, speed, bandwidth in cards)
+    environment = fakecuda.environment(cards=described, context=4e8, workspace=8.5e6, dry_above=2e6)
     environment["PYTORCH_CUDA_ALLOC_CONF"] = allocator
     command = [sys.executable, "-m", "benchmarks.full_size", "--here", how, name]
     done = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
@@ -164,6 +203,12 @@ def measured(name, how, allocator="", *, gib=None, flops=None, link=None):
         "warnings": [],
         **dict.fromkeys(("refused_total", "pinned"), math.nan),
     }
+
+
+def best_set_up(name, how, allocator, card):
+    """A set-up's name and figures. accelerate gets the room with which it finishes every run, and the last soonest."""
+    tried = {each: measured(name, each, allocator, **card) for each in (ACCELERATE if how == "accelerate" else [how])}
+    return min(tried.items(), key=lambda each: (each[1]["seconds"].count(math.inf), each[1]["seconds"][-1]))
 
 
 HEADER = (
@@ -194,9 +239,7 @@ def positive(text):
 def parsed_options():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", metavar="NAME", help=", ".join(JOBS))
-    parser.add_argument(
-        "--peer", action="store_true", help="also run diffusers' leaf offloading on a stream, and its model offload"
-    )
+    parser.add_argument("--peer", action="store_true", help="also run diffusers' offloading, or accelerate's")
     parser.add_argument("--allocator", default="", metavar="SETTING", help="such as backend:cudaMallocAsync")
     card = parser.add_argument_group("another card", "The targets then do not apply, but every run must still finish.")
     card.add_argument("--gib", type=positive, metavar="N", help="its memory, in place of the job's")
@@ -225,9 +268,8 @@ def main():
             if reference["failure"]:
                 sys.exit(f"{name} fails on a card that holds everything: {reference['failure']}")
             yield name, "resident", "", *cells(reference, 1)
-            peers = list(PEERS) if JOBS[name].is_pipeline else ["diffusers"]
-            for how in (*peers, "hookparallel") if options.peer else ("hookparallel",):
-                found = measured(name, how, options.allocator, **card)
+            for tool in (*JOBS[name].peers, "hookparallel") if options.peer else ("hookparallel",):
+                how, found = best_set_up(name, tool, options.allocator, card)
                 ratio = math.inf if found["failure"] else found["seconds"][-1] / reference["seconds"][-1]
                 target = JOBS[name].target if how == "hookparallel" and not any(card.values()) else None
                 yield name, how, target or "", *cells(found, ratio)

@@ -175,3 +175,39 @@ def minimax_h3_step(model, seconds, width=1344, height=768):
         "encoder_hidden_states": torch.zeros(1, text, 5120, dtype=torch.bfloat16),
     }
     return model(**{name: value.to("cuda:0") for name, value in inputs.items()})
+
+
+def llama():
+    """Llama-3.1-8B: 16.1 GB, and 131 kB of KV cache a token. It has no end token, so ``generate`` never stops early."""
+    rope = {"rope_type": "llama3", "rope_theta": 5e5, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+    config = transformers.LlamaConfig(
+        vocab_size=128256,
+        intermediate_size=14336,
+        num_key_value_heads=8,
+        max_position_embeddings=131072,
+        rope_parameters=rope | {"original_max_position_embeddings": 8192},
+        eos_token_id=None,
+        pad_token_id=0,
+    )
+    return empty(lambda: transformers.LlamaForCausalLM(config))
+
+
+def qwen3_moe():
+    """Qwen3-30B-A3B: 61.1 GB, of which a token uses 6.1 GB."""
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=151936,
+        hidden_size=2048,
+        intermediate_size=6144,
+        moe_intermediate_size=768,
+        num_hidden_layers=48,
+        num_attention_heads=32,
+        num_key_value_heads=4,
+        head_dim=128,
+        num_experts=128,
+        num_experts_per_tok=8,
+        norm_topk_prob=True,
+        max_position_embeddings=40960,
+        pad_token_id=0,
+        experts_implementation="eager",
+    )
+    return empty(lambda: transformers.Qwen3MoeForCausalLM(config))
