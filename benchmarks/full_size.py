@@ -59,13 +59,14 @@ class Job:
     build: Callable[[], object]
     gib: float  # the first card's memory
     runs: tuple[Callable[[object], object], ...]
-    target: float
+    target: float | None
     peers: tuple[str, ...] = ("diffusers", "diffusers' model offload")
     second: tuple[float, float, float] | None = None  # another card's memory, operations a second and link
 
 
 SQUARE, QWEN_SQUARE = image(1024, 1024), guided(1328, 1328)
 CHAT = text(512, 8), text(16_000, 8), text(512, 32), text(512, 32)
+WRITING = text(64, 8), text(1, 32), text(1, 32)
 BARE = ("diffusers",)  # a bare model cannot be offloaded whole
 JOBS = {
     "flux-16": Job(real_size_models.flux, 16, (SQUARE, SQUARE, image(1536, 1024), SQUARE, SQUARE), 1.2),
@@ -81,6 +82,8 @@ JOBS = {
     "wan-720p-12": Job(real_size_models.wan, 12, (video(1280, 720),) * 2, 1.25),
     "llama-16k-8": Job(real_size_models.llama, 8, (text(16_000, 8),) * 2, 3.0, ("accelerate",)),
     "llama-12-8": Job(real_size_models.llama, 12, CHAT, 1.3, ("accelerate",), (8, *SLOW)),
+    "qwen3-moe-12": Job(real_size_models.qwen3_moe, 12, WRITING, None, ("accelerate",)),
+    "qwen3-moe-24": Job(real_size_models.qwen3_moe, 24, WRITING, None, ("accelerate",)),
 }
 
 

@@ -3,6 +3,8 @@
 The tokenizers give one token for each word or mark, so a prompt's length is in the caller's hands.
 """
 
+import random
+
 import diffusers
 import tokenizers
 import torch
@@ -193,7 +195,11 @@ def llama():
 
 
 def qwen3_moe():
-    """Qwen3-30B-A3B: 61.1 GB, of which a token uses 6.1 GB."""
+    """Qwen3-30B-A3B: 61.1 GB, of which a token uses 6.1 GB.
+
+    Its weights are not real, so the routing is made up: in each layer a token repeats each of the last one's eight
+    experts with a chance of 45%, as has been published for this model, and draws the others evenly.
+    """
     config = transformers.Qwen3MoeConfig(
         vocab_size=151936,
         hidden_size=2048,
@@ -210,4 +216,22 @@ def qwen3_moe():
         pad_token_id=0,
         experts_implementation="eager",
     )
-    return empty(lambda: transformers.Qwen3MoeForCausalLM(config))
+    model = empty(lambda: transformers.Qwen3MoeForCausalLM(config))
+    for seed, layer in enumerate(model.model.layers):
+        layer.mlp.gate.register_forward_hook(routing(random.Random(seed), experts=128, chosen=8, repeats=0.45))
+    return model
+
+
+def routing(draw, experts, chosen, repeats):
+    """A hook that replaces a router's choice."""
+    last = []
+
+    def hook(router, args, output):
+        rows = []
+        for _ in output[-1]:
+            kept = [expert for expert in last if draw.random() < repeats]
+            last[:] = kept + draw.sample(sorted(set(range(experts)) - set(last)), chosen - len(kept))
+            rows.append(list(last))
+        return *output[:-1], torch.tensor(rows, device=output[-1].device)
+
+    return hook

@@ -54,6 +54,12 @@ CATALOGUE = {
         "info", "Something kept a view of a streamed weight, and with it a buffer of {nbytes} bytes on {device}."
     ),
     "weights_gave_way": Kind("info", "{nbytes} bytes of weights left {device} for RAM, because {reason}."),
+    "experts_on_demand": Kind("info", "In calls of few tokens, only the chosen experts are copied to {device}."),
+    "experts_copied_whole": Kind("info", "All experts of {block} are copied for each token, because {reason}."),
+    "experts_written": Kind(
+        "info",
+        "Experts that rest on disk were converted as they were loaded, so temporary files in {folder} hold them.",
+    ),
     "recovered": Kind("info", "Cleaned up after a call that was interrupted in {block}."),
     "fp8_widened": Kind("info", "Plain fp8 weights are widened while their block runs on {device}, as asked."),
     "safe_attention": Kind("info", "Blocks on {device} use the math attention kernel, as asked."),

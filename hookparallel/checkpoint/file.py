@@ -53,7 +53,7 @@ class Identity(NamedTuple):
         return Identity(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-def _bytes_of(tensor: torch.Tensor) -> memoryview:
+def as_buffer(tensor: torch.Tensor) -> memoryview:
     assert tensor.is_cpu and tensor.is_contiguous()  # a read into any other would overwrite foreign memory
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
@@ -129,7 +129,7 @@ class CheckpointFile:
         runs: list[list[tuple[int, memoryview]]] = [[] for _ in range(_READERS)]
         dealt = 0
         for offset, target in pending:
-            buffer = _bytes_of(target)
+            buffer = as_buffer(target)
             while part := buffer[: quota - dealt % quota]:
                 runs[dealt // quota].append((offset, part))
                 offset, dealt, buffer = offset + len(part), dealt + len(part), buffer[len(part) :]

@@ -7,6 +7,7 @@ import math
 import statistics
 from collections import Counter, defaultdict
 from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
@@ -28,12 +29,22 @@ from ..placement.strategies.chain import Chain
 from ..placement.strategies.shared import Spreadable
 from ..placement.values import ALL, CPU, DISK
 from ..utils.fqn import ancestors
+from ..utils.sizes import readable
 from .planner import Plan
 
 _HABIT = 3  # calls in a row with a batch size that was left before
+_TOKENS_AHEAD = 1024  # for which a KV cache gets room before they come
 _NOTABLE = 0.25  # of the work, or of a hidden state for each block
 
 Survey = Callable[[], tuple[Placement, ModelSpec, Machine]]  # the plan in force, and the model and machine as they are
+
+
+class Decoding(NamedTuple):
+    """A call of a language model that is given a KV cache, as those of ``generate`` are."""
+
+    lead: str  # the card that computes its first layer
+    per_token: int  # the bytes that a token adds to the cache
+    kv_bytes: Callable[[], Counter[str]]  # what the cache holds now, by device
 
 
 class Tuner:
@@ -61,10 +72,15 @@ class Tuner:
         """The cards of which it may take whatever is free, if it chooses among them."""
         return []
 
+    @property
+    def budgets_a_cache(self) -> bool:
+        """Whether its plans leave room for the whole KV cache, so that what that holds now counts as free."""
+        return False
+
     def measure_again(self) -> None:
         """The plan left the last call too little room."""
 
-    def before(self, size: CallSize, least: int, survey: Survey) -> str | None:
+    def before(self, size: CallSize, least: int, survey: Survey, decoding: Decoding | None) -> str | None:
         """However the coming call is run, its activations take at ``least`` so many bytes on its first card."""
         return None
 
@@ -103,7 +119,7 @@ class Tuner:
 class ChainTuner(Tuner):
     strategy: Chain
 
-    def before(self, size: CallSize, least: int, survey: Survey) -> str | None:
+    def before(self, size: CallSize, least: int, survey: Survey, decoding: Decoding | None) -> str | None:
         if (size.batch > 1) == (self.strategy.batch > 1):
             return None
         self.strategy = self.strategy.for_calls(size.batch)
@@ -127,8 +143,11 @@ class AutoTuner(Tuner):
         self._computing: list[torch.device] = []
         # Of the stretch that is being measured:
         self._spans: list[Span] = []
-        self._meters: list[Meter] = []
+        self._meters: dict[str, Meter] = {}
         self._activations = 0
+        self._kv_bytes: Callable[[], Counter[str]] = Counter
+        self._kv_before: Counter[str] = Counter()
+        self._per_token = 0.0  # the activations of the largest call that was measured
 
     def _plan_for(self, workload: Workload) -> None:
         self.strategy = self._auto = self._auto.for_calls(workload)
@@ -145,13 +164,20 @@ class AutoTuner(Tuner):
         cards = [name for name in budgets if name not in (CPU, DISK)]
         return cards if all(budgets.get(name) == ALL for name in (*cards, CPU)) else []
 
+    @property
+    def budgets_a_cache(self) -> bool:
+        return bool(self._auto.workload.lead)
+
     def measure_again(self) -> None:
         if not (self._due or self._has_measured_again):
             self._fitted, self._has_measured_again = 0, True
 
-    def before(self, size: CallSize, least: int, survey: Survey) -> str | None:
+    def before(self, size: CallSize, least: int, survey: Survey, decoding: Decoding | None) -> str | None:
         batch, tokens, self._least = size.batch, size.tokens, least
-        old = self._auto.workload
+        self._kv_bytes = decoding.kv_bytes if decoding else Counter
+        if decoding:
+            return self._before_tokens(size, decoding, survey)
+        old = dataclasses.replace(self._auto.workload, lead="", cache=0)
         if self._out_of_memory:
             self._out_of_memory = False
             reason = "the last call ran out of memory"
@@ -164,6 +190,40 @@ class AutoTuner(Tuner):
         self._batches_planned.add(batch)
         self._plan_for(dataclasses.replace(old.scaled(batch, tokens), has_latents=size.has_latents, least=least))
         return reason
+
+    def _before_tokens(self, size: CallSize, decoding: Decoding, survey: Survey) -> str | None:
+        """Plan for decoding, with the room that this call needs. That room is taken back once it is no longer used."""
+        old, count = self._auto.workload, size.batch * size.tokens
+        is_new = count > 1.1 * self._fitted or not old.lead
+        activations = None if is_new else int(self._per_token * count)
+        # A cache is made anew in every call, which leaves gaps.
+        cache = size.cache_bytes * 5 // 4 + count * decoding.per_token
+        needed, planned = cache + (activations or 0), old.cache + (old.activations or 0)
+        ahead = _TOKENS_AHEAD * size.batch * decoding.per_token if size.cache_bytes else 0
+        wanted = dataclasses.replace(old.scaled(size.batch, size.tokens), activations=activations, lead=decoding.lead)
+        wanted = dataclasses.replace(wanted, cache=cache + min(ahead, 4 * cache))
+        self._streak = self._streak + 1 if wanted.cache + (activations or 0) < planned else 0
+        if self._out_of_memory:
+            reason = "the last call ran out of memory"
+        elif is_new or needed > 1.05 * planned:
+            reason = f"the call has {count} new tokens, and the KV cache grows to about {readable(cache)}"
+        elif self._repays_a_return(wanted := dataclasses.replace(wanted, room=0, after_oom=False), survey):
+            reason = "the room that a longer prompt needed is free again"
+        else:
+            return None
+        self._due, self._out_of_memory = is_new or wanted.after_oom, False
+        self._fitted = count if is_new else self._fitted
+        self._plan_for(wanted)
+        return reason
+
+    def _repays_a_return(self, wanted: Workload, survey: Survey) -> bool:
+        """Whether weights should come back: once the time lost would have paid for that, and for leaving again."""
+        key = -wanted.cache.bit_length()
+        if self._streak >= _HABIT and key not in self._break_even:
+            placement, spec, machine = survey()
+            machine = dataclasses.replace(machine, rooms={})
+            self._break_even[key] = self._auto.for_calls(wanted).break_even(placement, spec, machine)
+        return self._streak >= max(_HABIT, 2 * self._break_even.get(key, math.inf))
 
     def _repays_a_move(self, batch: int, tokens: int, survey: Survey) -> bool:
         """Whether to plan for a call that fits the present plan: once the time lost to that would have paid for it."""
@@ -211,16 +271,19 @@ class AutoTuner(Tuner):
         if begins and self._due:
             self._spans = []
             self._tracer.recordings.append(self._spans)
-            self._meters = [Meter(device) for device in self._computing]
+            self._meters = {str(device): Meter(device) for device in self._computing}
+            self._kv_before = self._kv_bytes()
         elif was_recording:
-            self._activations, self._meters = max(meter.read_reserved() for meter in self._meters), []
+            grown = self._kv_bytes() - self._kv_before
+            self._activations = max(0, *(meter.read_reserved() - grown[name] for name, meter in self._meters.items()))
+            self._meters = {}
 
     def after(self, error: BaseException | None, plan: Plan, machine: Machine, is_telling: bool) -> str | None:
         self._observe(False)
         workload = self._auto.workload
         if backend.is_out_of_memory(error):
             # The call's tensors live as long as its error does, so the weights move when the next call begins.
-            left = min(machine[name].free - plan.layout.footprint[name] for name in map(str, self._computing))
+            left = max(0, min(machine[name].free - plan.layout.footprint[name] for name in map(str, self._computing)))
             # The next call is measured with the cards nearly empty. What was too little is never tried again.
             room = workload.room if workload.after_oom else max(workload.room, int(1.25 * left))
             self._plan_for(dataclasses.replace(workload, room=room, after_oom=True))
@@ -239,6 +302,7 @@ class AutoTuner(Tuner):
             workload = dataclasses.replace(
                 workload, flops=self._flops(plan, machine), activations=activations, after_oom=False
             )
+            self._per_token = activations / (workload.batch * workload.tokens)
             if sliced:
                 workload = dataclasses.replace(workload, sliced=sliced, least=max(sliced, self._least))
         self._spans = []
@@ -301,8 +365,8 @@ class JobTuner(AutoTuner):
         if is_sharing:
             self.strategy = self._shared
 
-    def before(self, size: CallSize, least: int, survey: Survey) -> str | None:
-        reason, key = super().before(size, least, survey), (size.batch, size.tokens)
+    def before(self, size: CallSize, least: int, survey: Survey, decoding: Decoding | None) -> str | None:
+        reason, key = super().before(size, least, survey, decoding), (size.batch, size.tokens)
         self._shared.turns.calls += 1
         if self.strategy is not self._shared:
             return reason

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import weakref
+
 import torch
 from torch import nn
 
@@ -24,6 +26,7 @@ from ..placement.values import AS_NEEDED, CPU, DISK
 from ..utils.arguments import Arguments
 from ..utils.fqn import display_name
 from . import foresight, splitting
+from .autotune import Decoding
 from .grants import Grantee
 from .pictures import Pictures
 from .planner import Plan
@@ -60,7 +63,7 @@ class Calls:
         is_root = call.module is runtime.model
         may_not_fit, peaks = self._look_ahead(call.module, arguments, size, profile) if is_root else (False, None)
         if is_root:
-            runtime.replan(session.tuner.before(size, peaks.sliced if peaks else 0, self._survey))
+            self._plan_for(size, peaks, arguments)
         request = None if is_compiled else self._pictures.request(call.module, arguments, size, profile)
         if request is None:
             if not is_root:
@@ -94,6 +97,17 @@ class Calls:
         if self.activity:
             self.activity.begin(primary.root.device)
         return watching
+
+    def _plan_for(self, size: CallSize, peaks: Peaks | None, arguments: Arguments) -> None:
+        runtime, spec = self._runtime, self._plan.spec
+        cache = next(filter(traits.is_cache, arguments.values()), None) if spec.cache_per_token else None
+        runtime.kv_cache = (lambda: None) if cache is None else weakref.ref(cache)
+        lead = str(runtime.executors[0].root.device)
+        decoding = None if cache is None else Decoding(lead, spec.cache_per_token, runtime.kv_bytes)
+        reason = runtime.session.tuner.before(size, peaks.sliced if peaks else 0, self._survey, decoding)
+        if reason and decoding:
+            runtime.limits.for_itself.clear()  # the tuner knows better than what an earlier prompt needed
+        runtime.replan(reason)
 
     def _clear_the_way(self) -> None:
         runtime = self._runtime

@@ -201,6 +201,7 @@ class Engine:
         if plan:
             runtime.store.warn_of_weights_kept_in_ram(plan.tensor_index, plan.layout)
         executors, splitter = (runtime.executors, runtime.splitter) if plan else ([], None)
+        mode = session.placement.mode if session is self.session else "not installed"
         return report.build(
-            session.placement, session.usage, session.config.listener, executors, splitter, runtime.store
+            mode, session.placement, session.usage, session.config.listener, executors, splitter, runtime.store
         )

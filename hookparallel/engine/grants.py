@@ -72,7 +72,7 @@ class Grantee:
         """Free at least so many bytes of weights that are merely kept, or by default a little. Returns how many."""
         before = self.held_on(str(card))
         for keeper in self._runtime.keepers(card):
-            if keeper.kept:
+            if keeper.kept_bytes:
                 backend.synchronize(card)  # a replica reads them on a stream of its own
                 keeper.keep_at_most(keeper.kept_bytes - (nbytes or NOTICEABLE * backend.memory(card)[1]), False)
         return before - self.held_on(str(card))

@@ -68,6 +68,7 @@ def _duration(seconds: float | None) -> str:
 
 
 def build(
+    mode: str,
     placement: Placement,
     usage: Usage,
     listener: Listener,
@@ -87,7 +88,7 @@ def build(
     shares, busy = (splitter.shares(), splitter.busy_seconds()) if splitter else ({}, {})
     refusals, tally = usage.refusals, splitter and splitter.tally
     return Report(
-        mode=placement.mode if executors else "not installed",
+        mode=mode,
         calls=usage.calls,
         split_by=splitter.splits if splitter else None,
         split_share=tally.split_share if tally else None,

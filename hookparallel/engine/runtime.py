@@ -28,10 +28,11 @@ from ..memory.spill import Spill
 from ..memory.store import Loading, WeightStore
 from ..model.index import TensorIndex
 from ..placement.layout import Layout
-from ..placement.limits import Limits
+from ..placement.limits import Limits, computing_cards, shrunk
 from ..placement.plan import Placement, by_device
 from ..placement.solver.validate import within_budgets
 from ..placement.values import CPU, DISK
+from ..utils import trees
 from ..utils.fqn import ancestors
 from . import checks
 from .autotune import Tuner
@@ -82,6 +83,7 @@ class Runtime:
         self.root = RootHooks(model, owner, self.store)
         self.limits = Limits()
         self.checkpoint: Checkpoint | None = None
+        self.kv_cache: Callable[[], object] = lambda: None  # a weak reference to the one that the last call was given
         self.spill: Spill | None = None  # of the last plan that was applied, if its weights may give way
         self.movable: Counter[str] = Counter()  # by card, about how many bytes those are
         self.wants_room = False  # its next plan should leave more
@@ -114,10 +116,11 @@ class Runtime:
         ram = dict(placement.budgets).get(CPU, math.inf)
         yields = [name for name in layout.footprint if self.limits.is_hosted or session.tuner.strategy.yields(name)]
         spill = Spill(tensor_index, layout, self.store) if set(yields) - {CPU, DISK} else None
+        self.store.folder = self.checkpoint.files[0].path.parent if self.checkpoint else None
         try:
             self.store.materialize(tensor_index, layout, ram, loading or {})
             # Those that stream are watched too wherever their copies may be kept, or the card may be too small.
-            watched = layout.copied | set(layout.streamed if placement.pool or spill else ())
+            watched = layout.copied | set(layout.streamed if placement.pool or spill or spec.experts else ())
             self.store.watch(tensor_index.regions[key] for key in watched)
             if not placement.pool:  # or buffers and activations would be cut from what the weights have left
                 backend.release_card_caches()
@@ -155,11 +158,17 @@ class Runtime:
         if not plan.placement.split:
             plan.tensor_index.let_go_of_state(plan.layout.copied)
         self.session.usage.note_cards(_memories_of(plan.placement))
-        keeps = plan.placement.pool or self.limits.is_hosted
+        keeps = plan.placement.pool or self.limits.is_hosted or plan.spec.experts
         lasting = [
             plan.tensor_index.regions[key] for key in plan.layout.copied.union(plan.layout.streamed if keeps else ())
         ]
         self.sync = ModelSync(plan, ranks, self.store, lasting, self.session.distrust_needs)
+        self._leave_the_rest_to_experts(plan.placement, plan.layout)
+
+    def _leave_the_rest_to_experts(self, placement: Placement, layout: Layout) -> None:
+        for name, budget in placement.budgets:
+            for keeper in self.keepers(torch.device(name)) if name not in (CPU, DISK) else ():
+                keeper.experts.keep_at_most(budget - layout.footprint[name])
 
     def apply_placement(
         self, placement: Placement, reason: str | None, tensor_index: TensorIndex | None = None
@@ -203,8 +212,18 @@ class Runtime:
                 self.sync.warn_of_moved_weights(tensor_index, self.events, refuse_split_units)
             self.session.split_record.checked.clear()
             self.session.distrust_needs()
-            self.apply_placement(self.session.placement, None, tensor_index)
+            self._apply_again(tensor_index)
             self.events.emit("weights_changed", once=True)
+
+    def _apply_again(self, tensor_index: TensorIndex) -> None:
+        """Apply the placement in force. If a card has filled up meanwhile, fewer weights stay on it."""
+        placement, strategy = self.session.placement, self.session.tuner.strategy
+        cards = [card for card in computing_cards(placement) if strategy.yields(card)]
+        with backend.unless_full() if cards else contextlib.nullcontext():
+            return self.apply_placement(placement, None, tensor_index)
+        tensor_index, spec, held = self.describe()
+        caps = {card: (held[card] + backend.memory(torch.device(card))[0]) * 3 // 4 for card in cards}
+        self.apply_placement(shrunk(spec, placement, caps), "the last one no longer fits", tensor_index)
 
     def replan(self, reason: str | None) -> None:
         """A move frees less than was planned if the model's own code holds on to a tensor. Then plan once more."""
@@ -212,13 +231,21 @@ class Runtime:
             return
         with contextlib.suppress(torch.OutOfMemoryError):
             return self._replan(reason)
-        self._replan(reason)
+        with contextlib.suppress(torch.OutOfMemoryError):
+            self._replan(reason)
         self.catch_up()
 
     def _replan(self, reason: str) -> None:
         session = self.session
         try:
             plan = session.planner.plan(session.tuner.strategy, *self.describe(), self.checkpoint, self.limits)
+            anchor = plan.spec.anchor
+            if (
+                self.kv_cache() is not None
+                and anchor
+                and plan.placement.where(anchor) != session.placement.where(anchor)
+            ):
+                raise DoesNotFit("the model's device would change while it generates")
         except DoesNotFit as error:
             self.events.emit("auto_rejected", choice=f"a new plan when {reason}", reason=str(error))
             return
@@ -226,10 +253,21 @@ class Runtime:
             self._change_to(plan, reason)
         elif plan.placement.rows == session.placement.rows:
             session.placement = plan.placement
+            self._leave_the_rest_to_experts(plan.placement, plan.layout)
+
+    def kv_bytes(self) -> Counter[str]:
+        """Of the KV cache, by device."""
+        found: Counter[str] = Counter()
+        for tensor in trees.tensors(self.kv_cache()):
+            found[str(tensor.device)] += tensor.nbytes
+        return found
 
     def describe(self) -> Description:
         tensor_index = self.store.index()
-        return Description(tensor_index, self.store.spec(tensor_index), self.held(tensor_index))
+        held = self.held(tensor_index)
+        if self.session.tuner.budgets_a_cache:
+            held += self.kv_bytes()
+        return Description(tensor_index, self.store.spec(tensor_index), held)
 
     def held(self, tensor_index: TensorIndex) -> Counter[str]:
         held = self.store.weight_bytes(tensor_index)

@@ -26,6 +26,7 @@ class Source:
     nbytes: int
     flat_buffer: FlatBuffer | None
     regions: list[tuple[int, Region]]
+    skipped: int = 0  # if it is a part of one region, the bytes before that
 
 
 @dataclass(eq=False)
@@ -33,6 +34,7 @@ class CopyPlan:
     """Everything that one hooked module streams."""
 
     path: str
+    experts: int = 0  # how many lie side by side in its weights
     sources: list[Source] = field(default_factory=list)
     offsets: dict[Region, int] = field(default_factory=dict)
     version_sources: list[Tensor] = field(default_factory=list)
@@ -54,6 +56,20 @@ class CopyPlan:
 
     def version(self) -> int:
         return formats.total_version(self.version_sources)
+
+    def sources_of(self, expert: int | None) -> Iterator[Source]:
+        """What is copied for one expert; or with None, for all of them alike."""
+        for source in self.sources:
+            for offset, region in source.regions:
+                tensor = region.tensor
+                is_stacked = tensor.shape[:1] == (self.experts,) and tensor.is_contiguous()
+                if is_stacked == (expert is None) or not tensor.nbytes:
+                    continue
+                nbytes = tensor.nbytes // self.experts if is_stacked else tensor.nbytes
+                skipped = (expert or 0) * nbytes
+                start, whole = offset + skipped, source.flat_buffer
+                part = whole and FlatBuffer(whole.flat[start - source.start :][:nbytes], [0], whole.pinned)
+                yield Source(start, nbytes, part, [(start, region)], skipped)
 
 
 class PrefetchBuffer:

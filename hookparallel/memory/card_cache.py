@@ -228,7 +228,7 @@ class CardCache:
         hopeless = set()  # sizes of blocks. Once the card is full, its holes may still suit others.
         for place in range(call.position, len(call.future)):
             client, copy_plan = call.future[place]
-            if copy_plan in client.kept or copy_plan.nbytes in hopeless:
+            if copy_plan in client.kept or copy_plan.nbytes in hopeless or client.is_on_demand(copy_plan):
                 continue
             if place > near and self._link_clock > next_turn:
                 break

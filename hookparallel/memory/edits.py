@@ -8,6 +8,7 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+from ..devices import backend
 from ..devices.transfer import span
 from ..model.index import Region
 
@@ -39,12 +40,14 @@ class Samples:
         """Since the last look."""
         found: set[Region] = set()
         for kind, views in self._views.items():
-            before, now = self._values[kind], self._read(kind)
-            checksum = _checksum(now)  # comparing it waits for the card, once before a call
-            if not torch.equal(checksum, torch.full_like(checksum, int(_checksum(before)))):
-                self._values[kind] = now = now.cpu()
-                differences = (before != now).split([len(view) for _, view in views])
-                found.update(region for (region, _), differs in zip(views, differences) if differs.any())
+            before = self._values[kind]
+            with backend.unless_full():  # on a full card, the values themselves are compared in RAM
+                checksum = _checksum(self._read(kind))  # comparing it waits for the card, once before a call
+                if torch.equal(checksum, torch.full_like(checksum, int(_checksum(before)))):
+                    continue
+            now = self._values[kind] = torch.cat([view.cpu() for _, view in views])
+            differences = (before != now).split([len(view) for _, view in views])
+            found.update(region for (region, _), differs in zip(views, differences) if differs.any())
         return found
 
 

@@ -6,6 +6,7 @@ import contextlib
 import math
 import threading
 from collections import Counter, defaultdict, deque
+from collections.abc import Sequence
 from typing import Protocol
 
 import torch
@@ -16,10 +17,12 @@ from ..devices import backend
 from ..devices.backend import CPU, StreamEvent
 from ..devices.meter import moving_weights
 from ..devices.trace import Span, Tracer, labelled
+from ..devices.transfer import bytes_of
 from ..placement.values import DISK
 from ..utils import torch_compat
 from ..utils.fqn import ancestors, display_name
 from .buffer import CopyPlan, PrefetchBuffer, Source
+from .experts import ExpertCache
 from .flat import Piece, allocate, view_in
 from .store import WeightStore
 
@@ -71,6 +74,9 @@ class Prefetcher:
     ) -> None:
         self.device, self.owner = device, id(store)
         self.kept: dict[CopyPlan, PrefetchBuffer] = {}
+        self.experts = ExpertCache(device, copy_plans)
+        self._chosen: Sequence[int] | None = None  # of the experts that are being acquired
+        self._is_dense = False  # this call has needed all of a layer's experts
         self.position = 0  # in the order of the present call
         self._policy = policy
         self._lock = policy.lock if policy else contextlib.nullcontext()
@@ -125,6 +131,10 @@ class Prefetcher:
     def seconds_to_load(self, copy_plan: CopyPlan, link: float) -> float:
         return copy_plan.nbytes / link * (2 if copy_plan in self._blocking else 1)
 
+    def is_on_demand(self, copy_plan: CopyPlan) -> bool:
+        """Experts are not prefetched until the call has shown that it needs them all."""
+        return copy_plan.experts > 0 and not self._is_dense
+
     def order_of(self, entry: str) -> list[CopyPlan]:
         """The blocks that a call of this module is expected to run."""
         if entry not in self._orders:
@@ -152,7 +162,7 @@ class Prefetcher:
 
     @property
     def kept_bytes(self) -> int:
-        return sum([copy_plan.nbytes for copy_plan in self.kept])
+        return sum([copy_plan.nbytes for copy_plan in self.kept]) + self.experts.nbytes
 
     def held_bytes(self) -> Counter[str]:
         held = Counter({str(self.device): self.kept_bytes + sum(len(buffer.flat) for buffer in self._ring)})
@@ -195,6 +205,9 @@ class Prefetcher:
         Whatever first part of them is kept, about the same bytes for each block are left to stream, spread evenly.
         So they hide behind the computing. See Note [Resident and kept weights].
         """
+        if self.experts.nbytes:
+            self.follow_copies()
+            return self.experts.keep_at_most(nbytes)
         spread = {plan: int(f"{index + 1:032b}"[::-1], 2) for index, plan in enumerate(self._copy_plans)}
         first = self.order_of(self._entry)[:_UNHIDDEN]
         for plan in sorted(
@@ -246,9 +259,12 @@ class Prefetcher:
         for donor, stream in self._donor_streams.items():
             StreamEvent(stream).make_wait(backend.current_stream(donor))
 
-    def acquire(self, copy_plan: CopyPlan) -> PrefetchBuffer:
+    def acquire(self, copy_plan: CopyPlan, chosen: Sequence[int] | None = None) -> PrefetchBuffer:
+        """With ``chosen``, the buffer may hold no other experts than those."""
         self._note_turn(copy_plan)
+        self._is_dense |= copy_plan.experts > 0 and chosen is None
         with self._lock:
+            self._chosen = None if self._is_dense else chosen
             if self._policy:
                 self._policy.demand(self, copy_plan)
             elif not self.is_fresh(copy_plan):
@@ -278,7 +294,7 @@ class Prefetcher:
         buffer.free = backend.now(self.device)
         buffer.users -= 1
         self._finished = copy_plan
-        if buffer.copy_plan is None and self.kept.get(copy_plan) is buffer:  # it was edited, or given up
+        if buffer.copy_plan is None and self.kept.get(copy_plan) is buffer:  # it was edited, given up, or never full
             self.drop(copy_plan)
 
     def give_up(self, buffer: PrefetchBuffer) -> None:
@@ -297,6 +313,7 @@ class Prefetcher:
                 self._settle()
                 self.kept.clear()
             self.drain()
+            self._is_dense = False
             for buffer in self._ring:
                 buffer.copy_plan, buffer.pending = None, None
             for buffer in [*self._ring, *self.kept.values()]:
@@ -317,6 +334,7 @@ class Prefetcher:
             self._copier.shutdown()
         with self._lock:
             self._ring, self.kept, self._stagings = [], {}, deque()
+            self.experts.keep_at_most(0)
             if self._policy:
                 self._policy.leave(self)
             self._policy = None
@@ -361,7 +379,7 @@ class Prefetcher:
         upcoming = self._upcoming()
         for copy_plan in upcoming[:2] if self.has_exchanges else upcoming:
             is_missing = most and all(buffer.copy_plan is not copy_plan for buffer in self._ring)
-            if is_missing and (buffer := self._vacant(upcoming)):
+            if is_missing and not self.is_on_demand(copy_plan) and (buffer := self._vacant(upcoming)):
                 self._fetch(buffer, copy_plan)
                 most -= 1
 
@@ -375,14 +393,17 @@ class Prefetcher:
         if copy_plan.fetched_version != buffer.version:
             self._follow_edits()
         copy_plan.fetched_version = buffer.version
+        chosen = self._chosen if self.is_on_demand(copy_plan) else None
+        if chosen is not None and self.experts.grow(copy_plan):
+            buffer.free = backend.now(self.device)  # work that is queued may still use the new memory
         if self._copier and copy_plan in self._blocking:
-            buffer.pending = self._copier.submit(self._copy, buffer, copy_plan)
+            buffer.pending = self._copier.submit(self._copy, buffer, copy_plan, chosen)
         else:
             with torch_compat.without_subclass_dispatch():  # it allocates nothing, so no mode need slow it
-                self._copy(buffer, copy_plan)
-        buffer.copy_plan = copy_plan
+                self._copy(buffer, copy_plan, chosen)
+        buffer.copy_plan = copy_plan if chosen is None else None
 
-    def _copy(self, buffer: PrefetchBuffer, copy_plan: CopyPlan) -> None:
+    def _copy(self, buffer: PrefetchBuffer, copy_plan: CopyPlan, chosen: Sequence[int] | None) -> None:
         with labelled(f"copy {display_name(copy_plan.path)} to {self.device}"), backend.using(self._stream):
             buffer.free.make_wait(self._stream)
             start = StreamEvent(self._stream, timed=True) if self._tracer.recordings else None
@@ -390,8 +411,10 @@ class Prefetcher:
             if borrows:
                 buffer.staging, buffer.ready = self._stagings[0]
             try:
-                for source in copy_plan.sources:
+                for source in copy_plan.sources if chosen is None else copy_plan.sources_of(None):
                     self._copy_source(buffer, source)
+                for expert, slot, is_kept in self.experts.slots_for(copy_plan, chosen) if chosen else ():
+                    self._copy_expert(buffer, list(copy_plan.sources_of(expert)), slot, is_kept)
             finally:
                 buffer.ready = StreamEvent(self._stream, timed=True)
                 if borrows and buffer.staging is not None:
@@ -401,6 +424,15 @@ class Prefetcher:
             origins = {str(each.flat_buffer.flat.device) if each.flat_buffer else DISK for each in copy_plan.sources}
             track = f"copies from {' and '.join(sorted(origins))}"
             self._tracer.add(Span(track, display_name(copy_plan.path), self.device, start, buffer.ready))
+
+    def _copy_expert(self, buffer: PrefetchBuffer, sources: list[Source], slot: Tensor | None, is_kept: bool) -> None:
+        """Into its usual place in the buffer, so that the layer runs the same kernels on the same shapes."""
+        for source in sources if not is_kept else ():
+            self._copy_source(buffer, source)
+        parts = slot.split([source.nbytes for source in sources]) if slot is not None else ()
+        for source, part in zip(sources, parts):
+            for kept, place in buffer.pairs(part, source.start):
+                self._transfers.overwrite(*((kept, place) if is_kept else (place, kept)))
 
     def _copy_source(self, buffer: PrefetchBuffer, source: Source) -> None:
         staged = None if buffer.staging is None else buffer.staging[source.start : source.start + source.nbytes]
@@ -428,12 +460,14 @@ class Prefetcher:
     def _read(self, source: Source, host: Tensor) -> None:
         reads: dict[CheckpointFile, list[tuple[int, Tensor]]] = defaultdict(list)
         for offset, region in source.regions:
+            nbytes = min(region.tensor.nbytes, source.nbytes)
             if info := self._store.backings.readable(region.tensor):
-                reads[info.file].append((info.offset, host[offset : offset + region.tensor.nbytes]))
-                self._transfers.count(DISK, CPU, region.tensor.nbytes)
-            elif region.tensor.nbytes:
+                reads[info.file].append((info.offset + source.skipped, host[offset : offset + nbytes]))
+            elif nbytes < region.tensor.nbytes:
+                host[offset : offset + nbytes] = bytes_of(region.tensor)[source.skipped :][:nbytes]
+            elif nbytes:
                 self._transfers.overwrite(region.tensor, view_in(host, offset, region.tensor))
-                if self._store.backings.is_mapped(region.tensor):
-                    self._transfers.count(DISK, CPU, region.tensor.nbytes)
+            if info or self._store.backings.is_mapped(region.tensor):
+                self._transfers.count(DISK, CPU, nbytes)
         for file, targets in reads.items():
             file.read_all(targets)

@@ -124,6 +124,39 @@ def names_an_expert(path: str) -> bool:
     return "experts" in path.split(".")
 
 
+def count_experts(module: nn.Module) -> int:
+    """How many experts a layer of transformers' holds along the first axis of its weights. 0 for any other module."""
+    fields = vars(module)
+    is_stacked = "has_gate" in fields and type(module).forward.__module__.startswith("transformers.")
+    return int(fields.get("num_experts", 0)) if is_stacked else 0
+
+
+def reads_only_chosen_experts(experts: nn.Module) -> bool:
+    """transformers' own kernels read no others than their second argument names. Nothing is known of any other."""
+    kernel = getattr(experts.config, hf_compat.EXPERTS_KERNEL, None)
+    return "forward" not in vars(experts) and kernel in (None, "auto", "eager", "batched_mm", "grouped_mm")
+
+
+def part_of_experts_used(experts: nn.Module) -> float:
+    """By one token."""
+    return min(1.0, (getattr(experts.config, "num_experts_per_tok", None) or 2) / count_experts(experts))
+
+
+def cache_values_per_token(model: nn.Module) -> int:
+    """What a token adds to a transformers model's KV cache, if every layer keeps it. 0 for any other model."""
+    config = getattr(model, "config", None)
+    if config is None or not hasattr(config, "get_text_config"):
+        return 0
+    text = config.get_text_config()
+    layers, heads, width = (
+        getattr(text, name, 0) for name in ("num_hidden_layers", "num_attention_heads", "hidden_size")
+    )
+    if not all(type(number) is int and number for number in (layers, heads, width)):
+        return 0
+    head_width = getattr(text, "head_dim", None) or width // heads
+    return int(2 * layers * (getattr(text, "num_key_value_heads", None) or heads) * head_width)
+
+
 def fused_together(module: nn.Module) -> list[list[str]]:
     """The children whose weights diffusers' ``fuse_qkv_projections`` joins, and so must find on one device."""
     groups = _PROJECTIONS if hasattr(type(module), "fuse_projections") else ()

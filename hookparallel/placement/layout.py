@@ -112,7 +112,9 @@ class Layout:
 
     def _add_rank(self, spec: ModelSpec, rows: tuple[Row, ...], buffers: int) -> list[tuple[int, str]]:
         where = resolve(spec, rows)
-        hook_points = hook_points_of(spec, {path: at[0] for path, at in where.items()}, blocks_of(spec, rows))
+        streaming = [path for path in spec.experts if where[path][0] != where[path][1]]
+        blocks = spec.around(streaming, blocks_of(spec, rows))  # so that a hook sees which experts are chosen
+        hook_points = hook_points_of(spec, {path: at[0] for path, at in where.items()}, blocks)
         uses = [
             self._use(path, point, unit, *where[unit.path])
             for path, point in hook_points.items()

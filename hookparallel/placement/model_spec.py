@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
 
-from ..utils.fqn import parent
+from ..utils.fqn import ancestors, parent
 from ..utils.sizes import aligned
 
 _LEAST_BLOCKS = 3  # two buffers, and room to spare so that no block is cut finer
@@ -62,6 +62,9 @@ class ModelSpec:
     anchor: str | None = None  # the unit whose device callers take for the model's, so that it should not stream
     bundles: dict[str, tuple[str, ...]] = field(default_factory=dict)  # for a unit, all those that should rest with it
     table: tuple[str, ...] = ()  # if that is a table of tokens: it, and the units that are tied to it
+    cache_per_token: int = 0  # the bytes that a token adds to a language model's KV cache
+    experts: tuple[str, ...] = ()  # the units that hold a layer's experts side by side
+    experts_used: float = 1.0  # the part of those that one token reads
 
     @cached_property
     def own_bytes(self) -> dict[str, int]:
@@ -112,6 +115,21 @@ class ModelSpec:
                     Unit(unit.path, parts, converted=any(self.units[path].converted for path in bundle), members=bundle)
                 )
         return found
+
+    @property
+    def experts_bytes(self) -> int:
+        return sum(self.own_bytes[path] for path in self.experts)
+
+    def parts_of(self, path: str) -> list[str]:
+        """The modules into which a block can be cut."""
+        return [part for child in self.children[path] for part in self.called(child)]
+
+    def around(self, units: Iterable[str], blocks: list[str]) -> list[str]:
+        """The blocks, cut until each of these units is a block of its own."""
+        above = {ancestor for path in units for ancestor in ancestors(parent(path))}
+        while not above.isdisjoint(blocks):
+            blocks = [part for path in blocks for part in (self.parts_of(path) if path in above else [path])]
+        return blocks
 
     def called(self, path: str) -> Iterator[str]:
         """The module if it has weights and can be called, or else the nearest such modules below it."""

@@ -81,6 +81,7 @@ def tensors_of(value):
 def test_every_rule_gives_what_the_whole_operation_gives(request):
     warnings.simplefilter("ignore")
     everything, faults, turn = request.config.getoption("--cases") >= 1000, {}, 0
+    split = set()
     for info in [*operators(everything), *own_operators()]:
         samples = list(info.sample_inputs("cpu", torch.float32))
         for sample in samples[:: max(1, len(samples) // (12 if everything else 6))]:
@@ -101,8 +102,9 @@ def test_every_rule_gives_what_the_whole_operation_gives(request):
                     except Exception as error:
                         shapes = [getattr(leaf, "shape", leaf) for leaf in leaves]
                         faults.setdefault(info.name, f"{shapes}, {which} on axis {axis}, turn {turn}: {error!r:.200}")
+        split |= {key[0] for key, step in STEPS.items() if step and isinstance(key[0], Op)}
+        STEPS.clear()  # or the dispatcher would, at any moment, once there are many
     assert not faults, "\n".join(f"{name}: {fault}" for name, fault in faults.items())
-    split = {key[0] for key, step in STEPS.items() if step and isinstance(key[0], Op)}
     names = {op.name for op in split}
     unsplit = {name for name in RULES if "::" not in name and name not in names and name.rstrip("_") not in names}
     assert unsplit - UNSAMPLED - {POINTWISE, "empty_like"} == set()

@@ -2,6 +2,7 @@
 
 from ..interface import BlockHook
 from .current_device import CurrentDevice
+from .experts import ChooseExperts
 from .inputs import MoveInputs
 from .onload import Onload
 from .reload import Reload
@@ -19,6 +20,7 @@ TECHNIQUES: tuple[type[BlockHook], ...] = (
     CurrentDevice,
     Reload,
     UnitCheck,
+    ChooseExperts,
     Onload,
     Timing,
     Mirror,

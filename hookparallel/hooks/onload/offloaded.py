@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...errors import HookParallelError
 from ...memory.buffer import CopyPlan, PrefetchBuffer
 from ...memory.prefetch import Prefetcher
 from ...model import aliases, formats
@@ -26,6 +27,7 @@ class OffloadedGroup(ParamGroup):
         self._held: tuple[PrefetchBuffer, RingStandIns] | None = None
         self.is_read_later = False  # by deferred operations, so its buffer is kept until ``hand_on``
         self._unreleased: list[tuple[PrefetchBuffer, RingStandIns | None]] = []
+        self.chosen: list[int] | None = None  # the only experts that its module is about to read
         self._lent: PrefetchBuffer | None = None
         self._is_plain = all(formats.is_plain(weight.value) for weight in self.weights)
 
@@ -34,7 +36,7 @@ class OffloadedGroup(ParamGroup):
         return torch_compat.without_subclass_dispatch() if self._is_plain else contextlib.nullcontext()
 
     def _acquire(self, watches: bool) -> StandIns:
-        buffer = self._prefetcher.acquire(self.copy_plan)
+        buffer = self._prefetcher.acquire(self.copy_plan, self.chosen)
         with self._past_modes():
             self._held = buffer, self._stand_ins_in(buffer, watches)
             self._held[1].enter_buffer()
@@ -104,6 +106,16 @@ class OffloadedGroup(ParamGroup):
     def distrust(self, layers: Collection[nn.Module] | None) -> None:
         if layers is None or any(slot.module in layers for weight in self.weights for slot in weight.slots):
             self._prefetcher.drop(self.copy_plan)
+            self._prefetcher.experts.forget(self.copy_plan)
+
+    def _keep_edits(self, edited: bool, interrupted: bool) -> None:
+        if self.chosen is None:
+            super()._keep_edits(edited, interrupted)
+        elif edited:  # the other experts' places hold anything at all
+            raise HookParallelError(
+                f"The experts of {self.copy_plan.path} were edited after an interrupt, while only some of them were in "
+                "place, so the edit was not kept. Make it again."
+            )
 
     def _edited_on_replica(self) -> None:
         """The edit would be lost when the buffer is next filled, so the rank must not go on."""

@@ -15,7 +15,7 @@ from ...memory.buffer import CopyPlan
 from ...memory.card_cache import CardCache
 from ...memory.prefetch import Prefetcher
 from ...memory.store import WeightStore, groups_of
-from ...model import foreign_hooks, formats
+from ...model import foreign_hooks, formats, traits
 from ...model.index import Slot, TensorIndex
 from ...placement.layout import Layout
 from ...utils.fqn import ancestors
@@ -210,7 +210,8 @@ def _copy_plans(rank: int, tensor_index: TensorIndex, layout: Layout, store: Wei
         packed = store.flat_buffer_of([region.tensor for region in regions])
         for reader, path in layout.readers[regions[0].key]:
             if reader == rank:
-                plans.setdefault(path, CopyPlan(path)).add(regions, packed)
+                experts = traits.count_experts(tensor_index.modules[path])
+                plans.setdefault(path, CopyPlan(path, experts)).add(regions, packed)
     return plans
 
 

@@ -6,6 +6,7 @@ import functools
 import itertools
 import math
 import operator
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
@@ -23,6 +24,7 @@ _CUTS = 64  # places at which a pipeline may be cut
 _SEARCHED_CARDS = 5  # among this many of the fastest, every combination is tried
 _OPERATIONS_A_LAYER = 7  # in a call, for each module that has weights
 _LAUNCHES = 5, 2.5  # the host's time for an operation on sharded tensors, in launches: once, and for each part
+_TOO_LITTLE_ROOM = 1000  # times the seconds that it would take to stream what is lacking
 _LAUNCHES_A_REPLICA = 3  # their threads take turns at the interpreter
 
 
@@ -63,6 +65,8 @@ class Workload:
     has_latents: bool = False  # as a denoiser's calls have, and a language model's have not
     least: int = 0  # the bytes of activations that a card must have room for to lead a call, however it is run
     sliced: int = 0  # if calls fit only in slices: the bytes of activations that a card needs to help with them
+    lead: str = ""  # for a model that generates: the card that has its first layer, and must keep it
+    cache: int = 0  # the bytes of its KV cache, which lies beside the blocks
 
     def scaled(self, batch: int, tokens: int) -> Workload:
         """What to expect of calls of another size."""
@@ -130,7 +134,17 @@ def _slices(kinds: Sequence[_Blocks], overflow: float, buffers: int) -> list[flo
 class Costs:
     """Predicts the step time of each way to run a workload within some budgets."""
 
-    def __init__(self, spec: ModelSpec, machine: Machine, budgets: Mapping[str, int], workload: Workload) -> None:
+    def __init__(
+        self,
+        spec: ModelSpec,
+        machine: Machine,
+        budgets: Mapping[str, int],
+        workload: Workload,
+        rooms: Mapping[str, int] | None = None,
+    ) -> None:
+        """For a model that generates, a step is one token, and the budgets do not yet leave the cards' ``rooms``."""
+        workload = replace(workload, tokens=1, flops=None) if workload.lead else workload
+        self._rooms = rooms or {}
         self.spec, self.machine, self.budgets, self.workload = spec, machine, budgets, workload
         sizes = {path: spec.subtree_bytes.get(path, 0) for path in spec.blocks}
         self.bytes = {"": spec.nbytes - sum(sizes.values()), **sizes}
@@ -170,6 +184,8 @@ class Costs:
     def why_no_token_split(self) -> str | None:
         """It is tried only on a model that looks like a diffusion transformer."""
         workload = self.workload
+        if workload.lead:
+            return "the model generates, and every card would read all the weights for each token"
         if "tokens" in workload.unsplittable:
             return "it did not suit the call"
         if workload.sliced or token_plans.find(self.spec.classes):
@@ -187,7 +203,7 @@ class Costs:
             lead, *others = candidate.shares
             if candidate.kind == "tokens" and workload.sliced:
                 others = [name for name in others if free[name] < workload.sliced]
-            if not able or able.issuperset([lead, *others]):
+            if (not able or able.issuperset([lead, *others])) and workload.lead in ("", lead):
                 yield candidate
 
     def _all(self) -> Iterator[Candidate]:
@@ -195,7 +211,7 @@ class Costs:
         for name in [n for n in self.budgets if n in self._cards] or [CPU]:
             yield self._ranks("single", {name: workload.batch})
         yield from self._pipelines()
-        for team in self._teams():
+        for team in () if workload.lead else self._teams():
             if "batch" not in workload.unsplittable and len(team) <= workload.batch and not workload.sliced:
                 yield from self._batch_split(team)
             if not self.why_no_token_split():
@@ -250,11 +266,13 @@ class Costs:
         """One device runs some stretches of the blocks. Whoever has the first also runs what is in no block."""
         kinds = self._kinds(spans)
         rest = _Blocks(0, 0, 0.0) if spans[0][0] else _Blocks(0, self.bytes[""], self.flops[""])
+        if self.workload.lead:
+            return self._one_token(device, stores, _Blocks(*map(sum, zip(rest, *kinds))))
         blocks = max(1, sum(kind.number for kind in kinds))
         pace = samples / self.machine[device].flops
         computing = pace * (rest.flops + sum(kind.flops for kind in kinds))
         nbytes = rest.nbytes + sum(kind.nbytes for kind in kinds)
-        # A step reads every weight once. For a few tokens, as in decoding, that takes longer than the arithmetic.
+        # A step reads every weight once. For a few tokens that takes longer than the arithmetic.
         computing = max(computing, nbytes / self.machine[device].bandwidth)
         if exchanging:
             computing = exchanging.busy
@@ -275,6 +293,50 @@ class Costs:
         )
         unhidden = min(computing, streaming) / blocks
         return Load(max(overlapped, computing, streaming) + unhidden, computing, streaming, store)
+
+    def beside_the_cache(self, device: str, blocks: int) -> tuple[int, float]:
+        """The budget of a device that has so many blocks and their KV cache, and a penalty in seconds if it is short.
+
+        A cache that does not fit is worse than any streaming, but some plan is needed all the same.
+        """
+        if device not in self._rooms:
+            return self.budgets[device], 0
+        left = (
+            self.machine[device].free
+            - self._rooms[device]
+            - self.workload.cache * blocks // max(1, len(self.spec.blocks))
+        )
+        largest = max((self.bytes[path] for path in self.spec.blocks), default=0)
+        least = min(blocks, 3) * largest + self.bytes[""] * (device == self.workload.lead)
+        return min(self.budgets[device], max(left, least)), _TOO_LITTLE_ROOM * max(0, least - left) / self.machine[
+            device
+        ].link
+
+    def stages_of(self, candidate: Candidate) -> dict[str, tuple[int, float]]:
+        """``beside_the_cache`` for each device of a candidate that is no split."""
+        lead = next(iter(candidate.shares))
+        counts = Counter(candidate.blocks.get(path, lead) for path in self.spec.blocks)
+        return {name: self.beside_the_cache(name, count) for name, count in counts.items()}
+
+    def _one_token(self, device: str, stores: Sequence[str], stage: _Blocks) -> Load:
+        """It reads every weight once, but only some experts. Those are copied on demand, so nothing hides that."""
+        spec, card = self.spec, self.machine[device]
+        budget, penalty = self.beside_the_cache(device, stage.number)
+        experts = spec.experts_bytes * stage.number / max(1, len(spec.blocks))
+        used = min(1.0, self.workload.batch * spec.experts_used)
+        read = 1 - (1 - used) * experts / max(1, stage.nbytes)
+        arithmetic = self.workload.batch * stage.flops / card.flops
+        # Of cards that read equally fast, the one that computes faster is better for the prompt.
+        computing = read * max(stage.nbytes / card.bandwidth, arithmetic) + 0.01 * arithmetic
+        overflow = (stage.nbytes - budget) * (1 + 2 / max(1, stage.number))  # with its buffers
+        if overflow <= 0:
+            return Load(computing + penalty, computing, 0.0, "")
+        streaming, store = self._from_stores(device, stores, min(overflow, stage.nbytes))
+        if math.isinf(streaming):
+            return Load(math.inf, computing, math.inf, "")
+        sparse = streaming * min(1.0, experts / overflow)
+        seconds = max(computing, streaming - sparse) + used * sparse
+        return Load(seconds + penalty, computing, streaming - (1 - used) * sparse, store)
 
     def _ranks(
         self,
@@ -336,6 +398,8 @@ class Costs:
         stores = self.stores_for(self._cards)
 
         def stage(card: str, start: int, end: int) -> tuple[float, float]:
+            if start == 0 and self.workload.lead not in ("", card):
+                return math.inf, 0.0
             found = self.load(card, self.workload.batch, stores, [(start, end)])
             return found.seconds + (2 * self._activation / self.machine[card].link if start else 0.0), found.streaming
 

@@ -22,6 +22,8 @@ from ..plan import Placement
 from ..rows import Diagnostic, Row, Split, tabulate
 from ..values import CPU, DISK
 
+ALL_EXPERTS = -1  # for ``ahead``: a device that must stream anything streams all its experts
+
 Compute = Mapping[str, str]  # a device for the root, and for any module that differs from its parent
 
 Groups = Sequence[Sequence[Unit]]  # the units of each hook point, in running order
@@ -122,6 +124,8 @@ def _fit(
         budgets[CPU] -= sum(part.nbytes for part in added if part.streams)
     stores = {device: budget for device, budget in budgets.items() if device not in computing}
     blocks = spec.blocks
+    if spec.experts and (ahead > 0 or _overflows(spec, computes, budgets)):
+        blocks = spec.around(spec.experts, blocks)
     failure = ""  # not the error, whose traceback would hold the caller's weights until a collection
     # Overlap matters most, so blocks are cut finer before the second buffer is given up.
     for buffers in buffer_counts:
@@ -135,7 +139,7 @@ def _fit(
             for load in loads if spec.bundles else ():
                 load.blocks = list(map(spec.bundled, load.blocks))
             try:
-                chosen = _choose(loads, budgets, bool(stores), buffers, ahead, len(ranks) > 1)
+                chosen = _choose(loads, budgets, bool(stores), buffers, ahead, len(ranks) > 1, spec.experts)
                 homes, left = _house(chosen, stores, buffers)
             except DoesNotFit as error:
                 failure, finer = str(error), _refine(spec, finer) if stores and buffers < 3 else None
@@ -163,6 +167,11 @@ def _fit(
     raise DoesNotFit(failure)
 
 
+def _overflows(spec: ModelSpec, computes: Sequence[Compute], budgets: Mapping[str, int]) -> bool:
+    loads = [load for compute in computes for load in loads_of(0, compute, hook_points_of(spec, compute, spec.blocks))]
+    return any(load.nbytes > budgets.get(load.device, math.inf) for load in loads)
+
+
 _Chosen = list[tuple[Load, list[list[Unit]]]]
 
 
@@ -172,14 +181,24 @@ def _stores_of(chosen: _Chosen, rank: int, homes: Mapping[str, str]) -> dict[str
 
 
 def _choose(
-    loads: list[Load], budgets: Mapping[str, int], can_stream: bool, buffers: int, ahead: int, replicated: bool
+    loads: list[Load],
+    budgets: Mapping[str, int],
+    can_stream: bool,
+    buffers: int,
+    ahead: int,
+    replicated: bool,
+    experts: Sequence[str],
 ) -> _Chosen:
     chosen: _Chosen = []
     for load in sorted(loads, key=lambda load: budgets.get(load.device, load.nbytes) - load.nbytes):
         budget = budgets.get(load.device)
         overflow = load.nbytes - budget if budget is not None else -(1 << 62)
         everything = load.blocks + load.others
-        at_least = min(ahead, sum(unit.streamed_bytes for group in everything for unit in group))
+        # Experts stream first, since a token then moves only the few that it uses.
+        sparse = [group for group in load.blocks if group[0].path in experts]
+        leaving = sparse if ahead == ALL_EXPERTS else everything
+        at_least = sum(unit.streamed_bytes for group in leaving for unit in group)
+        at_least = at_least * (overflow > 0) if ahead == ALL_EXPERTS else min(ahead, at_least)
         if overflow <= 0 and not at_least:
             chosen.append((load, []))
         elif replicated and chosen:
@@ -187,7 +206,7 @@ def _choose(
             tightest = chosen[0][0].device
             chosen.append((load, trim(chosen[0][1], budgets[load.device] - budgets[tightest])))
         else:
-            tries = (Slicer(groups, buffers).free(overflow, at_least) for groups in (load.blocks, everything))
+            tries = (Slicer(groups, buffers).free(overflow, at_least) for groups in (sparse, load.blocks, everything))
             slices = next((found for found in tries if found is not None), None) if can_stream else None
             if slices is None:
                 raise _too_small(load, budget or 0, Slicer(everything, buffers).most_freed() if can_stream else None)
@@ -214,7 +233,7 @@ def _too_small(load: Load, budget: int, freed: int | None) -> DoesNotFit:
 
 def _refine(spec: ModelSpec, blocks: list[str]) -> list[str] | None:
     """Replace the largest blocks by their children; None if no block has any."""
-    parts = {path: [p for child in spec.children[path] for p in spec.called(child)] for path in blocks}
+    parts = {path: spec.parts_of(path) for path in blocks}
     sizes = {path: spec.subtree_bytes.get(path, 0) for path in blocks if parts[path]}
     if not sizes:
         return None

@@ -19,7 +19,7 @@ from ..plan import Placement
 from ..rows import Prediction, Split
 from ..solver import interleaving
 from ..solver.cost_model import DEFAULT_TOKENS, Candidate, Costs, Workload
-from ..solver.fit import fit
+from ..solver.fit import ALL_EXPERTS, fit
 from ..solver.validate import LOW_HEADROOM
 from ..values import ALL, AS_NEEDED, CPU, DISK
 from .base import Budgets, Host, Strategy
@@ -29,6 +29,7 @@ from .replicate import row_names
 _ACTIVATIONS_PER_TOKEN = 24  # hidden states alive at once in a transformer block, until they have been measured
 _SAFETY = 1.2
 _PADDING = 1.05
+_NOTICEABLY = 1.05  # slower
 _DOUBT = {"single": 0.0, "batch": 0.0, "micro-batches": 0.01, "tokens": 0.03}  # how much a split must gain
 _HEADROOMS = (0.95, 0.9, 0.8, 0.65, 0.5, 0.3)  # the parts of a card to try keeping free
 
@@ -104,7 +105,11 @@ class Auto(Strategy):
         budgets = machine.bytes_of(self.budgets)
         for name in budgets:
             if name in machine.cards:
-                spare = max(0, machine[name].free - self._room(spec, machine, name))
+                # Beside a KV cache, what is left depends on the plan, so ``Costs`` takes off the room.
+                room = (
+                    LOW_HEADROOM * machine[name].memory + 1 if self.workload.lead else self._room(spec, machine, name)
+                )
+                spare = max(0, int(machine[name].free - room))
                 least = min(spare, int(_PADDING * spec.least_bytes))
                 spare = least if self.workload.is_lean else max(least, spare - self.workload.for_others)
                 spare = min(spare, machine.caps.get(name, spare))
@@ -114,6 +119,11 @@ class Auto(Strategy):
         if not set(budgets) - {DISK}:
             raise HookParallelError("Auto has no device to compute on. Add a budget for a GPU or for 'cpu'.")
         return budgets
+
+    def _costs(self, spec: ModelSpec, machine: Machine, budgets: Mapping[str, int]) -> Costs:
+        cards = [name for name in budgets if name in machine.cards and self.workload.lead]
+        rooms = {name: self._room(spec, machine, name) + self.workload.for_others for name in cards}
+        return Costs(spec, machine, budgets, self.workload, rooms)
 
     def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
         budgets = self._usable(spec, machine)
@@ -126,7 +136,7 @@ class Auto(Strategy):
         return self._choose(spec, machine, budgets)
 
     def candidates(self, spec: ModelSpec, machine: Machine) -> list[Candidate]:
-        return _candidates(Costs(spec, machine, self._usable(spec, machine), self.workload))
+        return _candidates(self._costs(spec, machine, self._usable(spec, machine)))
 
     def break_even(self, present: Placement, spec: ModelSpec, machine: Machine) -> float:
         """After how many calls this strategy's plan would have saved the time that it takes to change to it."""
@@ -142,6 +152,8 @@ class Auto(Strategy):
         # A batch that is too small for its split runs on the first card.
         alone = seconds.get(("single", frozenset([present.where("")[0]])), math.inf)
         gain = seconds.get((kind, frozenset(cards)), alone) - best.prediction.seconds
+        if self.workload.lead:  # the same cards, with more room for weights
+            gain = present.prediction.seconds - _NOTICEABLY * best.prediction.seconds if present.prediction else 0
         # Replicas are made anew for each plan.
         moved = sum(
             size for key, size in new.sizes.items() if key in new.copied or new.homes.get(key) != old.homes.get(key)
@@ -149,7 +161,7 @@ class Auto(Strategy):
         return moved / min(machine[name].link for name in cards) / gain if gain > 0 else math.inf
 
     def _choose(self, spec: ModelSpec, machine: Machine, budgets: Mapping[str, int]) -> Placement:
-        costs = Costs(spec, machine, budgets, self.workload)
+        costs = self._costs(spec, machine, budgets)
         # Between near equals, the one with fewer cards and copies loses less when an estimate is off.
         ranked = sorted(
             _candidates(costs),
@@ -164,9 +176,8 @@ class Auto(Strategy):
                 continue
             lost += [(other.name, _why_slower(other)) for other in ranked[position + 1 :]]
             lost += self._not_tried(costs)
-            prediction = Prediction(
-                candidate.name, candidate.seconds, candidate.bottleneck, tuple(lost), candidate.by_replicas
-            )
+            seconds = candidate.seconds - sum(penalty for _, penalty in costs.stages_of(candidate).values())
+            prediction = Prediction(candidate.name, seconds, candidate.bottleneck, tuple(lost), candidate.by_replicas)
             return dataclasses.replace(placement, prediction=prediction)
         listed = ", ".join(f"{name} {readable(budget)}" for name, budget in budgets.items())
         raise DoesNotFit(
@@ -179,7 +190,12 @@ class Auto(Strategy):
             raise DoesNotFit(_why_slower(candidate))
         budgets = {name: costs.budgets[name] for name in [*candidate.shares, *costs.stores_for(candidate.shares)]}
         if candidate.kind == "single":
-            return fit(spec, [{"": next(iter(candidate.shares)), **candidate.blocks}], budgets)
+            lead = next(iter(candidate.shares))
+            budgets |= {name: budget for name, (budget, _) in costs.stages_of(candidate).items()}
+            if self.workload.lead and spec.experts:
+                with contextlib.suppress(DoesNotFit):  # the card's room then goes to those that are used most
+                    return fit(spec, [{"": lead, **candidate.blocks}], budgets, ahead=ALL_EXPERTS)
+            return fit(spec, [{"": lead, **candidate.blocks}], budgets)
         if candidate.kind == "micro-batches":
             return interleave(spec, candidate, budgets, self.per_row)
         split = Split(candidate.kind, tuple(map(float, candidate.shares.values())), per_row=self.per_row)
@@ -194,7 +210,9 @@ class Auto(Strategy):
         reasons: Mapping[str, object] = {
             "a batch split": "it did not suit the call"
             if "batch" in failed
-            else self.workload.batch == 1 and "the batch is 1",
+            else "the batch is 1"
+            if self.workload.batch == 1
+            else self.workload.lead and costs.why_no_token_split(),
             "a token split": costs.why_no_token_split(),
         }
         return [(name, str(reason)) for name, reason in reasons.items() if reason]
@@ -202,7 +220,9 @@ class Auto(Strategy):
 
 def _candidates(costs: Costs) -> list[Candidate]:
     found, workload = list(costs.candidates()), costs.workload
-    may_interleave = workload.unsplittable.isdisjoint(("batch", "micro-batches")) and not workload.sliced
+    may_interleave = workload.unsplittable.isdisjoint(("batch", "micro-batches")) and not (
+        workload.sliced or workload.lead
+    )
     if workload.batch > 1 and may_interleave and costs.spec.blocks:
         found += interleaving.candidates(costs, costs.pairs_and_fastest())
     return list(map(costs.with_overheads, found))

@@ -1,0 +1,82 @@
+"""The experts that recent tokens used, kept in a card's spare room."""
+
+from __future__ import annotations
+
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from ..devices import backend
+from ..devices.headroom import spare_memory
+from ..devices.meter import moving_weights
+from .buffer import CopyPlan
+from .flat import allocate
+
+_WORTH_GROWING = 1.25  # times its slots; a new slab begins empty
+
+
+@dataclass
+class _Layer:
+    slots: Tensor  # a row of bytes for each expert that it can keep
+    version: int  # of the weights that were copied
+    kept: OrderedDict[int, int] = field(default_factory=OrderedDict)  # each expert's slot, the latest used last
+
+
+class ExpertCache:
+    """Each layer keeps its most recently used experts. One list for all would lose each just before its next turn."""
+
+    def __init__(self, device: torch.device, copy_plans: Sequence[CopyPlan]) -> None:
+        self._device = device
+        self._sizes = {plan: sum(each.nbytes for each in plan.sources_of(0)) for plan in copy_plans if plan.experts}
+        self._layers: dict[CopyPlan, _Layer] = {}
+        self._limit = 0.0
+
+    @property
+    def nbytes(self) -> int:
+        return sum([layer.slots.numel() for layer in self._layers.values()])
+
+    def keep_at_most(self, nbytes: float) -> None:
+        """No copy may be using the slots."""
+        self._limit = max(0, nbytes)
+        while self.nbytes > self._limit:
+            self._layers.popitem()
+
+    def forget(self, copy_plan: CopyPlan) -> None:
+        if layer := self._layers.get(copy_plan):
+            layer.version = -1
+
+    def grow(self, copy_plan: CopyPlan) -> bool:
+        """Give a layer its part of the limit, if the card has that much to spare. Returns whether it got new memory."""
+        count = min(copy_plan.experts, int(self._limit // max(1, sum(self._sizes.values()))))
+        present = len(self._layers[copy_plan].slots) if copy_plan in self._layers else 0
+        nbytes = count * self._sizes[copy_plan]
+        if count <= _WORTH_GROWING * present or self.nbytes + (count - present) * self._sizes[copy_plan] > self._limit:
+            return False
+        self._layers.pop(copy_plan, None)
+        with backend.unless_full(), moving_weights(self._device):
+            backend.release_card_caches()  # see Note [Slabs]
+            if nbytes <= spare_memory(self._device):
+                self._layers[copy_plan] = _Layer(allocate(nbytes, self._device).view(count, -1), copy_plan.version())
+        return True
+
+    def slots_for(self, copy_plan: CopyPlan, chosen: Sequence[int]) -> Iterator[tuple[int, Tensor | None, bool]]:
+        """Each chosen expert, its slot if it has one, and whether that holds it. If not, the caller fills it."""
+        layer = self._layers.get(copy_plan)
+        if layer is None:
+            yield from ((expert, None, False) for expert in chosen)
+            return
+        if layer.version != copy_plan.version():  # see Note [Lasting copies]
+            layer.kept, layer.version = OrderedDict(), copy_plan.version()
+        for expert in sorted(chosen, key=lambda expert: expert not in layer.kept):  # before a miss can evict them
+            is_kept = expert in layer.kept
+            if is_kept:
+                slot = layer.kept.pop(expert)
+            elif len(layer.kept) == len(layer.slots):
+                slot = layer.kept.popitem(last=False)[1]
+            else:
+                slot = min(set(range(len(layer.slots))) - set(layer.kept.values()))
+            yield expert, layer.slots[slot], is_kept
+            layer.kept[expert] = slot  # not before, since the copy may fail
