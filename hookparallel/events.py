@@ -56,9 +56,8 @@ CATALOGUE = {
     "weights_gave_way": Kind("info", "{nbytes} bytes of weights left {device} for RAM, because {reason}."),
     "experts_on_demand": Kind("info", "In calls of few tokens, only the chosen experts are copied to {device}."),
     "experts_copied_whole": Kind("info", "All experts of {block} are copied for each token, because {reason}."),
-    "experts_written": Kind(
-        "info",
-        "Experts that rest on disk were converted as they were loaded, so temporary files in {folder} hold them.",
+    "experts_left_apart": Kind(
+        "info", "{count} weights of experts stay in parts, as their file has them, so that they can rest on disk."
     ),
     "recovered": Kind("info", "Cleaned up after a call that was interrupted in {block}."),
     "fp8_widened": Kind("info", "Plain fp8 weights are widened while their block runs on {device}, as asked."),

@@ -73,7 +73,17 @@ class Deferred(Tensor):
         if not isinstance(shapes, Tensor):
             return run()
         packing = inputs[0].packing if shapes.dtype == inputs[0].dtype else None
-        return Deferred.of(Computed(keys, tuple(shapes.shape), shapes.dtype, packing, run))
+        return Deferred.of(Computed(keys, tuple(shapes.shape), shapes.dtype, packing, run, _rows(func, inputs, args)))
+
+
+def _rows(func: Any, inputs: list[Source], args: Any) -> tuple[tuple[Source, ...], ...]:
+    """As when experts are stacked, and the gates' stack is then joined to that of the layers beside them."""
+    axis, stacks = (*args, 0)[1], [getattr(source, "rows", ()) for source in inputs]
+    if func is _aten.stack.default and axis == 0 and len(inputs) == len(args[0]):
+        return tuple((source,) for source in inputs)
+    if func is _aten.cat.default and axis == 1 and len(inputs) == len(args[0]) and all(stacks):
+        return tuple(sum(parts, ()) for parts in zip(*stacks))
+    return ()
 
 
 def _over(memory: _Memory, meta: Tensor) -> Deferred:

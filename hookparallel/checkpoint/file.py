@@ -53,7 +53,7 @@ class Identity(NamedTuple):
         return Identity(status.st_ino, status.st_size, status.st_mtime_ns)
 
 
-def as_buffer(tensor: torch.Tensor) -> memoryview:
+def _bytes_of(tensor: torch.Tensor) -> memoryview:
     assert tensor.is_cpu and tensor.is_contiguous()  # a read into any other would overwrite foreign memory
     return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
@@ -129,7 +129,7 @@ class CheckpointFile:
         runs: list[list[tuple[int, memoryview]]] = [[] for _ in range(_READERS)]
         dealt = 0
         for offset, target in pending:
-            buffer = as_buffer(target)
+            buffer = _bytes_of(target)
             while part := buffer[: quota - dealt % quota]:
                 runs[dealt // quota].append((offset, part))
                 offset, dealt, buffer = offset + len(part), dealt + len(part), buffer[len(part) :]
@@ -277,6 +277,7 @@ class Computed(Source):
     """It is computed when it is moved to its place, so that RAM holds one such tensor at a time."""
 
     compute: Callable[[], Tensor]  # returns memory that nothing else uses
+    rows: tuple[tuple[Source, ...], ...] = ()  # if it only stacks some tensors: those at each index of its first axis
 
     def values(self) -> Tensor:
         with torch.no_grad():

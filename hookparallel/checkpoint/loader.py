@@ -22,7 +22,7 @@ from .fitting import Fitting
 from .keys import ModelKeys, Reading, below, find_prefix
 from .libraries import diffusers, transformers
 from .options import LoadOptions, parse_dtype
-from .packing import pack
+from .packing import leave_experts_apart, pack
 from .source import Checkpoint, GGUFFile
 
 _ABSENT = object()
@@ -59,8 +59,8 @@ class Loader:
                     files = library.find_weights(path, options.variant or None)
         return Loader(Checkpoint(path, options.variant, files), options)
 
-    def prepare(self, tensor_index: TensorIndex) -> bool:
-        """Whether the model has changed, so that it must be indexed again."""
+    def prepare(self, tensor_index: TensorIndex, ram: float) -> bool:
+        """Returns whether the model has changed. What exceeds ``ram`` bytes must be able to rest on disk."""
         if self._is_prepared:
             return False
         tensor_index = self._without_packed_weights(tensor_index)
@@ -68,6 +68,8 @@ class Loader:
         # Under weights=, a file that lacks most keys is more likely the wrong one, or in need of rename=.
         self._keys_of(tensor_index).fill_in(self._reading, most=1 if self._is_built else 0.5)
         self._is_prepared = True
+        if sum(source.nbytes for source in self._reading.sources.values()) > ram:
+            leave_experts_apart(tensor_index, self._reading, self._put)
         return self._reshape(tensor_index, self._reading)
 
     def sources_for(self, model: nn.Module) -> dict[str, Source]:

@@ -11,10 +11,10 @@ from torch import Tensor, nn
 
 from ..model import formats, kitchen, traits
 from ..model.index import Slot, TensorIndex
-from ..model.packed import PackedWeight
+from ..model.packed import STACKED, PackedWeight
 from ..placement.rows import Diagnostic
 from ..utils.fqn import ancestors
-from .file import Source, is_wide_float
+from .file import Source, TensorInfo, is_wide_float
 from .fitting import Fitting
 from .keys import Reading
 from .libraries import transformers
@@ -61,6 +61,27 @@ def pack(
         reading.notes.append(Diagnostic("weights_packed", {"count": len(kept), "formats": summary_of(kept)}))
     if unpacked:
         reading.notes.append(Diagnostic("dequantized", {"count": len(unpacked), "block": unpacked[0]}))
+
+
+def leave_experts_apart(tensor_index: TensorIndex, reading: Reading, put: Callable[[Slot, Tensor], None]) -> None:
+    """Keep in parts the experts that a checkpoint has one by one. Once stacked, they could not rest on disk."""
+    count = 0
+    for slot, *tied in _tied_groups(tensor_index):
+        source = reading.sources.get(slot.full_name)
+        found = [part for row in getattr(source, "rows", ()) for part in row]
+        if not (source and found and traits.count_experts(slot.module) and _can_be_packed(slot)) or tied:
+            continue
+        if source.shape == slot.weight.value.shape and all(
+            type(part) is TensorInfo and part.dtype == source.dtype for part in found
+        ):
+            parts = dict(zip(["payload", *(f"part_{index}" for index in range(1, len(found)))], found))
+            empty = {name: torch.empty(part.shape, dtype=part.dtype, device="meta") for name, part in parts.items()}
+            put(slot, nn.Parameter(PackedWeight.of(STACKED, empty, source.shape, source.dtype), requires_grad=False))
+            del reading.sources[slot.full_name]
+            reading.sources |= {f"{slot.full_name}.{name}": part for name, part in parts.items()}
+            count += 1
+    if count:
+        reading.notes.append(Diagnostic("experts_left_apart", {"count": count}))
 
 
 def _is_unpacked(source: Source, in_file: Mapping[str, Source]) -> bool:

@@ -62,7 +62,7 @@ class Engine:
             if DISK in strategy.device_names():
                 store.find_mapped(tensor_index)
             held = runtime.held(tensor_index)
-            tensor_index, loading = prepare_load(loader, tensor_index, store.index, runtime.events)
+            tensor_index, loading = prepare_load(loader, strategy, tensor_index, store.index, runtime.events)
             session, plan = self._new_session(config, strategy, tensor_index, held, loading, checkpoint)
             self._begin(session, plan, checkpoint, loading)
         except BaseException:

@@ -31,7 +31,8 @@ from ..placement.plan import Placement, by_device
 from ..placement.solver import validate
 from ..placement.strategies.base import Host, Strategy
 from ..placement.strategies.parse import as_strategy
-from ..placement.values import CPU, DISK
+from ..placement.values import ALL, CPU, DISK
+from ..utils.sizes import MAX_BYTES
 
 
 @contextlib.contextmanager
@@ -73,12 +74,18 @@ def resolve_strategy(placement: object, described: Machine | None = None) -> Str
 
 
 def prepare_load(
-    loader: Loader | None, tensor_index: TensorIndex, index_again: Callable[[], TensorIndex], events: Events | None
+    loader: Loader | None,
+    strategy: Strategy,
+    tensor_index: TensorIndex,
+    index_again: Callable[[], TensorIndex],
+    events: Events | None,
 ) -> tuple[TensorIndex, Loading]:
     """The model as the checkpoint needs it, and where each of its tensors comes from."""
     if loader is None:
         return tensor_index, {}
-    if loader.prepare(tensor_index):
+    budget = (strategy.budgets or {}).get(CPU, 0) if DISK in strategy.device_names() else MAX_BYTES
+    ram = backend.memory(backend.CPU)[0] if budget == ALL else int(budget)
+    if loader.prepare(tensor_index, 0.8 * ram):  # the rest is for buffers and working room
         tensor_index = index_again()
     loading, notes = loader.match(tensor_index)
     for note in notes:
@@ -93,7 +100,7 @@ def describe(model: nn.Module, strategy: Strategy, loader: Loader | None, events
     held, tensors = tensor_index.bytes_by_device(), [region.tensor for region in tensor_index.regions]
     mapped = {id(t): t.nbytes for t, _ in mapped_among(tensors)} if DISK in strategy.device_names() else {}
     held[CPU] -= sum(mapped.values())
-    tensor_index, loading = prepare_load(loader, tensor_index, lambda: TensorIndex(model), events)
+    tensor_index, loading = prepare_load(loader, strategy, tensor_index, lambda: TensorIndex(model), events)
     if loading:
         return Description(tensor_index, spec_after_loading(tensor_index, loading), held)
     spec = tensor_index.spec(lambda region: region.tensor.is_meta or id(region.tensor) in mapped)

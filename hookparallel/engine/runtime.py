@@ -116,7 +116,6 @@ class Runtime:
         ram = dict(placement.budgets).get(CPU, math.inf)
         yields = [name for name in layout.footprint if self.limits.is_hosted or session.tuner.strategy.yields(name)]
         spill = Spill(tensor_index, layout, self.store) if set(yields) - {CPU, DISK} else None
-        self.store.folder = self.checkpoint.files[0].path.parent if self.checkpoint else None
         try:
             self.store.materialize(tensor_index, layout, ram, loading or {})
             # Those that stream are watched too wherever their copies may be kept, or the card may be too small.

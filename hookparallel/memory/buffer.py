@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import functools
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,6 +16,7 @@ from ..devices.backend import StreamEvent
 from ..devices.transfer import TransferEngine
 from ..model import formats
 from ..model.index import Region
+from ..model.packed import is_stacked
 from ..utils.sizes import aligned
 from .flat import FlatBuffer, Piece, offsets_of, view_in
 
@@ -57,19 +60,23 @@ class CopyPlan:
     def version(self) -> int:
         return formats.total_version(self.version_sources)
 
-    def sources_of(self, expert: int | None) -> Iterator[Source]:
-        """What is copied for one expert; or with None, for all of them alike."""
+    @functools.cached_property
+    def by_expert(self) -> dict[int | None, list[Source]]:
+        """What is copied for each expert, and under None for all of them alike."""
+        weights = {region.weights[0] for region in self.offsets if is_stacked(region.weights[0].value)}
+        owners = {part: index * self.experts // len(w.regions) for w in weights for index, part in enumerate(w.regions)}
+        found: dict[int | None, list[Source]] = defaultdict(list)
         for source in self.sources:
             for offset, region in source.regions:
-                tensor = region.tensor
-                is_stacked = tensor.shape[:1] == (self.experts,) and tensor.is_contiguous()
-                if is_stacked == (expert is None) or not tensor.nbytes:
-                    continue
-                nbytes = tensor.nbytes // self.experts if is_stacked else tensor.nbytes
-                skipped = (expert or 0) * nbytes
-                start, whole = offset + skipped, source.flat_buffer
-                part = whole and FlatBuffer(whole.flat[start - source.start :][:nbytes], [0], whole.pinned)
-                yield Source(start, nbytes, part, [(start, region)], skipped)
+                tensor, whole = region.tensor, source.flat_buffer
+                has_all = region not in owners and tensor.shape[:1] == (self.experts,) and tensor.is_contiguous()
+                experts: Sequence[int | None] = range(self.experts) if has_all else [owners.get(region)]
+                nbytes = tensor.nbytes // len(experts)
+                for index, expert in enumerate(experts if nbytes else ()):
+                    start = offset + index * nbytes
+                    part = whole and FlatBuffer(whole.flat[start - source.start :][:nbytes], [0], whole.pinned)
+                    found[expert].append(Source(start, nbytes, part, [(start, region)], index * nbytes))
+        return found
 
 
 class PrefetchBuffer:

@@ -30,7 +30,7 @@ class ExpertCache:
 
     def __init__(self, device: torch.device, copy_plans: Sequence[CopyPlan]) -> None:
         self._device = device
-        self._sizes = {plan: sum(each.nbytes for each in plan.sources_of(0)) for plan in copy_plans if plan.experts}
+        self._sizes = {plan: sum(each.nbytes for each in plan.by_expert[0]) for plan in copy_plans if plan.experts}
         self._layers: dict[CopyPlan, _Layer] = {}
         self._limit = 0.0
 

@@ -7,17 +7,15 @@ import itertools
 import mmap
 import os
 import sys
-import tempfile
 import weakref
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from pathlib import Path
 
 import psutil
 import torch
 from torch import Tensor
 
-from ..checkpoint.file import CHUNK, CheckpointFile, Identity, TensorInfo, as_buffer
+from ..checkpoint.file import CHUNK, CheckpointFile, Identity, TensorInfo
 from ..devices.transfer import bytes_of
 from ..errors import HookParallelError, quoted
 from ..model import formats
@@ -99,23 +97,6 @@ class FileBacking:
 
     def add_foreign(self, tensor: Tensor) -> None:
         self._foreign[tensor.untyped_storage()] = None
-
-    def write(self, chunks: Iterable[Tensor], like: Tensor, folder: Path | None) -> Tensor:
-        """A mapping of a temporary file with these bytes. The system removes it with the tensor, or after a crash."""
-        try:
-            with tempfile.TemporaryFile(dir=folder) as file:
-                for chunk in chunks:
-                    file.write(as_buffer(chunk.cpu()))
-                file.flush()
-                mapping = mmap.mmap(file.fileno(), 0)
-        except OSError as error:
-            raise HookParallelError(
-                f"Cannot write converted weights to {quoted(str(folder or tempfile.gettempdir()))}: {error}. Free "
-                "space there, or raise the budget of cpu."
-            ) from error
-        tensor = torch.frombuffer(mapping, dtype=like.dtype).view(like.shape)
-        self._foreign[tensor.untyped_storage()] = ForeignFile("", True, Identity(0, 0, 0))
-        return tensor
 
     def find_foreign(self, tensors: Iterable[Tensor]) -> None:
         for tensor, file in mapped_among(each for each in tensors if not (self.is_mapped(each) or self.own(each))):

@@ -411,10 +411,10 @@ class Prefetcher:
             if borrows:
                 buffer.staging, buffer.ready = self._stagings[0]
             try:
-                for source in copy_plan.sources if chosen is None else copy_plan.sources_of(None):
+                for source in copy_plan.sources if chosen is None else copy_plan.by_expert[None]:
                     self._copy_source(buffer, source)
                 for expert, slot, is_kept in self.experts.slots_for(copy_plan, chosen) if chosen else ():
-                    self._copy_expert(buffer, list(copy_plan.sources_of(expert)), slot, is_kept)
+                    self._copy_expert(buffer, copy_plan.by_expert[expert], slot, is_kept)
             finally:
                 buffer.ready = StreamEvent(self._stream, timed=True)
                 if borrows and buffer.staging is not None:

@@ -3,23 +3,22 @@
 from __future__ import annotations
 
 import contextlib
-import os
-import tempfile
+import itertools
 import weakref
 from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.file import CHUNK, CheckpointFile, Mappings, Source, TensorInfo
+from ..checkpoint.file import CheckpointFile, Mappings, Source, TensorInfo
 from ..devices import backend
 from ..devices.transfer import TransferEngine, bytes_of, same_bytes
 from ..events import Events
 from ..model import formats
-from ..model.index import Region, TensorIndex, Weight, holds_experts, is_in_ram
+from ..model.index import Region, TensorIndex, Weight, is_in_ram
+from ..model.packed import is_stacked
 from ..placement.layout import Layout
 from ..placement.model_spec import ModelSpec
 from ..placement.values import CPU, DISK
@@ -42,7 +41,6 @@ class WeightStore:
         self.pinned = PinnedAllocator(pool, events)
         self.backings = FileBacking()
         self.pins_weights = True
-        self.folder: Path | None = None  # of the checkpoint
         self._model, self._origins = model, Origins(model)
         self._flat_buffers: dict[tuple[torch.device, int], FlatBuffer] = {}  # by the address of their first tensor
         self._packed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # each keeps a whole buffer alive
@@ -350,6 +348,10 @@ class WeightStore:
             flat_buffer = FlatBuffer(allocate(nbytes, device) if flat is None else flat, offsets, flat is not None)
             fresh = [view_in(flat_buffer.flat, offset, region.tensor) for region, offset in zip(move.regions, offsets)]
             self._packed.update(tensor.untyped_storage() for tensor in fresh)
+        elif is_stacked(move.regions[0].weights[0].value):  # side by side, they need no copy to be used
+            whole = allocate(sum(tensor.nbytes for tensor in move.tensors), device)
+            starts = itertools.accumulate([tensor.nbytes for tensor in move.tensors], initial=0)
+            fresh = [view_in(whole, start, tensor) for tensor, start in zip(move.tensors, starts)]
         else:
             fresh = [_empty_like(region.tensor, device) for region in move.regions]
         for region, tensor in zip(move.regions, fresh):
@@ -397,8 +399,6 @@ class WeightStore:
                 infos[region] = info, False
             elif not is_loading and (backing := self.backings.unedited(tensor)) is not None:
                 fresh.append(backing)
-            elif move.packed and self._origins.was_converted(region) and holds_experts(region):
-                fresh.append(self._write(region))
             elif tensor.is_cpu and not is_loading and tensor.untyped_storage() not in self._packed:
                 fresh.append(tensor)
             else:
@@ -408,16 +408,6 @@ class WeightStore:
             self._adopt(move.regions, fresh, watched=move.packed and bool(infos))
         for region, (info, edited) in infos.items():
             self.backings.add_own(region, info, edited)
-
-    def _write(self, region: Region) -> Tensor:
-        """Experts that a checkpoint has one by one must lie side by side, so they rest in a file beside it."""
-        source = self._loading.get(region)
-        chunks = (
-            (chunk for _, chunk in source.chunks()) if source else bytes_of(region.tensor.contiguous()).split(CHUNK)
-        )
-        folder = self.folder if self.folder and os.access(self.folder, os.W_OK) else None
-        self.events.emit("experts_written", once=True, folder=str(folder or tempfile.gettempdir()))
-        return self.backings.write(chunks, region.tensor, folder)
 
     def _adopt(self, regions: Sequence[Region], tensors: Sequence[Tensor], watched: bool = False) -> None:
         """Point the weights over these regions at new memory."""

@@ -114,10 +114,6 @@ def weights_below(node: Any, route: trees.Path) -> Iterator[tuple[trees.Path, An
             yield from weights_below(child, (*route, key))
 
 
-def holds_experts(region: Region) -> bool:
-    return traits.count_experts(region.weights[0].slots[0].module) > 0
-
-
 def is_on_a_card(model: nn.Module) -> bool:
     first = next(model.parameters(), None)
     return first is not None and not (first.is_cpu or first.is_meta)
@@ -313,14 +309,9 @@ class TensorIndex:
         shapes = [weight.value.shape for weight in self._weights.values() if isinstance(weight.value, Tensor)]
         floats = [region.tensor.element_size() for region in self.regions if region.tensor.is_floating_point()]
         attention = {path: m for path, m in self.modules.items() if traits.is_attention(path, m)}
-        # Converted experts can rest on disk all the same, in a file of their own. See ``FileBacking.write``.
-        stacked = {region for region in converted if holds_experts(region)}
         spec = ModelSpec(
             self._children,
-            {
-                path: self._unit(path, slots, lambda region: on_disk(region) or region in stacked)
-                for path, slots in self.slots.items()
-            },
+            {path: self._unit(path, slots, on_disk) for path, slots in self.slots.items()},
             [],
             frozenset(path for path, module in self.modules.items() if path and traits.is_container(module)),
             later_paths,
@@ -331,7 +322,7 @@ class TensorIndex:
             max(map(traits.count_heads, attention.values()), default=0) or None,
         )
         converted_bytes: Counter[str] = Counter()
-        for region in set(converted) - stacked:
+        for region in converted:
             converted_bytes.update(
                 {slot.path: region.tensor.nbytes for slot in region.weights[0].slots if slot.streams}
             )

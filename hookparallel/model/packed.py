@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -32,6 +33,10 @@ class Format:
         return None if self.is_exact else kitchen.UNITS.get(self.kind)
 
 
+STACKED = Format("stacked")  # not quantized: its parts, one after another, are its values
+_VIEW = Format("plain", is_exact=True)  # of some unpacked values
+
+
 class PackedWeight(Tensor):
     """It has the shape and the dtype of the weight that it stands for, and can be read but not edited.
 
@@ -44,15 +49,18 @@ class PackedWeight(Tensor):
 
     @staticmethod
     def of(format: Format, parts: Mapping[str, Tensor], shape: Any, dtype: torch.dtype) -> PackedWeight:
+        payload = parts["payload"]
+        strides = payload.stride() if format == _VIEW else None  # kernels, and so the last bits, depend on them
         weight: PackedWeight = torch_compat.make_wrapper(
-            PackedWeight, shape, dtype=dtype, device=parts["payload"].device
+            PackedWeight, shape, strides=strides, dtype=dtype, device=payload.device
         )
         vars(weight).update(parts, format=format)
         return weight
 
     @property
     def parts(self) -> dict[str, Tensor]:
-        return {name: vars(self)[name] for name in kitchen.PARTS if name in vars(self)}
+        names = [name for name in vars(self) if name.startswith("part_")]
+        return {name: vars(self)[name] for name in (*kitchen.PARTS, *names) if name in vars(self)}
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
         return list(self.parts), (self.format, self.dtype)
@@ -65,6 +73,10 @@ class PackedWeight(Tensor):
         return f"PackedWeight({self.format.kind}, {tuple(self.shape)}, {self.dtype}, {self.device})"
 
     def dequantize(self) -> Tensor:
+        if self.format == _VIEW:
+            return self.payload.to(self.dtype)
+        if self.format == STACKED:
+            return _joined(list(self.parts.values()), self.shape)
         parts = {**self.parts, "payload": self._payload_in_order()}
         values = kitchen.dequantize(self.format.kind, self.format.rotation, parts, tuple(self.shape), self.dtype)
         return values * parts["pre_quant_scale"].to(self.dtype) if "pre_quant_scale" in parts else values
@@ -128,11 +140,19 @@ class PackedWeight(Tensor):
         if func in (_aten.detach.default, _aten.alias.default):
             with torch.inference_mode(self.is_inference()):
                 return self._with_parts(Tensor.detach)
+        if func is _aten.select.int and self.format == STACKED and args[1] == 0:
+            parts, index = list(self.parts.values()), range(len(self))[args[2]]
+            count = len(parts) // len(self)
+            with torch.inference_mode(self.is_inference()):
+                return _as_read_only(_joined(parts[index * count :][:count], self.shape[1:]))
         if func is _aten.clone.default:
             return self._with_parts(Tensor.clone)
         if func is _aten._to_copy.default and (dtype := kwargs.get("dtype") or self.dtype).is_floating_point:
             device = kwargs.get("device") or self.device
-            return self._with_parts(lambda part: part.to(device, copy=True), dtype) if dtype.itemsize > 1 else None
+            cast = dtype if self.format == STACKED else None
+            return (
+                self._with_parts(lambda part: part.to(device, cast, copy=True), dtype) if dtype.itemsize > 1 else None
+            )
         if func is _aten.copy_.default and self._is_like(args[1]):
             for name, part in self.parts.items():
                 part.copy_(args[1].parts[name])
@@ -145,19 +165,36 @@ _TAKE_ADDRESSES = (Tensor.data_ptr, Tensor.storage)
 _NEED_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 
 
+def is_stacked(value: object) -> bool:
+    return isinstance(value, PackedWeight) and value.format == STACKED
+
+
 def _read_only() -> HookParallelError:
     return HookParallelError(
         "A quantized weight cannot be edited, since rounding it again would lose small changes. Leave a LoRA unfused "
-        "and set its strength with set_adapters, or edit the 16-bit checkpoint and load that with quantize=."
+        "and set its strength with set_adapters, or edit the 16-bit checkpoint and load that with quantize=. Experts "
+        "that were left apart are read-only too; to edit them, load the model without a budget for 'disk'."
     )
+
+
+def _joined(parts: list[Tensor], shape: torch.Size) -> Tensor:
+    """With no copy where they lie side by side, as they do on a card."""
+    first = parts[0]
+    starts = itertools.accumulate([part.numel() for part in parts], initial=int(first.storage_offset()))
+    if all(
+        each.untyped_storage() is first.untyped_storage() and each.storage_offset() == at
+        for each, at in zip(parts, starts)
+    ):
+        return first.as_strided((shape.numel(),), (1,)).view(shape)
+    return torch.cat([part.flatten() for part in parts]).view(shape)
 
 
 def _unpacked(value: Any) -> Any:
     return value.dequantize() if isinstance(value, PackedWeight) else value
 
 
-def _as_read_only(view: Tensor) -> Tensor:
-    return PackedWeight.of(Format("plain"), {"payload": view}, view.shape, view.dtype)
+def _as_read_only(view: Tensor) -> PackedWeight:
+    return PackedWeight.of(_VIEW, {"payload": view}, view.shape, view.dtype)
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -171,36 +171,39 @@ def test_an_interrupt_among_some_experts_leaves_the_others_as_they_were():
     assert all(torch.equal(value.cpu(), before[key]) for key, value in model.state_dict().items())
 
 
+@pytest.mark.parametrize("kernel", ["eager", "batched_mm", "grouped_mm"])
 @pytest.mark.parametrize("compute", [A, "cpu"])
 @pytest.mark.parametrize("family", ["qwen3", "mixtral", "gpt-oss"])
-def test_a_published_checkpoint_rests_on_disk(family, compute, tmp_path, events):
+def test_a_published_checkpoint_rests_on_disk(family, compute, kernel, tmp_path, events):
     """Qwen's and Mixtral's have a tensor for each expert."""
-    original = build(family)
+    original = build(family, kernel)
     original.save_pretrained(tmp_path)
     files = {path: path.read_bytes() for path in tmp_path.iterdir()}
     expected, part = generate(copy.deepcopy(original).to(compute), device=compute), weight_bytes(original) * 2 // 5
     placement = hp.Offload(compute, {"cpu": weight_bytes(original) // 3, compute: part, "disk": "*"})
-    options = {"dtype": torch.float32, "experts_implementation": "eager", "on_event": events}
+    options = {"dtype": torch.float32, "experts_implementation": kernel, "on_event": events}
     model = hp.from_pretrained(type(original), tmp_path, placement, **options)
     assert_same(generate(model, device=compute), expected, exact=True)
     report = hp.installation_of(model).report()
     assert report["devices"]["disk"]["weight_bytes"] > weight_bytes(original) / 2
     assert 0 < report["moved_last_call"]["disk>cpu"] <= used_by_a_token(model)
-    assert bool(events.named("experts_written")) == (family != "gpt-oss") and not events.warnings
+    assert bool(events.named("experts_left_apart")) == (family != "gpt-oss") and not events.warnings
     hp.install(model, compute)
+    assert_same(generate(model, device=compute), expected, exact=True)
     hp.install(model, placement)
     assert_same(generate(model, device=compute), expected, exact=True)
     hp.uninstall(model)
-    assert_same(model.state_dict(), original.state_dict(), exact=True)
+    assert all(torch.equal(value, original.state_dict()[key]) for key, value in model.state_dict().items())
     assert {path: path.read_bytes() for path in tmp_path.iterdir()} == files
 
 
-def test_a_full_disk_is_named(tmp_path, monkeypatch):
-    def full(**_):
-        raise OSError(28, "No space left on device")
-
+def test_experts_are_left_apart_only_if_ram_is_short_and_then_refuse_edits(tmp_path):
     original = build()
     original.save_pretrained(tmp_path)
-    monkeypatch.setattr("tempfile.TemporaryFile", full)
-    with pytest.raises(hp.HookParallelError, match=r"No space left.*raise the budget of cpu"):
-        hp.from_pretrained(type(original), tmp_path, forty_percent(original, "disk"))
+    model = hp.from_pretrained(type(original), tmp_path, hp.Auto({A: "*", "cpu": "*", "disk": "*"}))
+    assert isinstance(experts_of(model)[0].gate_up_proj.detach().mul_(2), torch.Tensor)
+    weight = experts_of(hp.from_pretrained(type(original), tmp_path, forty_percent(original, "disk")))[-1].gate_up_proj
+    for edit in (lambda: weight.mul_(2), lambda: weight.data[0].zero_(), lambda: weight[:, :3].zero_()):
+        with pytest.raises(hp.HookParallelError, match="without a budget for 'disk'"):
+            edit()
+    assert torch.equal(weight.double().cpu(), experts_of(original)[-1].gate_up_proj.double())
