@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import inspect
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -27,7 +28,6 @@ from .placement.strategies.parse import saved_job
 
 Weights = StrPath | Mapping[str, StrPath]
 Quantize = str | Mapping[str, str]
-_INSTALL_OPTIONS = ("strict", "on_event", "extras", "pin", "log", "widen_fp8", "safe_attention", "send_home")
 
 
 def install(
@@ -104,6 +104,10 @@ def install(
         return installing.install(models, placement, config, loaders)
 
 
+# Those of its options that do not describe a checkpoint.
+INSTALL_OPTIONS = {field.name for field in dataclasses.fields(Config)} & inspect.signature(install).parameters.keys()
+
+
 def from_pretrained(
     cls: Any,
     name_or_folder: StrPath,
@@ -133,7 +137,7 @@ def from_pretrained(
     Returns:
         The model or the pipeline, placed.
     """
-    config = Config(**{name: options.pop(name) for name in _INSTALL_OPTIONS if name in options})
+    config = Config(**{name: options.pop(name) for name in INSTALL_OPTIONS & options.keys()})
     load = LoadOptions(dtype, variant, rename, quantize=quantize)
     request = pretrained.checked(pretrained.Request(name_or_folder, load, options))
     # A bad placement is refused before a download.

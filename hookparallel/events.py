@@ -6,7 +6,7 @@ import json
 import logging
 import os
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -14,7 +14,7 @@ from typing import Any
 import structlog
 import wrapt
 
-from .errors import HookParallelError, printable, quoted
+from .errors import REMEDIES, HookParallelError, printable, quoted
 
 Event = dict[str, Any]
 
@@ -26,11 +26,12 @@ LOG_VERSION = 1
 class Kind:
     level: str
     message: str  # its placeholders are the event's fields
+    remedy: str | None = None  # a key of ``REMEDIES``, if the message does not name the fix itself
     refusable: bool = False  # a request that was not honoured, so an error under strict=True
 
 
-def _unmet(message: str) -> Kind:
-    return Kind("warning", message, refusable=True)
+def _unmet(message: str, remedy: str | None = None) -> Kind:
+    return Kind("warning", message, remedy, refusable=True)
 
 
 CATALOGUE = {
@@ -114,22 +115,18 @@ CATALOGUE = {
         "If the board should support P2P, check its IOMMU and ACS settings.",
     ),
     "probe_failed": Kind("warning", "Could not measure {what} ({reason}), so a cautious figure is assumed."),
-    "pinning_failed": Kind(
-        "warning", "Pinning failed ({reason}), so copies from RAM are slower. Lower the cap with pin=, or free RAM."
-    ),
-    "low_headroom": Kind(
-        "warning",
-        "{device} has only {free} of {total} bytes left {when}. Lower its budget, or it may run out of memory "
-        "or spill into shared memory.",
-    ),
+    "pinning_failed": Kind("warning", "Pinning failed ({reason}), so copies from RAM are slower.", "pin_less"),
+    "low_headroom": Kind("warning", "{device} has only {free} of {total} bytes left {when}.", "lower_budget"),
     "memory_spilled": Kind(
         "warning",
         "A call needed about {nbytes} bytes more than {device} had, so the system paged it out to RAM, which is many "
-        "times slower. Lower its budget, use a smaller input, or close other programs that use the card.",
+        "times slower.",
+        "lower_or_shrink",
     ),
     "room_made": Kind(
         "warning",
-        "A call ran out of memory with {nbytes} bytes beside the weights, so weights now make room. Call it again.",
+        "A call ran out of memory with {nbytes} bytes beside the weights, so weights now make room.",
+        "call_again",
     ),
     "hook_never_fired": Kind(
         "warning",
@@ -141,9 +138,7 @@ CATALOGUE = {
         "{block} was called outside the model's own call, so {lost}. Call model(x) rather than model.forward(x).",
     ),
     "weights_moved": Kind(
-        "warning",
-        "Something else moved {count} weights, first {block} to {device}; they were put back. "
-        "Do not call .to() on a placed model; uninstall it first.",
+        "warning", "Something else moved {count} weights, first {block} to {device}; they were put back.", "do_not_move"
     ),
     "kept_in_ram": Kind(
         "warning",
@@ -177,18 +172,15 @@ CATALOGUE = {
         "quantize= out."
     ),
     "card_lacks_feature": _unmet("{device} lacks {feature}, which {block} may need. {remedy}"),
-    "allocation_suspect": _unmet("In the allocation string, at {spot}: {reason}."),
+    "allocation_suspect": _unmet("In the allocation string, at {spot}: {reason}.", "correct_allocation"),
     "dtype_differs": _unmet(
         "{count} weights keep the checkpoint's dtype, first {block}: {found}, where the model declared {declared}. "
         "Build the model in the checkpoint's dtype."
     ),
-    "replica_dropped": _unmet("{device} gets no replica, because {reason}. Give it a budget, to stream the overflow."),
+    "replica_dropped": _unmet("{device} gets no replica, because {reason}.", "stream_replica"),
     "batch_not_split": _unmet("The batch was not split, because {reason}."),
     "tokens_not_split": _unmet("The tokens of {block} were not split, because {reason}."),
-    "compile_skipped": _unmet(
-        "Compiled blocks run uncompiled under this split. They stay compiled where replicas can be used: on a stock "
-        "model of the known families with no hooks or patches, or with per_row= or plan=."
-    ),
+    "compile_skipped": _unmet("Compiled blocks run uncompiled under this split.", "stay_compiled"),
     "split_unchecked": _unmet("The token split could not be checked, because {reason}. Try a smaller input once."),
     "dynamic_vram_kept": _unmet(
         "The model was not placed: it cannot leave ComfyUI's dynamic VRAM, because {reason}. "
@@ -212,11 +204,11 @@ class Listener:
         strict: bool = False,
         log: str | os.PathLike[str] | None = None,
         model: str | None = None,
-        reword: Callable[[str], str] = str,
+        remedies: Mapping[str, str] = REMEDIES,
     ) -> None:
         if on_event is not None and not callable(on_event):
             raise HookParallelError(f"on_event is {quoted(on_event)}. Give a function, such as a list's append.")
-        self.strict, self.model, self.reword = strict, model, reword
+        self.strict, self.model, self.remedies = strict, model, remedies
         self.problems: list[Event] = []
         self._on_event = on_event
         self._log = log or os.environ.get(LOG_VARIABLE)
@@ -268,12 +260,16 @@ class Events:
     def debugging(self) -> bool:
         return _standard_logger.isEnabledFor(logging.DEBUG)
 
-    def emit(self, name: str, *, once: object = None, **fields: object) -> None:
+    def emit(self, name: str, *, once: object = None, remedy: str | None = None, **fields: object) -> None:
         """Send an event. A warning is sent once for the same fields, and any event once for the same ``once``."""
         kind = CATALOGUE[name]
         refused = self.listener.strict and kind.refusable
         level = "error" if refused else kind.level
-        message = self.listener.reword(printable(kind.message.format(**fields)))
+        advice = self.listener.remedies.get(remedy or kind.remedy or "", "")
+        if "{remedy}" in kind.message:
+            fields["remedy"] = advice
+            advice = ""
+        message = printable(f"{kind.message.format(**fields)} {advice}".rstrip())
         if self.listener.model is not None:
             fields["model"] = self.listener.model
             message = f"{printable(self.listener.model)}: {message}"

@@ -10,6 +10,7 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
@@ -62,45 +63,35 @@ def idle_engine_of(model: nn.Module, action: str) -> Engine | None:
 
 @collector_paused()
 def install(models: Models, placement: object, config: Config, loaders: Loaders) -> Installation:
+    """Install one model or a job, as one transaction: if any model fails, all are left as they were."""
     if not isinstance(models, nn.Module):
-        return _install_job(models, placement, config, loaders)
-    idle_engine_of(models, "placed again")
-    loader = loaders.get(models)
-    with contextlib.ExitStack() as undo:
-        strategy = share_if_crowded({models: loader}, resolve_strategy(placement), undo)
-        engine, installation = _install(models, strategy, dataclasses.replace(config, loader=loader))
-        undo.pop_all()
-    engine.keep(loader)
-    return installation
-
-
-def _install(model: nn.Module, strategy: Strategy, config: Config) -> tuple[Engine, Installation]:
-    engine = engine_of(model) or Engine(model, config.listener)
-    session = engine.install(strategy, config)
-    installation = session.installation = Installation(engine, session)
-    return engine, installation
-
-
-def _install_job(models: Mapping[str, nn.Module], placement: object, config: Config, loaders: Loaders) -> Installation:
-    refuse_shared_weights(models)
-    for model in models.values():
-        checks.refuse_other_owners(TensorIndex(model), idle_engine_of(model, "placed again"))
-    strategies, engines = strategies_for(models, placement, loaders, Events(config.listener)), {}
+        refuse_shared_weights(models)
+    members = _by_name(models)
+    for model in members.values():
+        engine = idle_engine_of(model, "placed again")
+        if len(members) > 1:  # each engine checks this too, but only once the models before it have moved
+            checks.refuse_other_owners(TensorIndex(model), engine)
+    strategies = strategies_for(models, placement, loaders, Events(config.listener))
     first_shared = next((strategy for strategy in strategies.values() if isinstance(strategy, Shared)), None)
+    engines: dict[Any, Engine] = {}
     with contextlib.ExitStack() as undo:
         for name, strategy in strategies.items():
-            if strategy is first_shared:
-                share_if_crowded({model: loaders.get(model) for model in models.values()}, strategy, undo)
-            engine, loader = engine_of(models[name]), loaders.get(models[name])
-            earlier = engine.session if engine else None
-            own = dataclasses.replace(config, name=name, loader=loader)
+            if name is None or strategy is first_shared:
+                shared = share_if_crowded({model: loaders.get(model) for model in members.values()}, strategy, undo)
+                strategy = shared if name is None else strategy  # a job's models have been dealt their cards already
+            own = dataclasses.replace(config, name=name, loader=loaders.get(members[name]))
+            engine = engines[name] = engine_of(members[name]) or Engine(members[name], own.listener)
+            earlier = engine.session
             with naming(name):
-                engines[name], _ = _install(models[name], strategy, own)
-            undo.callback(engines[name].revert, earlier, loader)
+                session = engine.install(strategy, own)
+            undo.callback(engine.revert, earlier, own.loader)
+            installation = session.installation = Installation(engine, session)
         require_within_limits(engines.values())
         undo.pop_all()
     for engine in engines.values():
         engine.keep(loaders.get(engine.model))
+    if isinstance(models, nn.Module):
+        return installation
     return JobInstallation({name: engines[name] for name in models}, config, named_cards(models, placement))
 
 
@@ -111,20 +102,22 @@ def plan(
     events_of: Callable[[str | None], Events],
     given: Machine | None,
 ) -> dict[str | None, tuple[Plan, Machine]]:
-    """By name, which for one model is None."""
-
-    def plan_one(name: str | None, model: nn.Module, strategy: Strategy) -> tuple[Plan, Machine]:
-        loader, events = loaders.get(model), events_of(name)
-        planner, found = Planner.without_a_model(events, given), _describe(model, strategy, loader, events)
-        return planner.plan(strategy, *found, loader.checkpoint if loader else None), planner.machine
-
-    if isinstance(models, nn.Module):
-        return {None: plan_one(None, models, resolve_strategy(placement, given))}
+    """Plan each model, without moving anything."""
+    members = _by_name(models)
     plans = {}
     for name, strategy in strategies_for(models, placement, loaders, events_of(None), given).items():
+        loader = loaders.get(members[name])
+        events = events_of(name)
+        planner = Planner.without_a_model(events, given)
         with naming(name):
-            plans[name] = plan_one(name, models[name], strategy)
-    return {name: plans[name] for name in models}
+            found = _describe(members[name], strategy, loader, events)
+            plans[name] = planner.plan(strategy, *found, loader.checkpoint if loader else None), planner.machine
+    return {name: plans[name] for name in members}
+
+
+def _by_name(models: Models) -> dict[str | None, nn.Module]:
+    """One model is a job of one, whose name is None."""
+    return {None: models} if isinstance(models, nn.Module) else dict(models.items())
 
 
 def models_of(job: object) -> Models:
@@ -167,13 +160,15 @@ def loaders_for(models: Models, weights: object, options: LoadOptions) -> dict[n
 
 
 def strategies_for(
-    models: Mapping[str, nn.Module],
+    models: Models,
     placement: object,
-    loaders: Mapping[nn.Module, Loader],
+    loaders: Loaders,
     events: Events,
     described: Machine | None = None,
-) -> dict[str, Strategy]:
-    """Those with a fixed plan come first, since the others take what memory is left."""
+) -> dict[Any, Strategy]:
+    """Choose each model's strategy. Those with a fixed plan come first, since the others take what memory is left."""
+    if isinstance(models, nn.Module):
+        return {None: resolve_strategy(placement, described)}
     groups: dict[int, tuple[object, list[str]]] = {}
     for name, request in _requests(models, saved_job(placement) or placement).items():
         groups.setdefault(id(request), (request, []))[1].append(name)
@@ -199,13 +194,13 @@ def named_cards(models: Mapping[str, nn.Module], placement: object) -> set[str]:
 
 
 @contextlib.contextmanager
-def naming(name: str) -> Iterator[None]:
+def naming(name: str | None) -> Iterator[None]:
     """An error says which model it is about."""
     try:
         yield
     except HookParallelError as error:
-        if not str(error).startswith(f"{name}: "):
-            error.args = (f"{name}: {error}",)
+        if name is not None and not error.cause.startswith(f"{name}: "):
+            error.args = (f"{name}: {error.cause}",)
         raise
 
 

@@ -17,7 +17,7 @@ from ..placement.values import ALL, CPU, DISK
 from . import host, runs
 from .placing import all_placed, patcher_of, placement_of, why_unseen
 from .placing import place_for_node as place
-from .wording import errors_for_nodes
+from .remedies import FOR_NODES, advising
 
 Inputs = dict[str, dict[str, Any]]
 
@@ -111,7 +111,7 @@ def _strategy(mode: str, chain: list[Any] | None, lead: str) -> object:
 def allocation(compute: str, amount: float, donor: str, expert: str) -> Allocation:
     """An expert string is parsed as it was typed, so that an error quotes that."""
     gibibytes = f"{amount:.12f}".rstrip("0").rstrip(".")
-    with errors_for_nodes():
+    with advising(FOR_NODES):
         return Allocation(expert if expert.strip() else f"#{compute};{gibibytes};{donor}", compute)
 
 

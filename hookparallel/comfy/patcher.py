@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from ..errors import HookParallelError
+from ..errors import REMEDIES, HookParallelError
 from ..hooks.retry import never_silently_short
 from . import loading
 from .placed_model import PlacedModel, loaded_placement
-from .wording import errors_for_nodes
+from .remedies import advising
 
 KEY = "hookparallel"
 _PAIRS_AT = 1.5  # ComfyUI joins conds while this many times their activations are free
@@ -90,7 +90,10 @@ class Placed:
 
     def partially_load(self: Any, device_to: Any, extra_memory: float = 0, *args: Any, **kwargs: Any) -> int:
         before = self.loaded_size()
-        with self.use_ejected(skip_and_inject_on_exit_only=True), errors_for_nodes("reword" in self._placed.options):
+        with (
+            self.use_ejected(skip_and_inject_on_exit_only=True),
+            advising(self._placed.options.get("remedies", REMEDIES)),
+        ):
             if self._placed.is_in_a_call:
                 self._placed.is_unlisted = False
                 return 0

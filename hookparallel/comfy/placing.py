@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
-import inspect
 from collections.abc import Hashable, Iterable
 from typing import Any
 
 import torch
 
-from ..api import install
+from ..api import INSTALL_OPTIONS
 from ..devices import backend
 from ..engine.config import Config
 from ..engine.planner import resolve_strategy
@@ -27,7 +25,7 @@ from . import host, loading
 from .dynamic import leave_dynamic_vram
 from .patcher import KEY, as_placed
 from .placed_model import PLACED, PlacedModel
-from .wording import errors_for_nodes, for_nodes
+from .remedies import FOR_NODES, advising
 from .wrappers import around_the_conds, around_the_model
 
 _RELIED_ON = (
@@ -36,7 +34,7 @@ _RELIED_ON = (
     "get_additional_models_with_key", "weight_wrapper_patches", "force_cast_weights", "patches_uuid",
 )  # fmt: skip
 
-_OPTIONS = {field.name for field in dataclasses.fields(Config)} & {*inspect.signature(install).parameters} | {"reserve"}
+_OPTIONS = INSTALL_OPTIONS | {"reserve"}
 
 
 def place(model_patcher: Any, placement: object, **options: Any) -> Any:
@@ -59,8 +57,8 @@ def place(model_patcher: Any, placement: object, **options: Any) -> Any:
 
 def place_for_node(given: Any, placement: object, **options: Any) -> Any:
     """As ``place``, with advice in the words of our nodes."""
-    with errors_for_nodes():
-        return _place(given, placement, {**options, "reword": for_nodes})
+    with advising(FOR_NODES):
+        return _place(given, placement, {**options, "remedies": FOR_NODES})
 
 
 def _place(given: Any, placement: object, options: dict[str, Any]) -> Any:
@@ -138,7 +136,8 @@ def _identity(value: object) -> object:
         return type(value), _identity(vars(value))
     if isinstance(value, dict):
         return tuple(
-            (key, id(each) if key in ("extras", "on_event") else _identity(each)) for key, each in value.items()
+            (key, id(each) if key in ("extras", "on_event", "remedies") else _identity(each))
+            for key, each in value.items()
         )
     return value if isinstance(value, Hashable) and not isinstance(value, (Workload, tuple)) else repr(value)
 

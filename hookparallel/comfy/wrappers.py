@@ -5,9 +5,10 @@ from __future__ import annotations
 import itertools
 from typing import Any
 
+from ..errors import REMEDIES
 from . import host
 from .placed_model import loaded_placement
-from .wording import errors_for_nodes
+from .remedies import advising
 
 
 def around_the_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
@@ -15,7 +16,7 @@ def around_the_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
     if placed is None or not placed.is_loaded:
         return executor(*args, **kwargs)
     try:
-        with errors_for_nodes("reword" in placed.options):
+        with advising(placed.options.get("remedies", REMEDIES)):
             return executor(*args, **kwargs)
     finally:
         placed.engine.recover()  # Cancel is a BaseException, for which no hook runs

@@ -56,12 +56,6 @@ class Headroom:
             request = 0
         return max(0, request - self._slack)
 
-    def is_overfull_with(self, result: Any) -> bool:
-        self.note(result)
-        if self.lack(0):
-            release_cache(self.card)
-        return self.lack(0) > 0
-
     def _request(self, nbytes: int) -> int:
         """What the allocator would ask of the driver."""
         page = 1 if not self._has_segments else _SMALL_PAGE if nbytes <= _SMALL else _LARGE_PAGE

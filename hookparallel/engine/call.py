@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import weakref
+from dataclasses import dataclass
 
 import torch
 from torch import nn
@@ -37,8 +38,23 @@ from .usage import Activity
 _OWN_PART = 0.15  # of a whole call's memory: what a card that helps with its slices needs beside the keys and values
 
 
+@dataclass
+class _SizedCall:
+    """What is known of a call before anything is decided."""
+
+    module: nn.Module
+    arguments: Arguments
+    size: CallSize
+    profile: CallProfile
+    is_root: bool  # the model itself is called, and not a part such as its decoder
+    is_inside_compiled: bool  # compiled code makes the call
+    is_compiled: bool  # that, or some of the model is compiled
+    may_not_fit: bool = False  # even once weights have given way
+    peaks: Peaks | None = None  # if so, and its shapes could be traced
+
+
 class Calls:
-    """What the root's hooks report to. Before a call, it sizes it, settles on a plan for it, and makes room."""
+    """Prepares each call of the model, and learns from it afterwards. The root's hooks report to this."""
 
     def __init__(self, runtime: Runtime, grantee: Grantee) -> None:
         self.activity: Activity | None = None  # for a host that shows it
@@ -53,44 +69,73 @@ class Calls:
         return self._runtime.plan
 
     def on_forward_start(self, call: ActiveForward, arguments: Arguments) -> Watching:
-        runtime, session = self._runtime, self._runtime.session
+        """Size the call, decide how it runs, and apply that."""
         self._clear_the_way()
-        size = size_of_call(arguments, session.config.batch_spec or BatchSpec(session.tuner.strategy.per_row))
-        profile = self._profile_of(call.module)
+        sized = self._size(call, arguments)
+        request = self._decide(sized)
+        return self._apply(sized, request)
+
+    def _size(self, call: ActiveForward, arguments: Arguments) -> _SizedCall:
+        runtime = self._runtime
+        session = runtime.session
         assert runtime.sync is not None
         is_inside_compiled = call.is_compiled()
-        is_compiled = is_inside_compiled or runtime.sync.is_compiled
-        is_root = call.module is runtime.model
-        may_not_fit, peaks = self._look_ahead(call.module, arguments, size, profile) if is_root else (False, None)
-        if is_root:
-            self._plan_for(size, peaks, arguments)
-        request = None if is_compiled else self._pictures.request(call.module, arguments, size, profile)
-        if request is None:
-            if not is_root:
-                may_not_fit, peaks = self._look_ahead(call.module, arguments, size, profile)
-            slices = self._slices_or_refusal(call.module, size, profile, may_not_fit, peaks, is_compiled)
-            is_alone = session.tuner.is_measuring or not (is_root and self._can_all_help(peaks))
-            is_alone = is_alone or (
-                slices == 1 and session.tuner.is_faster_alone(size, session.placement, self._survey)
-            )
-            budgets = foresight.budgets_for_slices(runtime) if may_not_fit and slices > 1 else {}
-            request = Request(slices, is_alone, runtime.sync.is_compiled, is_inside_compiled, budgets=budgets)
-        if is_root or request.entry:
-            runtime.split_by(splitting.choose_splitter(runtime, arguments, request))
+        sized = _SizedCall(
+            call.module,
+            arguments,
+            size_of_call(arguments, session.config.batch_spec or BatchSpec(session.tuner.strategy.per_row)),
+            self._profile_of(call.module),
+            is_root=call.module is runtime.model,
+            is_inside_compiled=is_inside_compiled,
+            is_compiled=is_inside_compiled or runtime.sync.is_compiled,
+        )
+        if sized.is_root:
+            self._estimate(sized)
+        return sized
+
+    def _decide(self, call: _SizedCall) -> Request:
+        """Settle on a plan, and then on the cards and the slices that this call takes under it."""
+        runtime = self._runtime
+        tuner = runtime.session.tuner
+        if call.is_root:
+            self._choose_plan(call)
+        # Compiled code would run uncompiled in bands.
+        if not call.is_compiled and (
+            banded := self._pictures.request(call.module, call.arguments, call.size, call.profile)
+        ):
+            return banded
+        if not call.is_root:  # only now, since a decoder that runs in bands needs no estimate of this kind
+            self._estimate(call)
+        slices = self._slices_or_refusal(call)
+        # A call that is measured runs on one card, so that its time and memory say what any split would take.
+        is_alone = tuner.is_measuring or not (call.is_root and self._can_all_help(call.peaks))
+        is_alone = is_alone or (
+            slices == 1 and tuner.is_faster_alone(call.size, runtime.session.placement, self._survey)
+        )
+        budgets = foresight.budgets_for_slices(runtime) if call.may_not_fit and slices > 1 else {}
+        assert runtime.sync is not None
+        return Request(slices, is_alone, runtime.sync.is_compiled, call.is_inside_compiled, budgets=budgets)
+
+    def _apply(self, call: _SizedCall, request: Request) -> Watching:
+        """Hand the call to its splitter, if any, make room for it, and begin to measure it."""
+        runtime = self._runtime
+        session = runtime.session
+        if call.is_root or request.entry:
+            runtime.split_by(splitting.choose_splitter(runtime, call.arguments, request))
         elif runtime.splitter:
             runtime.splitter.request = request  # so that it leaves this call alone
         primary = runtime.executors[0]
         # A host calls parts of a model on purpose, as ComfyUI does to project a prompt before it samples.
-        if not (is_root or runtime.limits.is_hosted or self._pictures.has_coders):
+        if not (call.is_root or runtime.limits.is_hosted or self._pictures.has_coders):
             session.usage.warn_of_bypassed_root(call.module, primary, session.placement.split is not None)
         session.usage.begin(primary)
         assert runtime.sync is not None
-        watching = runtime.sync.watching(is_inside_compiled)
-        self._room = CallRoom(runtime, self._grantee, profile, size)
+        watching = runtime.sync.watching(call.is_inside_compiled)
+        self._room = CallRoom(runtime, self._grantee, call.profile, call.size)
         try:
-            self._room.begin(is_compiled)
-            if is_root:
-                session.tuner.start(size, runtime.executors)
+            self._room.begin(call.is_compiled)
+            if call.is_root:
+                session.tuner.start(call.size, runtime.executors)
         except BaseException:  # the call is not open yet, so nothing else would end it
             self._end_room(completed=False)
             raise
@@ -98,13 +143,16 @@ class Calls:
             self.activity.begin(primary.root.device)
         return watching
 
-    def _plan_for(self, size: CallSize, peaks: Peaks | None, arguments: Arguments) -> None:
-        runtime, spec = self._runtime, self._plan.spec
-        cache = next(filter(traits.is_cache, arguments.values()), None) if spec.cache_per_token else None
+    def _choose_plan(self, call: _SizedCall) -> None:
+        """Let the tuner ask for another plan."""
+        runtime = self._runtime
+        per_token = self._plan.spec.cache_per_token
+        cache = next(filter(traits.is_cache, call.arguments.values()), None) if per_token else None
         runtime.kv_cache = (lambda: None) if cache is None else weakref.ref(cache)
-        lead = str(runtime.executors[0].root.device)
-        decoding = None if cache is None else Decoding(lead, spec.cache_per_token, runtime.kv_bytes)
-        reason = runtime.session.tuner.before(size, peaks.sliced if peaks else 0, self._survey, decoding)
+        decoding = (
+            None if cache is None else Decoding(str(runtime.executors[0].root.device), per_token, runtime.kv_bytes)
+        )
+        reason = runtime.session.tuner.before(call.size, call.peaks.sliced if call.peaks else 0, self._survey, decoding)
         if reason and decoding:
             runtime.limits.for_itself.clear()  # the tuner knows better than what an earlier prompt needed
         runtime.replan(reason)
@@ -129,61 +177,52 @@ class Calls:
             runtime.session.profiles[key] = CallProfile(id(runtime.store), path)
         return runtime.session.profiles[key]
 
-    def _look_ahead(
-        self, module: nn.Module, arguments: Arguments, size: CallSize, profile: CallProfile
-    ) -> tuple[bool, Peaks | None]:
-        """Whether the activations may not fit even once weights have given way; and if so, their traced peaks."""
-        session, model = self._runtime.session, self._runtime.model
-        split = session.placement.split
-        may_slice = module is model and (session.tuner.strategy.may_slice or (split and split.slices != 1))
-        guess = foresight.guess_peak(module, size, self._plan) if may_slice or traits.can_tile(model) else 0
-        cards = [card for card in self._runtime.executors[0].computing if backend.has_streams(card)]
+    def _estimate(self, call: _SizedCall) -> None:
+        """Note whether the activations may not fit. Each test is dearer than the last, and most calls pass the first."""
+        runtime = self._runtime
+        split = runtime.session.placement.split
+        may_slice = call.is_root and (runtime.session.tuner.strategy.may_slice or (split and split.slices != 1))
+        # Tracing pays only where its answer can start slices, or refuse a decode.
+        is_of_use = may_slice or traits.can_tile(runtime.model)
+        guess = foresight.guess_peak(call.module, call.size, self._plan) if is_of_use else 0
+        cards = [card for card in runtime.executors[0].computing if backend.has_streams(card)]
         if all(guess <= backend.untaken_memory(card)[0] for card in cards):
-            return False, None
-        room = min(map(self._runtime.room_on, cards))
+            return
+        room = min(map(runtime.room_on, cards))
         if guess <= room:
-            return False, None
-        if size not in profile.traces and not self._runtime.limits.is_hosted:  # a host's patches would run too
-            profile.note_trace(size, foresight.trace_peaks(module, arguments, self._plan))
-        peaks = profile.traces.get(size)
+            return
+        peaks = foresight.traced_peaks(runtime, call.module, call.arguments, call.size, call.profile)
         if peaks is None:  # a convolutional net's guess is far too generous to act on
-            return not size.is_picture or bool(self._plan.spec.attention), None
-        fits = foresight.room_for(peaks) <= room and size.shapes != profile.ran_out
-        return (False, None) if fits else (True, peaks)
+            call.may_not_fit = not call.size.is_picture or bool(self._plan.spec.attention)
+        elif foresight.room_for(peaks) > room or call.size.shapes == call.profile.ran_out:
+            call.may_not_fit = True
+            call.peaks = peaks
 
     def _survey(self) -> tuple[Placement, ModelSpec, Machine]:
         session, (tensor_index, spec, held) = self._runtime.session, self._runtime.describe()
         machine = session.planner.look_at_machine(session.tuner.strategy, tensor_index, held, self._runtime.checkpoint)
         return session.placement, spec, machine
 
-    def _slices_or_refusal(
-        self,
-        module: nn.Module,
-        size: CallSize,
-        profile: CallProfile,
-        may_not_fit: bool,
-        peaks: Peaks | None,
-        is_compiled: bool,
-    ) -> int:
+    def _slices_or_refusal(self, call: _SizedCall) -> int:
         """In how many slices to run the call. One that cannot fit even so is refused."""
         runtime, session, self._sliced = self._runtime, self._runtime.session, None
         primary, split, strategy = runtime.executors[0], session.placement.split, session.tuner.strategy
         slices = max(1, split.slices) if split else 1
         splits_rows = bool(split and split.kind != "tokens" and not session.tuner.is_measuring)
-        may_slice = (strategy.may_slice and not is_compiled) or bool(split and split.slices != 1)
-        may_slice &= module is runtime.model and not (splits_rows or traits.can_tile(module))
+        may_slice = (strategy.may_slice and not call.is_compiled) or bool(split and split.slices != 1)
+        may_slice &= call.is_root and not (splits_rows or traits.can_tile(call.module))
         may_slice &= "slices" not in session.split_record.unsplittable
-        if may_not_fit and may_slice and slices == 1:
+        if call.may_not_fit and may_slice and slices == 1:
             room = min(map(self._runtime.room_on, primary.computing))
-            slices = splitting.slices_for(peaks and peaks.whole, room)
-            self._sliced = profile, size, room, Meter(primary.root.device)
+            slices = splitting.slices_for(call.peaks and call.peaks.whole, room)
+            self._sliced = call.profile, call.size, room, Meter(primary.root.device)
         # Rows that are split take less, and Windows pages out what does not fit.
-        if may_not_fit and peaks and not splits_rows and not backend.PAGES_OUT:
+        if call.may_not_fit and call.peaks and not splits_rows and not backend.PAGES_OUT:
             named = [name for name in strategy.device_names() if name not in (CPU, DISK)] if strategy.may_slice else []
             cards = sorted({*named, *(str(card) for each in runtime.executors for card in each.computing)})
             rooms = [self._runtime.room_on(torch.device(name)) for name in cards]
             is_on_one = may_slice and len(primary.computing) == 1
-            foresight.require_room(runtime.model, peaks, max(rooms) if is_on_one else sum(rooms), cards, may_slice)
+            foresight.require_room(runtime.model, call.peaks, max(rooms) if is_on_one else sum(rooms), cards, may_slice)
         return slices
 
     def _can_all_help(self, peaks: Peaks | None) -> bool:

@@ -9,6 +9,7 @@ from typing import Any
 
 from ..checkpoint.loader import Loader
 from ..devices import backend
+from ..errors import REMEDIES
 from ..events import Event, Listener
 from ..hooks.interface import Options
 from ..utils.sizes import parse_size
@@ -29,11 +30,11 @@ class Config(Options):
     log: StrPath | None = None
     name: str | None = None  # of the model, in a job
     pins_weights: bool = True  # or only the buffers that they pass through
-    reword: Callable[[str], str] = str  # each event's message
+    remedies: Mapping[str, str] = field(default_factory=lambda: REMEDIES)
     listener: Listener = field(init=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "listener", Listener(self.on_event, self.strict, self.log, self.name, self.reword))
+        object.__setattr__(self, "listener", Listener(self.on_event, self.strict, self.log, self.name, self.remedies))
 
     @property
     def pin_cap(self) -> int:

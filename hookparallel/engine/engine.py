@@ -112,8 +112,7 @@ class Engine:
             runtime.events.emit("install_failed", reason=summary(error))
             if backend.is_out_of_memory(error):
                 raise OutOfMemory(
-                    f"Install ran out of memory, and the model is as it was ({summary(error)}). Lower that device's "
-                    "budget or share, or free its memory."
+                    f"Install ran out of memory, and the model is as it was ({summary(error)}).", "lower_or_free"
                 ) from error
             raise
 

@@ -10,6 +10,7 @@ from torch import nn
 
 from ..devices import backend
 from ..devices.backend import OutOfMemory
+from ..memory.profile import CallProfile
 from ..model import shape_trace, traits
 from ..model.call_size import CallSize
 from ..model.shape_trace import Peaks
@@ -38,7 +39,17 @@ def guess_peak(module: nn.Module, size: CallSize, plan: Plan) -> int:
     return _HIDDEN_STATES * hidden_state if size.float_bytes else 0
 
 
-def trace_peaks(module: nn.Module, arguments: Arguments, plan: Plan) -> Peaks | None:
+def traced_peaks(
+    runtime: Runtime, module: nn.Module, arguments: Arguments, size: CallSize, profile: CallProfile
+) -> Peaks | None:
+    """Trace a call's shapes, once for each size. Never under a host, whose patches would run too."""
+    assert runtime.plan is not None
+    if size not in profile.traces and not runtime.limits.is_hosted:
+        profile.note_trace(size, _trace(module, arguments, runtime.plan))
+    return profile.traces.get(size)
+
+
+def _trace(module: nn.Module, arguments: Arguments, plan: Plan) -> Peaks | None:
     """None if the call's shapes cannot be traced."""
     kinds = {row.compute.partition(":")[0] for row in plan.placement.rows}
     if torch_compat.global_hooks() or any(map(torch.is_autocast_enabled, kinds)):

@@ -65,7 +65,7 @@ class Pictures:
             return None
         if self._latest.slices > 1 and banded_caches(arguments):  # a later frame, which goes on with those bands
             return self._with_budgets(dataclasses.replace(self._latest, entry=profile.path))
-        peaks = functools.partial(self._peaks, module, arguments, size, profile)
+        peaks = functools.partial(foresight.traced_peaks, runtime, module, arguments, size, profile)
         frames = _frames_to_come(arguments, size)
         if profile.path and not runtime.limits.is_hosted:
             self._choose_cards(size, profile, peaks, frames)
@@ -84,12 +84,6 @@ class Pictures:
     def _may_band(self) -> bool:
         session, split = self._runtime.session, self._runtime.session.placement.split
         return session.tuner.strategy.may_slice or self._runtime.limits.is_hosted or bool(split and split.slices != 1)
-
-    def _peaks(self, module: nn.Module, arguments: Arguments, size: CallSize, profile: CallProfile) -> Peaks | None:
-        assert self._runtime.plan is not None
-        if size not in profile.traces and not self._runtime.limits.is_hosted:  # a host's patches would run too
-            profile.note_trace(size, foresight.trace_peaks(module, arguments, self._runtime.plan))
-        return profile.traces.get(size)
 
     def _need(self, size: CallSize, profile: CallProfile, peaks: Trace) -> float | None:
         """The room that the whole call should have, as far as it matters. None if it is not known."""

@@ -14,7 +14,7 @@ from ..utils import trees
 from ..utils.trees import Snapshot, Table, tables_in
 from . import formats
 from .formats import addresses
-from .index import ATTRIBUTE_DEPTH, MODULE_FIELDS, TensorIndex, weights_below
+from .index import MODULE_FIELDS, TensorIndex, holds_state, weights_below
 
 STRUCTURE = ("_modules", "_parameters", "_buffers")
 
@@ -103,10 +103,6 @@ def _tensors_in(value: Any) -> list[Tensor]:
     return [tensor for _, weight in weights_below(value, ("",)) for tensor in formats.inner_tensors(weight)[:1]]
 
 
-def _containers(node: Any, depth: int = 1) -> Iterator[Any]:
-    kind = trees.kind_of(type(node))
-    if kind is trees.OPAQUE or kind is trees.TENSOR or depth >= ATTRIBUTE_DEPTH or trees.holds_a_module(node):
-        return
-    yield from tables_in(node)
-    for _, child in trees.children(node):
-        yield from _containers(child, depth + 1)
+def _containers(value: Any) -> list[Any]:
+    nodes = [node for path, node in trees.walk(value, ("",), holds_state) if holds_state(path, node)]
+    return [table for node in nodes if trees.is_container(node) for table in tables_in(node)]

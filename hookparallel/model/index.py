@@ -107,11 +107,12 @@ def attributes(module: nn.Module) -> Iterator[tuple[trees.Path, Any]]:
 
 
 def weights_below(node: Any, route: trees.Path) -> Iterator[tuple[trees.Path, Any]]:
-    if formats.is_weight(node):
-        yield route, node
-    elif len(route) < ATTRIBUTE_DEPTH and not trees.holds_a_module(node):
-        for key, child in trees.children(node):
-            yield from weights_below(child, (*route, key))
+    return ((path, found) for path, found in trees.walk(node, route, holds_state) if formats.is_weight(found))
+
+
+def holds_state(route: trees.Path, node: Any) -> bool:
+    """Whether to look inside an attribute of a module. One that holds a module leads to the whole model."""
+    return len(route) < ATTRIBUTE_DEPTH and not (formats.is_weight(node) or trees.holds_a_module(node))
 
 
 def is_on_a_card(model: nn.Module) -> bool:

@@ -44,14 +44,6 @@ def declared_caches(modules: Iterable[nn.Module]) -> frozenset[str]:
     return frozenset(name for module in modules for name in _declared(module, hf_compat.CACHES))
 
 
-def declared_token_axes(model: nn.Module) -> dict[str, int]:
-    """By argument, the axis along which diffusers' own plan for context parallelism cuts it."""
-    plan = getattr(model, hf_compat.TOKEN_PLAN, None)
-    entries = [each for each in plan.values() if isinstance(each, Mapping)] if isinstance(plan, Mapping) else []
-    axes = {name: getattr(cut, "split_dim", None) for entry in entries for name, cut in entry.items()}
-    return {name: axis for name, axis in axes.items() if isinstance(name, str) and isinstance(axis, int)}
-
-
 def _declared(module: nn.Module, attributes: Iterable[str]) -> list[str]:
     names: list[str] = []
     for attribute in attributes:

@@ -89,7 +89,6 @@ BLOCKS = _attribute(_MODELS, "_no_split_modules"), _attribute(_MODELS, "_repeate
 CACHES = _attribute(_MODELS, "_skip_keys"), _attribute(_PRETRAINED, "_skip_keys_device_placement")
 IN_FLOAT32 = _attribute(_MODELS, "_keep_in_fp32_modules"), _attribute(_PRETRAINED, "_keep_in_fp32_modules_strict")
 IGNORED_KEYS = _attribute(_PRETRAINED, "_keys_to_ignore_on_load_unexpected")
-TOKEN_PLAN = _attribute(_MODELS, "_cp_plan")
 EXPERTS_KERNEL = _attribute("transformers.integrations.moe", "_experts_implementation")
 
 # Their hooks, and attention.

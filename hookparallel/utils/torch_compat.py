@@ -184,10 +184,6 @@ def global_hooks() -> list[Any]:
     return [*nn.modules.module._global_forward_pre_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
 
 
-def has_global_forward_hooks() -> bool:
-    return bool(nn.modules.module._global_forward_hooks)
-
-
 def compiler_stance() -> Any:
     return eval_frame._stance
 

@@ -182,18 +182,23 @@ def check_depth(depth: int) -> None:
         raise HookParallelError(f"A value is nested more than {MAX_DEPTH} levels deep. Pass a flatter structure.")
 
 
-def walk(node: Any, path: Path = (), seen: set[int] | None = None) -> Iterator[tuple[Path, Any]]:
-    """Every node with its path, parents first. A mutable container that is met again is not entered again."""
+def walk(
+    node: Any, path: Path = (), enters: Callable[[Path, Any], bool] | None = None, seen: set[int] | None = None
+) -> Iterator[tuple[Path, Any]]:
+    """Yield every node with its path, parents first.
+
+    A node's children are left out if ``enters`` says no, or if it is a mutable container that was met before.
+    """
     yield path, node
     kind = kind_of(type(node))
     seen = set() if seen is None else seen
-    if kind is OPAQUE or kind is TENSOR or id(node) in seen:
+    if kind is OPAQUE or kind is TENSOR or id(node) in seen or (enters and not enters(path, node)):
         return
     check_depth(len(path))
     if kind is not TUPLE:
         seen.add(id(node))
     for key, child in children(node):
-        yield from walk(child, (*path, key), seen)
+        yield from walk(child, (*path, key), enters, seen)
 
 
 def tensors(node: Any) -> list[Tensor]:

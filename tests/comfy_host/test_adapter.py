@@ -172,7 +172,7 @@ def test_refusals_name_the_fix(events):
         {"variant": "fp16"},
         {"rename": {"a.": "b."}},
         {"prefix": "model."},
-        {"reword": str},
+        {"remedies": {}},
         {"dtype": torch.bfloat16, "variant": "fp16"},
     ],
     ids=" and ".join,

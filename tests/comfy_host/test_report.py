@@ -7,7 +7,8 @@ import torch
 
 import hookparallel as hp
 from hookparallel.comfy import nodes, report
-from hookparallel.comfy.wording import for_nodes
+from hookparallel.comfy.remedies import FOR_NODES
+from hookparallel.errors import REMEDIES
 from hookparallel.events import CATALOGUE
 from tests.comfy_host import to_scale
 from tests.comfy_host.boot import importable, needs_comfyui
@@ -156,5 +157,7 @@ def test_advice_on_memory_names_no_python(mode):
 
 def test_no_warning_in_the_catalogue_names_python():
     names = CATALOGUE.keys() - {"read_by_name", "dequantized", "nothing_quantized"}  # only weights= raises these
-    messages = [for_nodes(CATALOGUE[name].message) for name in names if CATALOGUE[name].level == "warning"]
+    messages = [CATALOGUE[name].message for name in names if CATALOGUE[name].level == "warning"]
+    messages += FOR_NODES.values()
+    assert FOR_NODES.keys() == REMEDIES.keys()
     assert [message for message in messages if PYTHON.search(message)] == []

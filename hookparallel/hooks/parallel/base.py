@@ -120,16 +120,14 @@ class Splitter:
         elif self._record.is_chosen:  # Auto has kept the split for the larger batches
             self._events.emit("auto_rejected", once="one row", choice="a batch split", reason="the batch is 1")
         else:
-            self._not_split(
-                f"it has {batch} row, so {self.device} computes alone. Use Auto or SequenceParallel for one sample"
-            )
+            self._not_split(f"it has {batch} row, so {self.device} computes alone", "split_tokens")
         return None
 
-    def _not_split(self, reason: str) -> None:
+    def _not_split(self, reason: str, remedy: str | None = None) -> None:
         if self.splits == "rows":
-            self._events.emit("batch_not_split", reason=reason)
+            self._events.emit("batch_not_split", reason=reason, remedy=remedy)
         else:
-            self._events.emit("tokens_not_split", block="the model", reason=reason)
+            self._events.emit("tokens_not_split", block="the model", reason=reason, remedy=remedy)
 
 
 def shapes_of(arguments: Arguments) -> Hashable:

@@ -126,7 +126,7 @@ def _fit(
     blocks = spec.blocks
     if spec.experts and (ahead > 0 or _overflows(spec, computes, budgets)):
         blocks = spec.around(spec.experts, blocks)
-    failure = ""  # not the error, whose traceback would hold the caller's weights until a collection
+    cause, remedy = "", None  # not the error, whose traceback would hold the caller's weights until a collection
     # Overlap matters most, so blocks are cut finer before the second buffer is given up.
     for buffers in buffer_counts:
         finer: list[str] | None = blocks
@@ -142,7 +142,8 @@ def _fit(
                 chosen = _choose(loads, budgets, bool(stores), buffers, ahead, len(ranks) > 1, spec.experts)
                 homes, left = _house(chosen, stores, buffers)
             except DoesNotFit as error:
-                failure, finer = str(error), _refine(spec, finer) if stores and buffers < 3 else None
+                cause, remedy = error.cause, error.remedy
+                finer = _refine(spec, finer) if stores and buffers < 3 else None
                 continue
             if buffers > 2 and (left or not homes):
                 break
@@ -152,19 +153,19 @@ def _fit(
                 table_of(spec, compute, _stores_of(chosen, rank, homes), finer) for rank, compute in enumerate(computes)
             ]
             notes = [
-                Diagnostic("no_overlap", {"device": load.device, "reason": "its budget has room for one buffer only"})
+                Diagnostic("no_overlap", {"device": load.device, "reason": "it has room for one buffer only"})
                 for load, slices in chosen
                 if buffers == 1 and any(slices)
             ]
             split = split and replace(split, replicas=tuple(tables[1:]))
             return Placement(tables[0], split, given, buffers, tuple(notes))
     if list(stores) == [DISK] and not any(unit.on_disk or unit.converted for unit in spec.units.values()):
-        raise DoesNotFit("The overflow can only rest on 'disk', which streams from a checkpoint. Pass weights=.")
+        raise DoesNotFit("The overflow can only rest on 'disk', which streams from a checkpoint.", "pass_weights")
     fixed = {unit.path: spec.own_bytes[unit.path] - unit.streamed_bytes for unit in spec.units.values()}
     if stores and 4 * sum(fixed.values()) > spec.nbytes:
         first = display_name(max(fixed, key=fixed.__getitem__))
-        raise DoesNotFit(f"{failure} State, and weights that attributes also hold, cannot stream, as in {first}.")
-    raise DoesNotFit(failure)
+        raise DoesNotFit(f"{cause} State, and weights that attributes also hold, cannot stream, as in {first}.", remedy)
+    raise DoesNotFit(cause, remedy)
 
 
 def _overflows(spec: ModelSpec, computes: Sequence[Compute], budgets: Mapping[str, int]) -> bool:
@@ -217,17 +218,18 @@ def _choose(
 def _too_small(load: Load, budget: int, freed: int | None) -> DoesNotFit:
     if freed is None:
         return DoesNotFit(
-            f"{load.device} must hold {readable(load.nbytes)} of weights, but its budget is {readable(budget)}. "
-            "Raise it, or add a budget for a donor GPU, 'cpu' or 'disk' to stream from."
+            f"{load.device} must hold {readable(load.nbytes)} of weights, but its limit is {readable(budget)}.",
+            "add_store",
         )
     largest = max(
         (unit for group in load.blocks + load.others for unit in group), key=lambda u: u.packed_bytes, default=None
     )
     return DoesNotFit(
         f"{load.device} needs at least {load.nbytes - freed} bytes ({readable(load.nbytes - freed)}) for streaming "
-        f"buffers and for what cannot stream, but its budget is {readable(budget)}"
+        f"buffers and for what cannot stream, but its limit is {readable(budget)}"
         + (f"; the largest layer is {display_name(largest.path)}" if largest else "")
-        + ". Raise that budget."
+        + ".",
+        "raise_budget",
     )
 
 
@@ -261,13 +263,13 @@ def _house(chosen: _Chosen, stores: Mapping[str, int], buffers: int) -> tuple[di
 
 def _no_place(left: list[Unit], budgets: Mapping[str, int]) -> DoesNotFit:
     listed = ", ".join(f"{device} {readable(budget)}" for device, budget in budgets.items())
-    remedy = "Raise one, or add 'cpu': '*', or 'disk': '*' with weights=."
+    nbytes = readable(sum(unit.packed_bytes for unit in left))
+    cause = f"The limits ({listed}) leave no place for {nbytes}, first {display_name(left[0].path)}."
     if DISK in budgets and left[0].converted:
-        remedy = (
-            "It is cast, fused or unpacked as it is loaded, so it cannot stream from disk. Raise the budget of cpu."
+        return DoesNotFit(
+            f"{cause} It is cast, fused or unpacked as it is loaded, so it cannot stream from disk. Raise the budget of cpu."
         )
-    nbytes, first = readable(sum(unit.packed_bytes for unit in left)), display_name(left[0].path)
-    return DoesNotFit(f"The budgets ({listed}) leave no place for {nbytes}, first {first}. {remedy}")
+    return DoesNotFit(cause, "add_memory")
 
 
 def _deal(slices: list[list[Unit]], stores: Mapping[str, int]) -> tuple[dict[str, str], list[Unit]]:

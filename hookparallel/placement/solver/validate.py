@@ -17,11 +17,11 @@ from ..values import CPU, DISK
 from .fit import fit
 
 LOW_HEADROOM = 0.03  # of a card's memory
-_FEATURES = {  # the compute capability that brought it, its name, the remedy
-    "fp8": ((8, 9), "fp8 matrix units", "Place it on a newer card, or pass widen_fp8=True if its fp8 has no scales."),
-    "fp4": ((10, 0), "fp4 matrix units", "Place it on a newer card, or load it with dequantizing kernels."),
-    "bf16": ((8, 0), "bf16", "Place it on a newer card, or load the model in float16."),
-    "attention": ((8, 0), "flash attention", "Place it on a newer card, or pass safe_attention=True."),
+_FEATURES = {  # the compute capability that brought it, and its name
+    "fp8": ((8, 9), "fp8 matrix units"),
+    "fp4": ((10, 0), "fp4 matrix units"),
+    "bf16": ((8, 0), "bf16"),
+    "attention": ((8, 0), "flash attention"),
 }
 _INT8_SINCE = (7, 5)
 
@@ -39,17 +39,15 @@ def check_memory(
     for name, nbytes in layout.footprint.items():
         device = machine[name]
         if nbytes > device.free:
-            problem = (
-                f"plan puts {readable(nbytes)} on {name}, which has {readable(device.free)} free of "
-                f"{readable(device.memory)}. Give it a smaller share or budget, and the rest to another device"
-            )
+            problem = f"plan puts {readable(nbytes)} on {name}, which has {readable(device.free)} free of {readable(device.memory)}"
+            remedy = "lower_share"
             if held := held_by_others().get(name):
-                problem += f", or uninstall other placed models, which hold {readable(held)} there"
+                problem += f", while other placed models hold {readable(held)} there"
+                remedy = "uninstall_others"
             if not lenient:
-                raise DoesNotFit(f"The {problem}.")
-            yield Diagnostic(
-                "allocation_suspect", {"spot": name, "reason": f"it cannot be installed, since the {problem}"}
-            )
+                raise DoesNotFit(f"The {problem}.", remedy)
+            reason = f"it cannot be installed, since the {problem}"
+            yield Diagnostic("allocation_suspect", {"spot": name, "reason": reason, "remedy": remedy})
         elif name not in (CPU, DISK) and device.free - nbytes < LOW_HEADROOM * device.memory:
             fields = {"device": name, "free": device.free - nbytes, "total": device.memory, "when": "for activations"}
             yield Diagnostic("low_headroom", fields)
@@ -80,7 +78,8 @@ def check_features(
             if path in spec.attention and not point.encloses:
                 needs.add("attention")
             for need in sorted(needs - set(remedied)):
-                since, feature, remedy = _FEATURES[need.removeprefix("plain ")]
+                since, feature = _FEATURES[need.removeprefix("plain ")]
+                remedy = f"lacks_{need.removeprefix('plain ')}"
                 if capability < since and (point.device, feature) not in said:
                     said.add((point.device, feature))
                     fields = {"device": point.device, "feature": feature, "block": display_name(path), "remedy": remedy}

@@ -172,7 +172,7 @@ class Auto(Strategy):
             try:
                 placement = self._build(spec, costs, candidate)
             except DoesNotFit as error:
-                lost.append((candidate.name, str(error).partition(". ")[0]))
+                lost.append((candidate.name, error.cause.partition(". ")[0].removesuffix(".")))
                 continue
             lost += [(other.name, _why_slower(other)) for other in ranked[position + 1 :]]
             lost += self._not_tried(costs)
@@ -182,7 +182,8 @@ class Auto(Strategy):
         listed = ", ".join(f"{name} {readable(budget)}" for name, budget in budgets.items())
         raise DoesNotFit(
             f"No placement holds {readable(spec.nbytes)} of weights in what is left after working room ({listed}): "
-            f"{lost[0][1]}. Free memory, or add 'cpu': '*', or 'disk': '*' with weights=."
+            f"{lost[0][1]}.",
+            "add_memory",
         )
 
     def _build(self, spec: ModelSpec, costs: Costs, candidate: Candidate) -> Placement:

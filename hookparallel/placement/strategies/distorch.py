@@ -49,7 +49,9 @@ class Allocation(Strategy):
         self._check_entries()
 
     def _refuse(self, spot: str, problem: str) -> HookParallelError:
-        return HookParallelError(f"In the allocation string {quoted(self.text)}, at {quoted(spot)}: {problem}. {_FORM}")
+        return HookParallelError(
+            f"In the allocation string {quoted(self.text)}, at {quoted(spot)}: {problem}. {_FORM}", "correct_allocation"
+        )
 
     def _suspect(self, spot: str, reason: str) -> Diagnostic:
         return Diagnostic("allocation_suspect", {"spot": quoted(spot), "reason": reason})

@@ -46,7 +46,7 @@ class Offload(Strategy):
         used, notes = placement.devices, []
         for name, budget in placement.budgets:
             if name not in (*used, CPU, DISK) and name in self.budgets:
-                reason = f"the budgets before it hold the whole model, or no layer fits its {readable(budget)}"
-                fields = {"device": name, "reason": f"{reason}. Lower an earlier budget to use it"}
+                reason = f"the model fits without it, or no layer fits its {readable(budget)}"
+                fields = {"device": name, "reason": reason, "remedy": "use_donor"}
                 notes.append(Diagnostic("donor_idle", fields))
         return with_notes(placement, notes)

@@ -69,11 +69,14 @@ class Pipeline(Strategy):
             placement = interleave(spec, chosen, budgets, self.per_row)
         else:
             placement = fit(spec, [apportion_blocks(spec, self.shares)], budgets)
-        reason = f"its share is less than one of the model's {len(spec.blocks)} blocks. Raise the share"
+        reason = f"its share is less than one of the model's {len(spec.blocks)} blocks"
         idle = [
             name for name, share in self.shares.items() if share and all(row.compute != name for row in placement.rows)
         ]
-        return with_notes(placement, [Diagnostic("device_unused", {"device": name, "reason": reason}) for name in idle])
+        return with_notes(
+            placement,
+            [Diagnostic("device_unused", {"device": name, "reason": reason, "remedy": "raise_share"}) for name in idle],
+        )
 
 
 def interleave(

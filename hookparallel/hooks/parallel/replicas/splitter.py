@@ -63,7 +63,8 @@ class ReplicaSplitter(Splitter):
         self._record.refuses_replicas = True
         return HookParallelError(
             "The split of this call was stopped, because the model edits a weight that the replicas stream from one "
-            "copy. Make the call again; it then runs without replicas."
+            "copy. Later calls run without replicas.",
+            "call_again",
         )
 
     def _raise_first(self, errors: list[tuple[Replica, BaseException | None]]) -> None:

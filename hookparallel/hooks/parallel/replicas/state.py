@@ -46,20 +46,16 @@ class ModelState:
                 if key not in ignored:
                     yield from self._below((name, key), value)
 
-    def _below(self, path: Path, node: Any) -> Iterator[Table]:
-        if formats.is_weight(node):
-            self.tensors[path] = node
-            if isinstance(node, Tensor):  # bitsandbytes moves its scales from the weight to the layer in a call
-                yield Table(path, vars(node))
-        elif isinstance(node, threading.local):
-            self.thread_locals.append(node)
-        elif not (id(node) in self._seen or trees.is_service(node) or is_generator(node)):
-            trees.check_depth(len(path))
-            for live in tables_in(node):
-                self._seen.add(id(node))
-                yield Table(path, live)
-            for key, child in trees.children(node):
-                yield from self._below((*path, key), child)
+    def _below(self, start: Path, value: Any) -> Iterator[Table]:
+        for path, node in trees.walk(value, start, _is_copied, self._seen):
+            if formats.is_weight(node):
+                self.tensors[path] = node
+                if isinstance(node, Tensor):  # bitsandbytes moves its scales from the weight to the layer in a call
+                    yield Table(path, vars(node))
+            elif isinstance(node, threading.local):
+                self.thread_locals.append(node)
+            elif id(node) not in self._seen and _is_copied(path, node):
+                yield from (Table(path, live) for live in tables_in(node))
 
     def is_current(self) -> bool:
         """Whether the same objects are held, over the same memory. Their values may have been edited."""
@@ -70,6 +66,13 @@ class ModelState:
     def restore(self) -> None:
         """Put back what was assigned. Edited values stay as they are."""
         self._snapshot.restore()
+
+
+def _is_copied(path: Path, node: Any) -> bool:
+    """Whether a replica has its own copy of what an object holds."""
+    return not (
+        formats.is_weight(node) or isinstance(node, threading.local) or trees.is_service(node) or is_generator(node)
+    )
 
 
 def is_generator(node: Any) -> bool:
