@@ -14,7 +14,8 @@ import torch
 import hookparallel as hp
 from benchmarks import common
 from hookparallel.errors import summary
-from tests import pipelines, vgpu
+from tests import vgpu
+from tests.support import pipelines
 
 A, LINK_GB_S = "vgpu:0", 9.83
 PROMPTS = "a red fox", "a green boat", "a fox at dawn", "a boat at dusk"  # the last two are timed

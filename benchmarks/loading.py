@@ -15,7 +15,7 @@ import transformers
 
 import hookparallel as hp
 from benchmarks import common, disk
-from tests import pipelines
+from tests.support import pipelines
 
 LOADS = 5
 WIDE = {**common.SMALL, "attention_head_dim": 128, "num_attention_heads": 8, "axes_dims_rope": (16, 56, 56)}
@@ -68,7 +68,7 @@ def measure(load, folder, sizes, budget, expected):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", help="on the drive to measure, with 7 GB free")
-    multiprocessing.set_forkserver_preload(["accelerate", "hookparallel", "tests.pipelines"])
+    multiprocessing.set_forkserver_preload(["accelerate", "hookparallel", "tests.support.pipelines"])
     with tempfile.TemporaryDirectory(dir=parser.parse_args().folder) as name:
         folder = Path(name)
         sizes, largest, expected = disk.alone(generate, folder)

@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional
 
 from benchmarks import common
-from hookparallel.hooks.parallel import compare
+from hookparallel.hooks.parallel.replicas import vouching
 
 TOKENS = 48, 16
 
@@ -64,17 +64,17 @@ def errors(gate):
 
     whole = run(1)
     pairs = (whole, run(2)), (run(1, fp8=True), run(2, fp8=True)), (whole, run(2, wrong=True))
-    return [compare._relative_error(*pair) for pair in pairs]
+    return [vouching._relative_error(*pair) for pair in pairs]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gates", nargs="*", type=float, default=[0.1, 0.5])
-    allowed, rows = compare.tolerance([torch.bfloat16], []), {gate: errors(gate) for gate in parser.parse_args().gates}
+    allowed, rows = vouching.tolerance([torch.bfloat16], []), {gate: errors(gate) for gate in parser.parse_args().gates}
     header = "Gates", "Another order of sums", "And fp8 scales for each share", "Attention not exchanged"
     common.print_table(header, [(gate, *(f"{e:.3f}" for e in found)) for gate, found in rows.items()])
-    print(f"\nAllowed: {allowed}, and {compare.QUANTIZED} with fp8.")
-    return int(not all(plain < allowed and fp8 < compare.QUANTIZED < wrong for plain, fp8, wrong in rows.values()))
+    print(f"\nAllowed: {allowed}, and {vouching.QUANTIZED} with fp8.")
+    return int(not all(plain < allowed and fp8 < vouching.QUANTIZED < wrong for plain, fp8, wrong in rows.values()))
 
 
 if __name__ == "__main__":

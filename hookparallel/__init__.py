@@ -7,8 +7,7 @@ from .installation import Installation
 from .model.formats import register_format
 from .placement.plan import Placement
 from .placement.strategies.auto import Auto
-from .placement.strategies.offload import Offload
-from .placement.strategies.pipeline import Pipeline
+from .placement.strategies.pipeline import Offload, Pipeline
 from .placement.strategies.replicate import Replicate, SequenceParallel
 from .placement.strategies.rules import from_device_map
 from .placement.token_plans import TokenBlocks, TokenPlan

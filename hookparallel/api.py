@@ -139,7 +139,7 @@ def from_pretrained(
     """
     config = Config(**{name: options.pop(name) for name in INSTALL_OPTIONS & options.keys()})
     load = LoadOptions(dtype, variant, rename, quantize=quantize)
-    request = pretrained.checked(pretrained.Request(name_or_folder, load, options))
+    request = pretrained.checked(pretrained.LoadRequest(name_or_folder, load, options))
     # A bad placement is refused before a download.
     resolve_strategy("auto" if isinstance(placement, Mapping) or saved_job(placement) else placement)
     made, built = pretrained.build(cls, request)

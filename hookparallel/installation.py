@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from .devices.trace import recording
+from .devices.timeline import recording
 from .engine import report
 from .engine.config import Config, StrPath
 from .engine.engine import Engine
@@ -68,7 +68,7 @@ class Installation:
         """
         names = dict.fromkeys(name for session in self._current().values() for name in session.placement.devices)
         computing = [torch.device(name) for name in names if name != values.DISK]
-        return recording([engine.runtime.services.tracer for engine in self._current()], computing, path)
+        return recording([engine.runtime.services.timeline for engine in self._current()], computing, path)
 
     def __enter__(self) -> Installation:
         return self

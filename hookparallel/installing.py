@@ -19,10 +19,17 @@ from .checkpoint.loader import Loader
 from .checkpoint.options import LoadOptions
 from .checkpoint.source import has_variant
 from .devices import backend
-from .engine import checks
 from .engine.config import Config
 from .engine.engine import Engine
-from .engine.planner import Description, Plan, Planner, collector_paused, describe, resolve_strategy
+from .engine.planner import (
+    Description,
+    Plan,
+    Planner,
+    collector_paused,
+    describe,
+    refuse_other_owners,
+    resolve_strategy,
+)
 from .errors import DoesNotFit, HookParallelError, quoted
 from .events import Events
 from .hooks.registration import owner_of
@@ -70,7 +77,7 @@ def install(models: Models, placement: object, config: Config, loaders: Loaders)
     for model in members.values():
         engine = idle_engine_of(model, "placed again")
         if len(members) > 1:  # each engine checks this too, but only once the models before it have moved
-            checks.refuse_other_owners(TensorIndex(model), engine)
+            refuse_other_owners(TensorIndex(model), engine)
     strategies = strategies_for(models, placement, loaders, Events(config.listener))
     first_shared = next((strategy for strategy in strategies.values() if isinstance(strategy, Shared)), None)
     engines: dict[Any, Engine] = {}
@@ -271,7 +278,7 @@ def share_if_crowded(
     """
     cards = _whole_cards(strategy)
     owners = [engine_of(other.model) for other in MANAGER.others(*loaders)]
-    others = [other for other in owners if other and _yields(other, cards)]
+    others = [other for other in owners if other and _can_share(other, cards)]
     if not (cards and others) or any(backend.is_ram(torch.device(card)) for card in cards):
         return strategy
     request = strategy.auto if isinstance(strategy, Spreadable) else strategy
@@ -304,7 +311,7 @@ def _whole_cards(strategy: Strategy) -> list[str]:
     return [] if any(cards.values()) else sorted(cards)
 
 
-def _yields(engine: Engine, cards: list[str]) -> bool:
+def _can_share(engine: Engine, cards: list[str]) -> bool:
     runtime = engine.runtime
     is_free = runtime.root.is_idle() and not runtime.limits.is_hosted
     return is_free and _whole_cards(runtime.session.tuner.strategy) == cards

@@ -24,7 +24,7 @@ def pytest_addoption(parser):
 def pytest_configure(config):
     os.environ["TEST_DEVICES"] = config.getoption("--devices")
     torch.set_num_threads(1)
-    from tests import rig  # builds the virtual GPUs once, before any worker needs them
+    from tests.support import rig  # builds the virtual GPUs once, before any worker needs them
 
     if not rig.CARDS:
         raise pytest.UsageError("--devices real needs a GPU, and torch sees none. Leave it out to use virtual GPUs.")
@@ -33,7 +33,7 @@ def pytest_configure(config):
 
 
 def pytest_runtest_setup(item):
-    from tests import rig
+    from tests.support import rig
 
     if item.get_closest_marker("virtual") and not rig.SIMULATED:
         pytest.skip("needs the four virtual GPUs")
@@ -61,7 +61,7 @@ def pytest_collection_modifyitems(items):
 def clean_machine():
     """Every test fails on a race, and on a mode or current device that it leaves behind."""
     from hookparallel.memory.manager import MANAGER
-    from tests import rig
+    from tests.support import rig
 
     torch.manual_seed(0)
     if rig.vgpu:
@@ -78,7 +78,7 @@ def clean_machine():
 
 @pytest.fixture
 def events():
-    from tests.rig import Log
+    from tests.support.rig import Log
 
     return Log()
 
@@ -92,7 +92,7 @@ def no_gradients():
 @pytest.fixture
 def cards(monkeypatch):
     """Gives each card so many bytes, beside whatever other tests have left there."""
-    from tests.rig import allocated, pretend_total, vgpu
+    from tests.support.rig import allocated, pretend_total, vgpu
 
     def configure(*sizes, **speeds):
         taken = allocated(collect=True)

@@ -14,8 +14,8 @@ import torch
 import hookparallel as hp
 from hookparallel.comfy.nodes import NODE_CLASS_MAPPINGS
 from hookparallel.events import CATALOGUE
-from tests import models, pipelines
-from tests.rig import A, B, assert_same, to
+from tests.support import models, pipelines
+from tests.support.rig import A, B, assert_same, to
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

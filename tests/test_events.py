@@ -10,8 +10,8 @@ from torch import nn
 
 import hookparallel as hp
 from hookparallel.events import CATALOGUE
-from tests.models import WIDTH, Toy, place, sample
-from tests.rig import A, B, vgpu
+from tests.support.models import WIDTH, Toy, place, sample
+from tests.support.rig import A, B, vgpu
 
 
 def test_every_event_is_named_in_a_test():

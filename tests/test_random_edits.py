@@ -11,8 +11,8 @@ from torch import nn
 from torch.nn import functional
 
 import hookparallel as hp
-from tests import models, rig
-from tests.rig import A, B, assert_same, weight_bytes
+from tests.support import models, rig
+from tests.support.rig import A, B, assert_same, weight_bytes
 
 WIDTH = 16
 PLAN = hp.TokenPlan((hp.TokenBlocks("blocks", "", ("x",)),))

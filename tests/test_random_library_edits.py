@@ -8,9 +8,9 @@ import torch
 from diffusers.training_utils import EMAModel
 
 import hookparallel as hp
-from tests import pipelines
-from tests.pipelines import built, run
-from tests.rig import A, B, assert_same, weight_bytes
+from tests.support import pipelines
+from tests.support.pipelines import built, run
+from tests.support.rig import A, B, assert_same, weight_bytes
 
 pytestmark = [pytest.mark.virtual, pytest.mark.timeout(0), pytest.mark.usefixtures("no_gradients")]
 

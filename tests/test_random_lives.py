@@ -11,9 +11,9 @@ from torch import nn
 
 import hookparallel as hp
 from hookparallel.errors import DoesNotFit
-from tests import rig
-from tests.models import save
-from tests.rig import A, B, C, allocated, assert_same, snapshot, weight_bytes
+from tests.support import rig
+from tests.support.models import save
+from tests.support.rig import A, B, C, allocated, assert_same, snapshot, weight_bytes
 
 WIDTH = 32
 CASES_PER_TEST = 25

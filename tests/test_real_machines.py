@@ -12,16 +12,16 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.flop_counter import FlopCounterMode
 
 import hookparallel as hp
-from hookparallel.devices import backend, ram
-from hookparallel.devices.trace import Tracer
+from hookparallel.devices import backend
+from hookparallel.devices.timeline import Timeline
 from hookparallel.devices.transfer import TransferEngine
 from hookparallel.events import Events
 from hookparallel.memory import probe
-from hookparallel.sharding.mesh import Parcel, ProcessMesh
+from hookparallel.sharding.mesh import Message, ProcessMesh
 from hookparallel.utils import torch_compat
-from tests import layers, models
-from tests.models import Block, Toy, place, sample
-from tests.rig import A, B, allocated, assert_same, places, reference, to, vgpu, weight_bytes
+from tests.support import layers, models
+from tests.support.models import Block, Toy, place, sample
+from tests.support.rig import A, B, allocated, assert_same, places, reference, to, vgpu, weight_bytes
 
 pytestmark = [pytest.mark.virtual, pytest.mark.usefixtures("no_gradients")]
 ONE_CARD = hp.Auto({A: "*", "cpu": "*"})
@@ -149,8 +149,8 @@ def test_ram_is_the_containers_limit(membership, files, tmp_path, monkeypatch):
         (tmp_path / name).write_text(f"{text}\n")
         (tmp_path / name).with_name("memory.stat").write_text("inactive_file 100\ntotal_inactive_file 100\n")
     (tmp_path / "cgroup").write_text(f"{membership}\n")
-    monkeypatch.setattr(ram, "CGROUPS", tmp_path)
-    monkeypatch.setattr(ram, "MEMBERSHIP", tmp_path / "cgroup")
+    monkeypatch.setattr(backend, "CGROUPS", tmp_path)
+    monkeypatch.setattr(backend, "MEMBERSHIP", tmp_path / "cgroup")
     assert backend.memory(backend.CPU) == (500, 900)
     with pytest.raises(hp.DoesNotFit):
         hp.install(Toy().to(A), hp.Offload(A, {A: 40_000, "cpu": "*"}))
@@ -188,8 +188,8 @@ def test_nccl_is_waited_for_without_holding_up_the_host(transport, arguments, mo
     monkeypatch.setattr(torch.distributed, "get_backend", lambda group: transport)
     monkeypatch.setattr(torch.distributed, "all_to_all_single", lambda *given, async_op: work)
     group, cpu = types.SimpleNamespace(rank=lambda: 0, size=lambda: 2), torch.device("cpu")
-    mesh = ProcessMesh(group, 5, cpu, 1, TransferEngine(Events(), {}), Tracer())
-    mesh.send([Parcel(torch.ones(4), 0, 1, (4,), torch.float32)], cpu)()
+    mesh = ProcessMesh(group, 5, cpu, 1, TransferEngine(Events(), {}), Timeline())
+    mesh.send([Message(torch.ones(4), 0, 1, (4,), torch.float32)], cpu)()
     assert list(map(len, waits)) == [arguments]
 
 

@@ -4,9 +4,9 @@ import pytest
 import torch
 
 import hookparallel as hp
-from tests import models
-from tests.models import EXACT_MODES, place
-from tests.rig import A, B, assert_same, places, reference, snapshot, to, vgpu
+from tests.support import models
+from tests.support.models import EXACT_MODES, place
+from tests.support.rig import A, B, assert_same, places, reference, snapshot, to, vgpu
 
 REAL = "distilbert/distilgpt2"
 

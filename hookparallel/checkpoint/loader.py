@@ -16,10 +16,9 @@ from ..errors import HookParallelError, quoted, summary
 from ..model import formats
 from ..model.index import Region, Slot, TensorIndex, Weight, is_fp8, is_in_ram
 from ..model.packed import PackedWeight
-from ..placement.rows import Diagnostic
+from ..placement.plan import Diagnostic
 from .file import Source, held, usual_dtype
-from .fitting import Fitting
-from .keys import ModelKeys, Reading, below, find_prefix
+from .keys import Fitting, ModelKeys, Reading, below, find_prefix
 from .libraries import diffusers, transformers
 from .options import LoadOptions, parse_dtype
 from .packing import leave_experts_apart, pack

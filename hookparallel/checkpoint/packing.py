@@ -12,14 +12,13 @@ from torch import Tensor, nn
 from ..model import formats, kitchen, traits
 from ..model.index import Slot, TensorIndex
 from ..model.packed import STACKED, PackedWeight
-from ..placement.rows import Diagnostic
+from ..placement.plan import Diagnostic
 from ..utils.fqn import ancestors
+from .comfy_quant import Packed, quantized
 from .file import Source, TensorInfo, is_wide_float
-from .fitting import Fitting
-from .keys import Reading
+from .keys import Fitting, Reading
 from .libraries import transformers
 from .options import LoadOptions
-from .packed import Packed, quantized
 
 _LEAST_SIDE = 32  # of a matrix that is worth quantizing
 

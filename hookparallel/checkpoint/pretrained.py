@@ -18,12 +18,12 @@ from torch import nn
 from ..errors import HookParallelError, quoted, summary
 from ..utils import hf_compat
 from ..utils.text import parse_json, read_file
+from .comfy_quant import Packed
 from .file import usual_dtype
 from .keys import some
 from .libraries import diffusers, transformers
 from .loader import Loader
 from .options import LoadOptions, parse_dtype
-from .packed import Packed
 from .source import Checkpoint, Files, has_variant
 
 # Options that only the library's own loader can honour, and those that ask it to place the model.
@@ -34,7 +34,7 @@ _SIZE = re.compile(r"^(num|n|d)_|_(size|dim|heads|layers|channels|embeddings)$")
 
 
 @dataclass(frozen=True)
-class Request:
+class LoadRequest:
     source: str | os.PathLike[str]  # a name on the hub, a folder or a file
     load: LoadOptions
     options: Mapping[str, Any] = field(default_factory=dict)  # for the library
@@ -47,16 +47,16 @@ class Request:
         skipped = (*_FOR_FINDING, *_FOR_THE_LIBRARY, "use_safetensors", "low_cpu_mem_usage", "config", *taken)
         return {name: value for name, value in self.options.items() if name not in skipped}
 
-    def for_component(self, folder: Path) -> Request:
+    def for_component(self, folder: Path) -> LoadRequest:
         """For one model of a pipeline. Only some may have the variant, and each may have its own dtype."""
         is_there = bool(self.load.variant) and has_variant(folder, str(self.load.variant))
         load = self.load.for_component(folder.name, is_there, torch.float32)
-        return Request(folder, load, self.given("use_safetensors", "low_cpu_mem_usage"), self.may_load)
+        return LoadRequest(folder, load, self.given("use_safetensors", "low_cpu_mem_usage"), self.may_load)
 
-    def for_file(self, name: str) -> Request:
+    def for_file(self, name: str) -> LoadRequest:
         """For a pipeline's model whose weights are in the file that the option of its name gives."""
         options = self.given(*_FOR_FINDING) | {"config": self.source, "subfolder": name}
-        return checked(Request(self.options[name], self.load.for_component(name, False, torch.float32), options))
+        return checked(LoadRequest(self.options[name], self.load.for_component(name, False, torch.float32), options))
 
 
 class OnlyByLibrary(HookParallelError):
@@ -71,7 +71,7 @@ class Built(NamedTuple):
     reason: str | None = None
 
 
-def checked(request: Request) -> Request:
+def checked(request: LoadRequest) -> LoadRequest:
     if not isinstance(request.source, (str, os.PathLike)):
         raise HookParallelError(f"{quoted(request.source)} is no name or path. Give a model's name, folder or file.")
     if refused := [name for name in _FOR_PLACING if request.options.get(name) is not None]:
@@ -85,7 +85,7 @@ def checked(request: Request) -> Request:
     return dataclasses.replace(request, source=source, load=load, options=options)
 
 
-def build(cls: Any, request: Request) -> tuple[Any, dict[str | None, Built]]:
+def build(cls: Any, request: LoadRequest) -> tuple[Any, dict[str | None, Built]]:
     """The model or the pipeline, and its models by name."""
     with _as_our_error(request):
         if diffusers.is_pipeline_class(cls):
@@ -95,7 +95,7 @@ def build(cls: Any, request: Request) -> tuple[Any, dict[str | None, Built]]:
         return built.model, {None: built}
 
 
-def build_from_folder(request: Request, class_name: str | None) -> dict[str | None, Built]:
+def build_from_folder(request: LoadRequest, class_name: str | None) -> dict[str | None, Built]:
     """The models of a folder that says what they are, by name."""
     path = Path(request.source)
     with _as_our_error(request):
@@ -112,7 +112,7 @@ def config_beside(path: Path) -> dict[str, Any]:
 
 
 @contextlib.contextmanager
-def _as_our_error(request: Request) -> Iterator[None]:
+def _as_our_error(request: LoadRequest) -> Iterator[None]:
     """A library may raise anything at a bad config, and often does not name the field."""
     try:
         yield
@@ -137,7 +137,7 @@ def _odd_sizes(config: Mapping[str, Any]) -> Iterator[str]:
             yield f"{name}: {quoted(value)}"
 
 
-def _build_model(cls: Any, request: Request) -> Built:
+def _build_model(cls: Any, request: LoadRequest) -> Built:
     if getattr(cls, "__name__", "") == "AutoModel" and hasattr(cls, "load_config"):
         cls = _class_named(cls.load_config(request.source, **request.given(*_FOR_FINDING)))
     is_class, path = isinstance(cls, type), Path(request.source)
@@ -174,7 +174,7 @@ def _class_named(config: Mapping[str, Any], given: str | None = None) -> Any:
     return found
 
 
-def _by_library(cls: Any, request: Request, reason: str) -> Built:
+def _by_library(cls: Any, request: LoadRequest, reason: str) -> Built:
     load, library = request.load, "diffusers" if diffusers.is_model_class(cls) else "transformers"
     if asked := [name for name in ("rename", "quantize") if getattr(load, name) is not None]:
         raise HookParallelError(f"{asked[0]}= cannot be applied, because {reason}. Leave it out.")
@@ -183,14 +183,14 @@ def _by_library(cls: Any, request: Request, reason: str) -> Built:
     return Built(cls.from_pretrained(request.source, **dtype, **variant, **request.options), None, reason)
 
 
-def _require_plain(request: Request, is_quantized: object) -> None:
+def _require_plain(request: LoadRequest, is_quantized: object) -> None:
     if is_quantized:
         raise OnlyByLibrary("it builds the quantized layers")
     if asked := [name for name in _FOR_THE_LIBRARY if request.options.get(name)]:
         raise OnlyByLibrary(f"{asked[0]}= is given")
 
 
-def _open(request: Request, find_weights: Callable[..., Files], **more: Any) -> Checkpoint:
+def _open(request: LoadRequest, find_weights: Callable[..., Files], **more: Any) -> Checkpoint:
     """The file that is named, or else those that the library finds. If that fails, its loader may yet know better."""
     if os.path.isfile(request.source):
         return Checkpoint(request.source)
@@ -203,7 +203,7 @@ def _open(request: Request, find_weights: Callable[..., Files], **more: Any) -> 
     return Checkpoint(first.parent if files.weight_map else first, files=files)
 
 
-def _build_transformers(cls: Any, request: Request) -> Built:
+def _build_transformers(cls: Any, request: LoadRequest) -> Built:
     import transformers as library
 
     if request.options.get("gguf_file"):
@@ -243,7 +243,7 @@ def _build_transformers(cls: Any, request: Request) -> Built:
     return Built(model, Loader(checkpoint, request.load, model.dtype, reading))
 
 
-def _build_by_name(cls: Any, config: Any, request: Request, reason: str) -> Built:
+def _build_by_name(cls: Any, config: Any, request: LoadRequest, reason: str) -> Built:
     """For an older transformers. Its own loader is used, unless that would drop scales or cannot do what is asked."""
     load, path = request.load, Path(request.source)
     if not path.is_file():
@@ -268,7 +268,7 @@ def _build_by_name(cls: Any, config: Any, request: Request, reason: str) -> Buil
     )
 
 
-def _build_diffusers(cls: Any, request: Request) -> Built:
+def _build_diffusers(cls: Any, request: LoadRequest) -> Built:
     path = Path(request.source)
     home = request.options.get("config") or (path.parent if path.is_file() else request.source)
     subfolder = request.options.get("subfolder") or ""
@@ -296,7 +296,7 @@ def _build_diffusers(cls: Any, request: Request) -> Built:
     return Built(model, loader)
 
 
-def _build_components(folder: Path, request: Request) -> dict[str | None, Built]:
+def _build_components(folder: Path, request: LoadRequest) -> dict[str | None, Built]:
     """The models of a pipeline, apart from those that the options supply."""
     index = parse_json(read_file(folder / "model_index.json"), "The pipeline's model_index.json")
     if not isinstance(index, dict):
@@ -323,7 +323,7 @@ def _names_a_file(option: object) -> bool:
     return isinstance(option, (str, os.PathLike))
 
 
-def _build_pipeline(cls: Any, request: Request) -> tuple[Any, dict[str | None, Built]]:
+def _build_pipeline(cls: Any, request: LoadRequest) -> tuple[Any, dict[str | None, Built]]:
     import diffusers as library
 
     folder = request.source

@@ -9,7 +9,7 @@ from typing import Annotated
 import typer
 
 from ..errors import HookParallelError
-from . import diagnosis, doctor, plan, sample
+from . import diagnosis, doctor, plan, self_tests
 from .result import Result
 
 app = typer.Typer(
@@ -38,7 +38,7 @@ def _demo(
     as_json: _Json = False,
 ) -> None:
     """Place a built-in model on this machine, and check its output against the unplaced one."""
-    _run(lambda: sample.demo(timeline), as_json)
+    _run(lambda: self_tests.demo(timeline), as_json)
 
 
 @app.command("doctor")

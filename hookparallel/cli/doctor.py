@@ -23,9 +23,9 @@ from ..placement.strategies.auto import Auto
 from ..placement.values import CPU
 from ..utils.sizes import readable
 from ..utils.text import columns, printable
-from . import sample, self_tests
+from . import self_tests
 from .result import Result
-from .sample import Variant
+from .self_tests import Variant
 
 # In quotes, or with folders that may have spaces in their names.
 _PATH = re.compile(
@@ -142,8 +142,8 @@ def _benchmark(machine: Machine, dtype: torch.dtype) -> list[dict[str, Any]]:
     """The step times that Auto predicts, beside those measured."""
     cards = machine.cards[:2] or [CPU]
     variant = Variant(dtype=dtype, width=_width(machine, cards, dtype))
-    model = sample.build(variant)
-    nbytes = sample.weight_bytes(model)
+    model = self_tests.build(variant)
+    nbytes = self_tests.weight_bytes(model)
     cases = {"one device": (cards[:1], 2.0, 1)}  # the cards, the part of the model that each may hold, and the batch
     if machine.cards:
         cases["one card for half the model"] = cards[:1], 0.5, 1
@@ -155,7 +155,7 @@ def _benchmark(machine: Machine, dtype: torch.dtype) -> list[dict[str, Any]]:
         row: dict[str, Any] = {"case": name, "choice": None, "predicted_seconds": None, "measured_seconds": None}
         try:
             strategy = Auto({**dict.fromkeys(used, int(part * nbytes)), CPU: "*"})
-            row |= _measure(model, strategy, sample.tokens(variant, used[0], batch, 2 * variant.width))
+            row |= _measure(model, strategy, self_tests.tokens(variant, used[0], batch, 2 * variant.width))
         except Exception as error:
             row["error"] = summary(error)
         rows.append(row)

@@ -19,7 +19,7 @@ from ..checkpoint import pretrained
 from ..checkpoint.file import Source
 from ..checkpoint.loader import Loader
 from ..checkpoint.options import LoadOptions
-from ..checkpoint.pretrained import Built, Request
+from ..checkpoint.pretrained import Built, LoadRequest
 from ..checkpoint.source import Checkpoint
 from ..engine.planner import Plan
 from ..errors import HookParallelError, quoted
@@ -106,14 +106,16 @@ def _bar(used: int, total: int) -> str:
     return f"[{'#' * filled}{'.' * (_BAR - filled)}]"
 
 
-def request_for(path: Path, dtype: str, variant: str | None, rename: list[str], quantize: str | None) -> Request:
+def request_for(path: Path, dtype: str, variant: str | None, rename: list[str], quantize: str | None) -> LoadRequest:
     if wrong := [pair for pair in rename if "=" not in pair]:
         raise HookParallelError(f"--rename is {quoted(wrong[0])}. Write it like old.=new.")
     pairs = {old: new for old, _, new in (pair.partition("=") for pair in rename)}
-    return Request(path.expanduser(), LoadOptions(dtype, variant, pairs or None, quantize=quantize), may_load=False)
+    return LoadRequest(path.expanduser(), LoadOptions(dtype, variant, pairs or None, quantize=quantize), may_load=False)
 
 
-def models_in(request: Request, prefix: str | None = None, class_name: str | None = None) -> dict[str | None, Built]:
+def models_in(
+    request: LoadRequest, prefix: str | None = None, class_name: str | None = None
+) -> dict[str | None, Built]:
     """The empty models to plan for, by name in a pipeline, or under None. They are of the real classes, if known."""
     path = Path(request.source)
     is_pipeline = (path / "model_index.json").is_file()
@@ -139,7 +141,7 @@ def _names_a_class(path: Path) -> bool:
     return any(key in config and importlib.util.find_spec(name) for key, name in libraries.items())
 
 
-class _Layer(nn.Module):
+class _HeaderLayer(nn.Module):
     def forward(self) -> None:
         """Never run. Having one marks a module as callable."""
 
@@ -162,7 +164,7 @@ def skeleton(infos: dict[str, Source]) -> nn.Module:
         if isinstance(weight := node.get("weight"), Tensor) and weight.dim() == 2:
             module: nn.Module = nn.Linear(1, 1, bias=False, device="meta")  # as far as --quantize can tell
         else:
-            module = nn.ModuleList() if node and all(name.isdigit() for name in node) else _Layer()
+            module = nn.ModuleList() if node and all(name.isdigit() for name in node) else _HeaderLayer()
         for name, child in node.items():
             if isinstance(child, Tensor):
                 module._parameters[name] = nn.Parameter(child, requires_grad=False)

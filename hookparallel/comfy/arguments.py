@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..model.batch_spec import BatchSpec
+from ..model.call_size import BatchSpec
 from ..utils import trees
 from ..utils.arguments import Arguments
 from .attention import OVERRIDE, AttentionOverride

@@ -10,19 +10,19 @@ import torch
 from torch import nn
 
 from ..checkpoint.source import Checkpoint
-from ..devices.trace import Tracer
+from ..devices.timeline import Timeline
 from ..engine.config import Config
 from ..engine.engine import Engine
 from ..engine.planner import Plan, Planner
+from ..engine.report import Activity, Usage
 from ..engine.runtime import Session
-from ..engine.usage import Activity, Usage
 from ..events import Listener
 from ..memory.store import Loading
 from ..model.index import TensorIndex
 from ..placement.limits import Limits
 from ..placement.machine import Machine
 from ..placement.model_spec import ModelSpec
-from ..placement.rows import Where, resolve
+from ..placement.plan import Where, resolve
 from ..placement.strategies.base import Strategy
 from . import host
 
@@ -30,8 +30,8 @@ from . import host
 class _HostedCalls(Activity):
     """Times each call, and keeps it out of the host's recording of allocations."""
 
-    def __init__(self, tracer: Tracer) -> None:
-        super().__init__(tracer)
+    def __init__(self, timeline: Timeline) -> None:
+        super().__init__(timeline)
         self._compiler = host.CompilerSwitch()
 
     def begin(self, device: torch.device) -> None:
@@ -49,7 +49,7 @@ class HostedEngine(Engine):
     def __init__(self, model: nn.Module, strategy: Strategy, listener: Listener) -> None:
         super().__init__(model, listener)
         self.limits = self.runtime.limits = Limits(is_hosted=True)
-        self.activity = self.calls.activity = _HostedCalls(self.runtime.services.tracer)
+        self.activity = self.calls.activity = _HostedCalls(self.runtime.services.timeline)
         self._request = strategy
 
     @property

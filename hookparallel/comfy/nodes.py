@@ -8,10 +8,8 @@ from typing import Any, ClassVar
 from ..devices import backend
 from ..errors import HookParallelError
 from ..placement.strategies.auto import Auto
-from ..placement.strategies.chain import Chain, chain_shares
-from ..placement.strategies.distorch import Allocation
-from ..placement.strategies.offload import Offload
-from ..placement.strategies.pipeline import Pipeline
+from ..placement.strategies.other_tools import Allocation, Chain, chain_shares
+from ..placement.strategies.pipeline import Offload, Pipeline
 from ..placement.strategies.replicate import Replicate, SequenceParallel
 from ..placement.values import ALL, CPU, DISK
 from . import host, runs

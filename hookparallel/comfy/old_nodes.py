@@ -12,7 +12,7 @@ from typing import Any, ClassVar
 import torch
 
 from ..devices import backend
-from ..placement.strategies.offload import Offload
+from ..placement.strategies.pipeline import Offload
 from ..placement.values import ALL, CPU
 from . import nodes
 from .nodes import Inputs, amount_input, described, eject_input, expert_input
@@ -47,7 +47,7 @@ def _with_donor(loaded: Any, device: str, amount: float, donor: str, expert: str
     return _placed(loaded, device, nodes.allocation(device, amount, donor, expert) if has_donor else None)
 
 
-class _Loader(nodes.ChecksDevices):
+class _LoaderNode(nodes.ChecksDevices):
     """``<loader>MultiGPU``. The host's loader is looked up at each use, since its pack may be loaded after this one."""
 
     CATEGORY, FUNCTION, DEPRECATED = "hookparallel/older packs", "run", True
@@ -93,7 +93,7 @@ class _Loader(nodes.ChecksDevices):
         return _with_donor(loaded, device, own["virtual_vram_gb"], donor, own["expert_mode_allocations"])
 
 
-class _DisTorch2(_Loader):
+class _DisTorch2(_LoaderNode):
     @classmethod
     def _own_inputs(cls) -> dict[str, Any]:
         is_encoder = "CLIP" in cls.LOADER
@@ -106,7 +106,7 @@ class _DisTorch2(_Loader):
         }
 
 
-class _DisTorch1(_Loader):
+class _DisTorch1(_LoaderNode):
     @classmethod
     def _own_inputs(cls) -> dict[str, Any]:
         return {
@@ -117,7 +117,7 @@ class _DisTorch1(_Loader):
         }
 
 
-class _Checkpoint(_Loader):
+class _CheckpointNode(_LoaderNode):
     LOADER, RETURN_TYPES = "CheckpointLoaderSimple", ("MODEL", "CLIP", "VAE")
 
     @classmethod
@@ -128,7 +128,7 @@ class _Checkpoint(_Loader):
         return tuple(map(_placed, loaded, own.values()))
 
 
-class _CheckpointDisTorch2(_Checkpoint):
+class _CheckpointDisTorch2(_CheckpointNode):
     @classmethod
     def _own_inputs(cls) -> dict[str, Any]:
         inputs = {}
@@ -157,7 +157,7 @@ class _CheckpointDisTorch2(_Checkpoint):
 
 
 class _DeviceSelector(nodes.ChecksDevices):
-    CATEGORY, FUNCTION, DEPRECATED = _Loader.CATEGORY, "run", True
+    CATEGORY, FUNCTION, DEPRECATED = _LoaderNode.CATEGORY, "run", True
     DESCRIPTION = "Stands in for a node of ComfyUI-MultiGPU: one device, for the inputs of several loaders."
     RETURN_TYPES, RETURN_NAMES = ("*",), ("device",)
 
@@ -184,7 +184,7 @@ def classes(registered: Mapping[str, Any]) -> dict[str, type]:
     outputs |= _GGUF if _has_gguf_pack(registered) else {}
     found: dict[str, type] = {}
     for loader, kinds in outputs.items():
-        variants = {"": _Loader, "DisTorch2": _DisTorch2, **({"DisTorch": _DisTorch1} if loader in _GGUF else {})}
+        variants = {"": _LoaderNode, "DisTorch2": _DisTorch2, **({"DisTorch": _DisTorch1} if loader in _GGUF else {})}
         for variant, base in variants.items():
             name = f"{loader}{variant}MultiGPU"
             found[name] = type(name, (base,), {"LOADER": loader, "RETURN_TYPES": kinds})
@@ -194,9 +194,9 @@ def classes(registered: Mapping[str, Any]) -> dict[str, type]:
         "ParallelDeviceList": nodes.DeviceList,
     }
     for name, node in chains.items():
-        found[name] = type(name, (node,), {"CATEGORY": _Loader.CATEGORY, "DEPRECATED": True, "SEARCH_ALIASES": []})
+        found[name] = type(name, (node,), {"CATEGORY": _LoaderNode.CATEGORY, "DEPRECATED": True, "SEARCH_ALIASES": []})
     return found | {
-        "CheckpointLoaderAdvancedMultiGPU": _Checkpoint,
+        "CheckpointLoaderAdvancedMultiGPU": _CheckpointNode,
         "CheckpointLoaderAdvancedDisTorch2MultiGPU": _CheckpointDisTorch2,
         "DeviceSelectorMultiGPU": _DeviceSelector,
     }

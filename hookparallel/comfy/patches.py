@@ -11,9 +11,9 @@ import torch
 from torch import Tensor, nn
 
 from ..devices import backend
-from ..engine.grants import Grantee
+from ..engine.room import Grantee
 from ..engine.runtime import Runtime
-from ..hooks.retry import never_silently_short
+from ..hooks.modes import never_silently_short
 from ..model import formats
 from ..utils import trees
 
@@ -131,7 +131,7 @@ class MergedPatches:
         """Their second copies are out of date."""
         layers = {self._slot(key)[0] for key in keys}
         for executor in self._runtime.executors if layers else ():
-            executor.weights.distrust_copies(layers)
+            executor.weights.invalidate_copies(layers)
 
     def _back_up(self, patcher: Any, key: str) -> Any:
         """Returns a weight to edit. A merged model holds the first one, and expects it to keep its values."""

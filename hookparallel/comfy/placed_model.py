@@ -1,4 +1,4 @@
-"""One placement of one model, through ComfyUI's loads and unloads."""
+"""A model under a placement, as ComfyUI loads and unloads it, and its share of each card besides the first."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import math
 import uuid
 import weakref
 from collections import Counter
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import nn
@@ -23,14 +23,13 @@ from ..placement.layout import Layout
 from ..placement.machine import Machine
 from ..placement.strategies.auto import Auto
 from ..placement.strategies.base import Strategy
-from ..placement.strategies.chain import Chain
+from ..placement.strategies.other_tools import Chain
 from ..placement.strategies.replicate import Replicate
 from ..placement.values import CPU, DISK
 from . import host, loading
 from .arguments import ComfyBatchSpec
 from .engine import HostedEngine
 from .patches import Backup, MergedPatches
-from .share import Share
 
 _NO_LIMIT = 1e30  # ComfyUI says 1e32
 _ALL_FIT = 0.85  # of the cards
@@ -52,8 +51,71 @@ _OF_ONE_RUN = (
 PLACED: weakref.WeakValueDictionary[object, PlacedModel] = weakref.WeakValueDictionary()
 
 
+class Holder(Protocol):
+    model: Any
+    asks: Counter[str]
+
+    def held(self, card: str) -> int: ...
+    def offer(self, card: str, extra: float) -> None: ...
+    def take_back(self, card: str, nbytes: float) -> int: ...
+
+
+class Share:
+    """ComfyUI counts a model on one device. So each further card gets one of these, loaded like a ModelPatcher."""
+
+    parent = None
+    offload_device = backend.CPU
+
+    def __init__(self, holder: Holder, card: str) -> None:
+        self.model = type("PlacedShare", (nn.Module,), {})()  # ComfyUI forgets the share when this is collected
+        self.load_device, self.clone_base_uuid = torch.device(card), uuid.uuid4()
+        self.share_of = id(holder.model)  # the same for every placement of one model
+        self._holder = weakref.proxy(holder)
+        self._card = card
+
+    def model_size(self) -> int:
+        return int(max(self._holder.asks[self._card], self.loaded_size()))
+
+    def loaded_size(self) -> int:
+        return int(self._holder.held(self._card))
+
+    def current_loaded_device(self) -> torch.device:
+        return self.load_device
+
+    def partially_load(self, device_to: Any, extra_memory: float = 0, **kwargs: Any) -> int:
+        """The model itself is loaded next, and then fills all its cards."""
+        self._holder.offer(self._card, extra_memory)
+        return 0
+
+    def partially_unload(self, device_to: Any, memory_to_free: float = 0, **kwargs: Any) -> int:
+        return int(self._holder.take_back(self._card, memory_to_free))
+
+    def detach(self, unpatch_all: bool = True) -> nn.Module:
+        if unpatch_all:
+            self._holder.take_back(self._card, self.loaded_size())
+        return self.model
+
+    def is_clone(self, other: Any) -> bool:
+        return other is self
+
+    def is_dynamic(self) -> bool:
+        return False
+
+    def model_patches_models(self) -> list[Any]:
+        return []
+
+    def model_patches_to(self, device: Any) -> None:
+        """It has no patches."""
+
+    def model_dtype(self) -> None:
+        """Nor weights of its own."""
+
+    def lowvram_patch_counter(self) -> int:
+        return 0
+
+
 @dataclasses.dataclass
-class Run:
+class WorkflowRun:
     """One model's part in one run of a workflow, which may have several loads and unloads."""
 
     key: object = None
@@ -78,7 +140,7 @@ class PlacedModel:
         self._offload_device = patcher.offload_device
         self.is_unlisted = False  # ComfyUI may have dropped it, or a share, in the middle of a call
         self.last_report: Report | None = None
-        self.run, self.name = Run(), loading.file_name(patcher) or type(self.network).__name__
+        self.run, self.name = WorkflowRun(), loading.file_name(patcher) or type(self.network).__name__
         self._reserve, self._events = reserve, Events(Config(**options).listener)
         self.engine = HostedEngine(self.network, strategy, self._events.listener)
         self.patches = MergedPatches(self.model, self.engine.runtime, self.engine.grantee)
@@ -238,7 +300,7 @@ class PlacedModel:
         key = host.current_run()
         if key is not None and key == self.run.key:
             return
-        self.run = Run(key, has_begun=True)
+        self.run = WorkflowRun(key, has_begun=True)
         self.run.counts.subtract(self.engine.counts())
         self.engine.activity.clear()
         if self.engine.session:

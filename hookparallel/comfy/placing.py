@@ -18,15 +18,14 @@ from ..events import Events
 from ..placement.solver.cost_model import Workload
 from ..placement.strategies.auto import Auto
 from ..placement.strategies.base import Strategy
-from ..placement.strategies.offload import Offload
+from ..placement.strategies.pipeline import Offload
 from ..placement.values import ALL, CPU, DISK
 from ..utils.sizes import parse_size
 from . import host, loading
-from .dynamic import leave_dynamic_vram
-from .patcher import KEY, as_placed
+from .host import leave_dynamic_vram
+from .patcher import KEY, around_the_conds, around_the_model, as_placed
 from .placed_model import PLACED, PlacedModel
 from .remedies import FOR_NODES, advising
-from .wrappers import around_the_conds, around_the_model
 
 _RELIED_ON = (
     "add_wrapper_with_key", "backup", "detach", "get_attachment", "set_attachments", "partially_load",

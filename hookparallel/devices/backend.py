@@ -8,15 +8,44 @@ import platform
 import re
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
+import psutil
 import torch
 
 from ..errors import HookParallelError
 from ..utils import torch_compat
-from . import ram
+
+CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+# For versions 2 and 1: the folder, the files with the limit and the usage, and the start of the statistics' names.
+_VERSIONS = [
+    ("", "memory.max", "memory.current", ""),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
+]
+
+
+def free_and_total() -> tuple[int, int]:
+    ram = psutil.virtual_memory()
+    free, total = zip((ram.available, ram.total), *_cgroup_limits(ram.total))
+    return max(0, min(free)), min(total)
+
+
+def _cgroup_limits(physical: int) -> Iterator[tuple[int, int]]:
+    """Those of the process's own group and of each above it."""
+    if not MEMBERSHIP.exists():
+        return
+    groups = dict(line.split(":", 2)[1:] for line in MEMBERSHIP.read_text(encoding="utf-8").splitlines())
+    for folder, limit_file, usage_file, prefix in _VERSIONS:
+        own = Path(groups.get(folder, "").lstrip("/"))
+        for group in (CGROUPS / folder / path for path in (own, *own.parents)):
+            with contextlib.suppress(OSError, ValueError):  # it is not visible, or its limit is "max"
+                if (limit := int((group / limit_file).read_bytes())) < physical:
+                    statistics = dict(line.split() for line in (group / "memory.stat").read_text("ascii").splitlines())
+                    cache = sum(int(statistics.get(f"{prefix}{kind}_file", 0)) for kind in ("active", "inactive"))
+                    yield limit - int((group / usage_file).read_bytes()) + cache, limit
 
 
 class OutOfMemory(HookParallelError, torch.OutOfMemoryError):
@@ -69,7 +98,7 @@ def require(name: str) -> torch.device:
 def memory(device: torch.device) -> tuple[int, int]:
     """Free and total bytes. What torch's allocator has cached counts as free."""
     if device.type == "cpu":
-        return ram.free_and_total()
+        return free_and_total()
     if device.type == "mps":
         total = torch.mps.recommended_max_memory()
         return total - torch.mps.current_allocated_memory(), total
@@ -95,7 +124,7 @@ def untaken_memory(card: torch.device) -> tuple[int, int]:
         total = module.get_device_properties(card).total_memory
         free = total - reserved(card)
     if is_ram(card):  # the query counts the file cache as taken
-        return min(ram.free_and_total()[0], total - reserved(card)), total
+        return min(free_and_total()[0], total - reserved(card)), total
     if PAGES_OUT:
         # There the query leaves out other programs. The driver's own count has them, if it can be asked.
         with contextlib.suppress(Exception):

@@ -13,7 +13,7 @@ import torch
 
 from ..devices import backend
 from ..devices.meter import Meter
-from ..devices.trace import GIVING_WAY, Span, Tracer
+from ..devices.timeline import GIVING_WAY, Span, Timeline
 from ..events import Events
 from ..hooks.executor import Executor
 from ..hooks.parallel.base import SplitRecord
@@ -21,11 +21,11 @@ from ..model.call_size import CallSize
 from ..placement.machine import Machine
 from ..placement.model_spec import ModelSpec
 from ..placement.plan import Placement
-from ..placement.solver.cost_model import Waste, Workload, guess_operations
+from ..placement.solver.cost_model import SplitOverhead, Workload, guess_operations
 from ..placement.solver.validate import LOW_HEADROOM
 from ..placement.strategies.auto import Auto
 from ..placement.strategies.base import Strategy
-from ..placement.strategies.chain import Chain
+from ..placement.strategies.other_tools import Chain
 from ..placement.strategies.shared import Spreadable
 from ..placement.values import ALL, CPU, DISK
 from ..utils.fqn import ancestors
@@ -48,12 +48,12 @@ class Decoding(NamedTuple):
 
 
 class Tuner:
-    """Watches each call, and may ask for a new plan: ``before`` and ``after`` return the reason, and ``strategy`` is
+    """Observes each call, and may ask for a new plan: ``before`` and ``after`` return the reason, and ``strategy`` is
     then what to plan by. This one serves a fixed plan, and only warns when a call nearly fills a card."""
 
-    def __init__(self, strategy: Strategy, record: SplitRecord, tracer: Tracer, events: Events) -> None:
+    def __init__(self, strategy: Strategy, record: SplitRecord, timeline: Timeline, events: Events) -> None:
         self.strategy = strategy
-        self._record, self._tracer, self._events = record, tracer, events
+        self._record, self._timeline, self._events = record, timeline, events
         self._largest = 0  # the most tokens that a call has had
         self._peaks: dict[torch.device, int] = {}
 
@@ -129,8 +129,8 @@ class ChainTuner(Tuner):
 class AutoTuner(Tuner):
     """Times the first call of each size, and plans again with the speed and the memory that it showed."""
 
-    def __init__(self, strategy: Auto, record: SplitRecord, tracer: Tracer, events: Events) -> None:
-        super().__init__(strategy, record, tracer, events)
+    def __init__(self, strategy: Auto, record: SplitRecord, timeline: Timeline, events: Events) -> None:
+        super().__init__(strategy, record, timeline, events)
         self._auto = strategy
         self._break_even: dict[int, float] = {}  # by batch, the calls after which a plan for it repays the move
         self._alone: dict[tuple[int, int], bool] = {}  # by batch and tokens
@@ -267,10 +267,10 @@ class AutoTuner(Tuner):
         self._observe(False)
 
     def _observe(self, begins: bool) -> None:
-        was_recording = self._tracer.stop(self._spans)
+        was_recording = self._timeline.stop(self._spans)
         if begins and self._due:
             self._spans = []
-            self._tracer.recordings.append(self._spans)
+            self._timeline.recordings.append(self._spans)
             self._meters = {str(device): Meter(device) for device in self._computing}
             self._kv_before = self._kv_bytes()
         elif was_recording:
@@ -309,12 +309,12 @@ class AutoTuner(Tuner):
         self._plan_for(dataclasses.replace(workload, unsplittable=failed))
         return reason
 
-    def _waste(self, plan: Plan) -> dict[str, Waste]:
+    def _waste(self, plan: Plan) -> dict[str, SplitOverhead]:
         """What the last call's split lost, if that is so much more than was priced that the choice may change."""
         tally, split, workload = self._record.tally, plan.placement.split, self._auto.workload
         if not (tally and split and len(split.shares) > 1) or self._due or split.kind in workload.waste:
             return {}
-        waste = Waste(1 - tally.split_share, tally.gathered_bytes.total(), tally.operations)
+        waste = SplitOverhead(1 - tally.split_share, tally.gathered_bytes.total(), tally.operations)
         exchanged = len(plan.spec.blocks) * workload.batch * workload.tokens * plan.spec.width * plan.spec.itemsize
         is_notable = waste.unsplit > _NOTABLE or waste.gathered > _NOTABLE * exchanged
         return {split.kind: waste} if is_notable or waste.operations > 2 * guess_operations(plan.spec) else {}
@@ -348,8 +348,8 @@ class JobTuner(AutoTuner):
     Auto's plan keeps its weights on the cards, so the other models then stream theirs. That is the price.
     """
 
-    def __init__(self, strategy: Spreadable, record: SplitRecord, tracer: Tracer, events: Events) -> None:
-        super().__init__(strategy.auto, record, tracer, events)
+    def __init__(self, strategy: Spreadable, record: SplitRecord, timeline: Timeline, events: Events) -> None:
+        super().__init__(strategy.auto, record, timeline, events)
         self.strategy = self._shared = strategy
         self._gains: dict[tuple[int, int], float] = {}  # in seconds a call, by its batch and tokens
         self._calls: Counter[tuple[int, int]] = Counter()

@@ -11,13 +11,12 @@ from torch import nn
 from ..devices import backend
 from ..devices.meter import Meter
 from ..errors import HookParallelError
-from ..hooks.parallel.base import Request
+from ..hooks.parallel.base import SplitRequest
 from ..hooks.root import ActiveForward, Watching
 from ..memory.manager import MANAGER
 from ..memory.profile import CallProfile
 from ..model import traits
-from ..model.batch_spec import BatchSpec
-from ..model.call_size import CallSize, size_of_call
+from ..model.call_size import BatchSpec, CallSize, size_of_call
 from ..model.shape_trace import Peaks
 from ..placement.limits import computing_cards
 from ..placement.machine import Machine
@@ -26,14 +25,13 @@ from ..placement.plan import Placement
 from ..placement.values import AS_NEEDED, CPU, DISK
 from ..utils.arguments import Arguments
 from ..utils.fqn import display_name
-from . import foresight, splitting
+from . import estimate, splitting
 from .autotune import Decoding
-from .grants import Grantee
 from .pictures import Pictures
 from .planner import Plan
-from .room import CallRoom
+from .report import Activity
+from .room import CallRoom, Grantee
 from .runtime import Runtime
-from .usage import Activity
 
 _OWN_PART = 0.15  # of a whole call's memory: what a card that helps with its slices needs beside the keys and values
 
@@ -93,7 +91,7 @@ class Calls:
             self._estimate(sized)
         return sized
 
-    def _decide(self, call: _SizedCall) -> Request:
+    def _decide(self, call: _SizedCall) -> SplitRequest:
         """Settle on a plan, and then on the cards and the slices that this call takes under it."""
         runtime = self._runtime
         tuner = runtime.session.tuner
@@ -112,11 +110,11 @@ class Calls:
         is_alone = is_alone or (
             slices == 1 and tuner.is_faster_alone(call.size, runtime.session.placement, self._survey)
         )
-        budgets = foresight.budgets_for_slices(runtime) if call.may_not_fit and slices > 1 else {}
+        budgets = estimate.budgets_for_slices(runtime) if call.may_not_fit and slices > 1 else {}
         assert runtime.sync is not None
-        return Request(slices, is_alone, runtime.sync.is_compiled, call.is_inside_compiled, budgets=budgets)
+        return SplitRequest(slices, is_alone, runtime.sync.is_compiled, call.is_inside_compiled, budgets=budgets)
 
-    def _apply(self, call: _SizedCall, request: Request) -> Watching:
+    def _apply(self, call: _SizedCall, request: SplitRequest) -> Watching:
         """Hand the call to its splitter, if any, make room for it, and begin to measure it."""
         runtime = self._runtime
         session = runtime.session
@@ -178,23 +176,23 @@ class Calls:
         return runtime.session.profiles[key]
 
     def _estimate(self, call: _SizedCall) -> None:
-        """Note whether the activations may not fit. Each test is dearer than the last, and most calls pass the first."""
+        """Note whether the activations may not fit. Each test is dearer than the last, and most end at the first."""
         runtime = self._runtime
         split = runtime.session.placement.split
         may_slice = call.is_root and (runtime.session.tuner.strategy.may_slice or (split and split.slices != 1))
         # Tracing pays only where its answer can start slices, or refuse a decode.
         is_of_use = may_slice or traits.can_tile(runtime.model)
-        guess = foresight.guess_peak(call.module, call.size, self._plan) if is_of_use else 0
+        guess = estimate.guess_peak(call.module, call.size, self._plan) if is_of_use else 0
         cards = [card for card in runtime.executors[0].computing if backend.has_streams(card)]
         if all(guess <= backend.untaken_memory(card)[0] for card in cards):
             return
         room = min(map(runtime.room_on, cards))
         if guess <= room:
             return
-        peaks = foresight.traced_peaks(runtime, call.module, call.arguments, call.size, call.profile)
+        peaks = estimate.traced_peaks(runtime, call.module, call.arguments, call.size, call.profile)
         if peaks is None:  # a convolutional net's guess is far too generous to act on
             call.may_not_fit = not call.size.is_picture or bool(self._plan.spec.attention)
-        elif foresight.room_for(peaks) > room or call.size.shapes == call.profile.ran_out:
+        elif estimate.room_for(peaks) > room or call.size.shapes == call.profile.ran_out:
             call.may_not_fit = True
             call.peaks = peaks
 
@@ -222,7 +220,7 @@ class Calls:
             cards = sorted({*named, *(str(card) for each in runtime.executors for card in each.computing)})
             rooms = [self._runtime.room_on(torch.device(name)) for name in cards]
             is_on_one = may_slice and len(primary.computing) == 1
-            foresight.require_room(runtime.model, call.peaks, max(rooms) if is_on_one else sum(rooms), cards, may_slice)
+            estimate.require_room(runtime.model, call.peaks, max(rooms) if is_on_one else sum(rooms), cards, may_slice)
         return slices
 
     def _can_all_help(self, peaks: Peaks | None) -> bool:
@@ -244,9 +242,9 @@ class Calls:
             profile, size, room, meter = self._sliced
             if profile.traces.get(size) is None:
                 # The tally lacks plain tensors and what kernels take inside. The sum has margin enough.
-                profile.note_trace(size, Peaks(int(foresight.CLOSE * (record.tally.peak_bytes + meter.read())), 0))
+                profile.note_trace(size, Peaks(int(estimate.CLOSE * (record.tally.peak_bytes + meter.read())), 0))
             peaks = profile.traces[size]
-            if peaks and peaks.whole > foresight.CLOSE * room:
+            if peaks and peaks.whole > estimate.CLOSE * room:
                 record.sliced_room = int(record.tally.exchanged_bytes + _OWN_PART * peaks.whole)
         self._sliced = None
 
@@ -269,7 +267,7 @@ class Calls:
             split = session.placement.split
             has_tried = session.tuner.strategy.may_slice or bool(split and split.slices == AS_NEEDED)
             may_slice = bool(self._plan.spec.attention) and not has_tried
-            advice = foresight.remedy(runtime.model, may_slice and not runtime.limits.is_hosted)
+            advice = estimate.remedy(runtime.model, may_slice and not runtime.limits.is_hosted)
             error.args = (f"{error}\nThe call's activations do not fit. {advice}.",)
         if ran_out and runtime.limits.is_hosted and len(runtime.executors) > 1:
             self._leave_more_room()

@@ -21,17 +21,17 @@ from ..model.index import TensorIndex
 from ..placement.limits import Limits
 from ..placement.strategies.auto import Auto
 from ..placement.strategies.base import Strategy
-from ..placement.strategies.chain import Chain
+from ..placement.strategies.other_tools import Chain
 from ..placement.strategies.shared import Spreadable
 from ..placement.values import CPU, DISK
-from . import checks, report
+from . import report
 from .autotune import AutoTuner, ChainTuner, JobTuner, Tuner
 from .call import Calls
 from .config import Config
-from .grants import Grantee
-from .planner import Plan, Planner, prepare_load, resolve_strategy
+from .planner import Plan, Planner, prepare_load, refuse_other_owners, require_sources, resolve_strategy
+from .report import Usage
+from .room import Grantee
 from .runtime import Runtime, Session
-from .usage import Usage
 
 _FOR_STAGING = 512 << 20  # bytes of the cap on pinned RAM that weights leave, with several cards
 _TUNERS: dict[type[Strategy], type[Tuner]] = {Auto: AutoTuner, Chain: ChainTuner, Spreadable: JobTuner}
@@ -57,7 +57,7 @@ class Engine:
         try:
             MANAGER.empty_caches()
             tensor_index = store.index()
-            checks.refuse_other_owners(tensor_index, self)
+            refuse_other_owners(tensor_index, self)
             strategy, checkpoint = resolve_strategy(placement), loader.checkpoint if loader else None
             if DISK in strategy.device_names():
                 store.find_mapped(tensor_index)
@@ -88,14 +88,14 @@ class Engine:
         source, spec = checkpoint or runtime.checkpoint, runtime.store.spec(tensor_index, loading)
         plan = planner.plan(strategy, tensor_index, spec, held, source, runtime.limits)
         has_file = bool(source or runtime.limits.is_hosted or spec.on_disk)
-        checks.require_sources(tensor_index, plan.placement, loading, has_file)
+        require_sources(tensor_index, plan.placement, loading, has_file)
         split_record = SplitRecord(is_chosen=strategy.may_fall_back)
         usage = Usage(runtime.transfers, runtime.events)
         return Session(config, planner, self._tuner(strategy, split_record), split_record, usage, plan.placement), plan
 
     def _tuner(self, strategy: Strategy, split_record: SplitRecord) -> Tuner:
         kind = next((tuner for kind, tuner in _TUNERS.items() if isinstance(strategy, kind)), Tuner)
-        return kind(strategy, split_record, self.runtime.services.tracer, self.runtime.events)
+        return kind(strategy, split_record, self.runtime.services.timeline, self.runtime.events)
 
     def _begin(self, session: Session, plan: Plan, checkpoint: Checkpoint | None, loading: Loading) -> None:
         runtime, earlier, moved = self.runtime, self.session, self.runtime.transfers.moved.total()
@@ -190,7 +190,7 @@ class Engine:
         self.runtime.catch_up(refuse_split_units=False)
         self.runtime.store.find_edits()
         for executor in self.runtime.executors:
-            executor.weights.distrust_copies()
+            executor.weights.invalidate_copies()
 
     def report(self, session: Session) -> report.Report:
         """For a session that has ended, this shows its calls and warnings beside where the weights are now."""

@@ -11,21 +11,21 @@ from torch import nn
 
 from ..devices import backend
 from ..devices.transfer import is_raw
-from ..hooks.parallel.base import Request
+from ..hooks.parallel.base import SplitRequest
 from ..hooks.parallel.sharded.splitter import banded_caches
 from ..memory.manager import MANAGER
 from ..memory.profile import CallProfile
 from ..model import traits
 from ..model.call_size import CallSize
 from ..model.shape_trace import Peaks
-from ..placement.rows import CardPool
+from ..placement.plan import CardPool
 from ..placement.solver.cost_model import seconds_in_bands
 from ..placement.strategies.replicate import SequenceParallel
 from ..placement.strategies.shared import CLEARLY, Shared
 from ..placement.values import ALL, CPU
 from ..utils import trees
 from ..utils.arguments import Arguments
-from . import foresight
+from . import estimate
 from .runtime import Runtime
 
 _DECODING = 40_000  # times the bytes of its input: a generous guess, which only says whether a call is worth tracing
@@ -52,10 +52,12 @@ class Pictures:
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self._latest = Request()
+        self._latest = SplitRequest()
         self._has_moved = False  # to a card with more room, so the others have shown too little to help
 
-    def request(self, module: nn.Module, arguments: Arguments, size: CallSize, profile: CallProfile) -> Request | None:
+    def request(
+        self, module: nn.Module, arguments: Arguments, size: CallSize, profile: CallProfile
+    ) -> SplitRequest | None:
         """None if the call is no such net's, or must be left as it is."""
         runtime, split = self._runtime, self._runtime.session.placement.split
         if profile.is_convolutional is None:
@@ -65,7 +67,7 @@ class Pictures:
             return None
         if self._latest.slices > 1 and banded_caches(arguments):  # a later frame, which goes on with those bands
             return self._with_budgets(dataclasses.replace(self._latest, entry=profile.path))
-        peaks = functools.partial(foresight.traced_peaks, runtime, module, arguments, size, profile)
+        peaks = functools.partial(estimate.traced_peaks, runtime, module, arguments, size, profile)
         frames = _frames_to_come(arguments, size)
         if profile.path and not runtime.limits.is_hosted:
             self._choose_cards(size, profile, peaks, frames)
@@ -99,7 +101,7 @@ class Pictures:
             return least or None
         # A call replaces the cache that it is given, piece by piece.
         return max(
-            least, foresight.room_for(found._replace(whole=max(found.whole - size.cache_bytes, found.whole // 2)))
+            least, estimate.room_for(found._replace(whole=max(found.whole - size.cache_bytes, found.whole // 2)))
         )
 
     def _choose_cards(self, size: CallSize, profile: CallProfile, peaks: Trace, frames: float) -> None:
@@ -137,7 +139,7 @@ class Pictures:
     def _seconds(self, peaks: Peaks, cards: list[str]) -> float:
         return seconds_in_bands(self._runtime.session.planner.machine, cards, peaks.work, peaks.halos, peaks.operations)
 
-    def _plan(self, size: CallSize, profile: CallProfile, peaks: Trace, frames: float) -> Request:
+    def _plan(self, size: CallSize, profile: CallProfile, peaks: Trace, frames: float) -> SplitRequest:
         runtime, session = self._runtime, self._runtime.session
         split, cards = session.placement.split, [executor.root.device for executor in runtime.executors]
         shares = list(split.shares) if split and len(cards) > 1 else [1.0]
@@ -146,8 +148,8 @@ class Pictures:
         if len(cards) > 1 and session.split_record.is_chosen and (found := peaks()):
             names = list(map(str, cards))
             is_quick = self._seconds(found, names[:1]) <= self._seconds(found, names)
-            if is_quick and foresight.room_for(found) < runtime.room_on(cards[0]):
-                return Request(is_alone=True, least=0, entry=profile.path)
+            if is_quick and estimate.room_for(found) < runtime.room_on(cards[0]):
+                return SplitRequest(is_alone=True, least=0, entry=profile.path)
         if self._may_band() and slices == 1 and all(map(backend.has_streams, cards)):
             need = self._need(size, profile, peaks)
             rooms = [max(1.0, runtime.room_on(card)) * sum(shares) / share for card, share in zip(cards, shares)]
@@ -156,9 +158,9 @@ class Pictures:
                 times = 2 if need is None else (need + size.cache_bytes) / min(rooms)
                 slices = min(_MOST_BANDS, max(_FEWEST_BANDS, 1 << int(_BANDS_A_ROOM * times).bit_length()))
                 least = int(min(rooms) * (_TOO_LARGE if need is None else _LARGE)) if least is None else least
-        return Request(slices, least=least, entry=profile.path)
+        return SplitRequest(slices, least=least, entry=profile.path)
 
-    def _with_budgets(self, request: Request) -> Request:
+    def _with_budgets(self, request: SplitRequest) -> SplitRequest:
         if request.slices == 1:
             return request
-        return dataclasses.replace(request, budgets=foresight.budgets_for_slices(self._runtime))
+        return dataclasses.replace(request, budgets=estimate.budgets_for_slices(self._runtime))

@@ -1,11 +1,12 @@
-"""From a model and a strategy to a checked plan. Nothing moves here."""
+"""From a model and a strategy to a checked plan, or to a refusal with its cause and its fix. Nothing moves here."""
 
 from __future__ import annotations
 
 import contextlib
 import gc
+import itertools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -15,14 +16,17 @@ from ..checkpoint.loader import Loader
 from ..checkpoint.source import Checkpoint
 from ..devices import backend
 from ..devices.transfer import TransferEngine
+from ..errors import HookParallelError, quoted
 from ..events import Events
 from ..hooks.interface import Options
+from ..hooks.registration import owner_of
 from ..memory import probe
 from ..memory.file_backing import mapped_among
 from ..memory.manager import MANAGER
 from ..memory.store import Loading, spec_after_loading
+from ..model import foreign_hooks
 from ..model.call_size import size_of_example
-from ..model.index import TensorIndex
+from ..model.index import Region, TensorIndex
 from ..placement.layout import Layout
 from ..placement.limits import Limits
 from ..placement.machine import Machine
@@ -32,6 +36,7 @@ from ..placement.solver import validate
 from ..placement.strategies.base import Host, Strategy
 from ..placement.strategies.parse import as_strategy
 from ..placement.values import ALL, CPU, DISK
+from ..utils.fqn import display_name
 from ..utils.sizes import MAX_BYTES
 
 
@@ -181,3 +186,41 @@ class Planner:
                 self._events.emit("auto_rejected", choice=choice, reason=reason)
         self._events.emit("planned", mode=placement.mode, summary=by_device(layout.footprint))
         return Plan(placement, tensor_index, spec, layout)
+
+
+def refuse_other_owners(tensor_index: TensorIndex, engine: object) -> None:
+    """Two tools that place one weight would each move it away from where the other needs it."""
+    for path, module in tensor_index.modules.items():
+        if owner_of(module) not in (None, engine):
+            raise HookParallelError(
+                f"{quoted(path)} already has a placement of its own. Call hp.uninstall on it first."
+            )
+        if offloader := foreign_hooks.offloader(module):
+            owner, fix = offloader
+            raise HookParallelError(
+                f"The weights of {display_name(path)} are managed by {owner}. Remove that first, by {fix}."
+            )
+    own = {id(weight.value): weight for weight in tensor_index.weights if not weight.is_attribute}
+    for other in MANAGER.others(tensor_index.modules[""]):
+        for tensor in itertools.chain(other.model.parameters(), other.model.buffers()):
+            if id(tensor) in own:
+                raise HookParallelError(
+                    f"{quoted(own[id(tensor)].name)} also belongs to a {type(other.model).__name__} that is placed "
+                    "already. Uninstall that one, or put both in an nn.ModuleDict and install that."
+                )
+
+
+def require_sources(
+    tensor_index: TensorIndex, placement: Placement, loading: Collection[Region], has_file: bool
+) -> None:
+    for region in tensor_index.regions:
+        if region.tensor.is_meta and region not in loading:
+            raise HookParallelError(
+                f"{quoted(region.weights[0].name)} is on meta, so it has no values. Pass weights= with the model's "
+                "checkpoint."
+            )
+    if DISK in placement.devices and not has_file:
+        raise HookParallelError(
+            "The placement rests weights on 'disk', which streams from a checkpoint, and nothing is written unasked. "
+            "Pass weights= with the model's checkpoint, or load the model so that its weights stay mapped from it."
+        )

@@ -29,8 +29,7 @@ from ..memory.manager import MANAGER
 from ..memory.spill import Spill
 from ..model import traits
 from ..placement.machine import Machine
-from ..placement.plan import Placement
-from ..placement.rows import Split
+from ..placement.plan import Placement, Split
 from ..placement.values import AS_NEEDED, CPU
 from ..utils.arguments import accepts
 from .planner import Plan
@@ -49,7 +48,7 @@ class ReplicaDoesNotFit(Exception):
 
 
 @dataclass
-class Team:
+class RankGroup:
     """What serves one plan."""
 
     executors: list[Executor] = field(default_factory=list)
@@ -69,7 +68,7 @@ class Team:
 
 def build_team(
     plan: Plan, machine: Machine, options: Options, record: SplitRecord, services: Services, spill: Spill | None
-) -> Team:
+) -> RankGroup:
     """Other ranks get modules and threads of their own only if replicas are wanted. Sharded tensors need neither."""
     placement, tensor_index, layout, split = plan.placement, plan.tensor_index, plan.layout, plan.placement.split
     capabilities = {name: device.capability for name, device in machine.devices.items()}
@@ -97,7 +96,7 @@ def build_team(
         )
 
     with contextlib.ExitStack() as undo:
-        team, replicas = Team([build(0, tensor_index.modules)]), []
+        team, replicas = RankGroup([build(0, tensor_index.modules)]), []
         for rank in range(1, count):
             try:
                 if vouched:
@@ -125,7 +124,9 @@ def build_team(
     return team
 
 
-def build_slicer(plan: Plan, team: Team, options: Options, record: SplitRecord, services: Services) -> ShardedSplitter:
+def build_slicer(
+    plan: Plan, team: RankGroup, options: Options, record: SplitRecord, services: Services
+) -> ShardedSplitter:
     """For a plan with no split: what runs a call in slices, if it would not fit otherwise."""
     split = Split("tokens", (1.0,), slices=AS_NEEDED)
     return ShardedSplitter(

@@ -1,32 +1,141 @@
-"""Making room for one call: weights give way to its activations, so that it does not run out of memory."""
+"""Making room on a card: for one call's activations, for another model, or for a host."""
 
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from ..devices import backend
-from ..devices.headroom import Headroom, release_cache
-from ..devices.meter import Meter, moving_weights
-from ..devices.trace import GIVING_WAY, Span
-from ..hooks.retry import RetryMode
+from ..devices.meter import Headroom, Meter, moving_weights, release_cache
+from ..devices.timeline import GIVING_WAY, Span
+from ..errors import DoesNotFit
+from ..hooks.modes import RetryMode
 from ..memory.manager import MANAGER, Tenant
 from ..memory.profile import CallProfile, Need
 from ..memory.spill import Spill
 from ..model import formats
 from ..model.call_size import CallSize
+from ..placement.limits import NOTICEABLE, shrunk
 from ..placement.machine import driver_room
 from ..utils.fqn import display_name
-from .grants import Grantee
 from .runtime import Runtime
 
-_WORTH_WATCHING = 0.05  # of what is free; if no more than this could give way, it would hardly help
+_WORTH_RETRYING = 0.05  # of what is free; if no more than this could give way, it would hardly help
 _SAFETY = 1.1  # for a plan, since to change it moves weights
 _AMPLE = 16  # times a call's need
 _FIRST_STEP = 0.02  # of a card
+
+
+class Grantee:
+    """One model, as those who hand out memory see it: the ``MemoryManager`` for other models' calls, or a host."""
+
+    def __init__(self, runtime: Runtime) -> None:
+        self.model, self._runtime = runtime.model, runtime
+        self._left_over: Counter[str] = Counter()  # on each device, while no plan is applied
+
+    def grant(self, caps: Mapping[str, int], rooms: Mapping[str, int]) -> None:
+        """Say what each card may hold in the calls to come, and what their activations should need."""
+        self._runtime.limits.caps, self._runtime.limits.announced = dict(caps), Counter(rooms)
+
+    def keep_free(self, card: str, nbytes: int) -> None:
+        self._runtime.limits.for_others |= Counter({card: nbytes})
+
+    def settle(self, is_patched_otherwise: bool) -> None:
+        """Bring a model that is placed already within its caps, or let it grow into them."""
+        runtime = self._runtime
+        runtime.session.invalidate_needs(model_changed=is_patched_otherwise)  # the same sizes may then need more
+        # No name is given to the old plan, since it would keep every weight that moves off a card.
+        if (
+            not (runtime.plan and runtime.limits.is_kept_by(runtime.plan.spec, runtime.plan.layout))
+            or runtime.wants_room
+        ):
+            runtime.wants_room = False
+            runtime.replan("the host grants other amounts of memory")
+            runtime.catch_up()
+
+    def recover(self) -> None:
+        self._runtime.root.recover()
+
+    def held_bytes(self) -> Counter[str]:
+        return self._runtime.held(self._runtime.store.index())
+
+    def held_on(self, card: str) -> int:
+        """Unlike ``held_bytes``, this reads no tensor."""
+        plan = self._runtime.plan
+        if plan is None:
+            return self._left_over[card]
+        return plan.layout.footprint[card] + sum(each.kept_bytes for each in self._runtime.keepers(torch.device(card)))
+
+    def movable_bytes(self) -> Counter[str]:
+        runtime = self._runtime
+        return runtime.movable if not runtime.limits.is_hosted and runtime.root.is_idle() else Counter()
+
+    def keep_weights(self, card: torch.device, need: float) -> int:
+        """Before a call: keep as much as the host grants and the call leaves. Returns the bytes more that are kept."""
+        limits, name = self._runtime.limits, str(card)
+        before = self.held_on(name)
+        for keeper in self._runtime.keepers(card) if limits.is_hosted else ():
+            # The host may since have given the memory to something else.
+            spare = backend.memory(card)[0] - max(limits.announced[name] // 2, limits.rooms[name], need)
+            allowed = min(limits.granted[name], limits.caps.get(name, 1 << 62)) - self.held_on(name)
+            keeper.keep_at_most(keeper.kept_bytes + min(spare, allowed), may_grow=True)
+        return self.held_on(name) - before
+
+    def drop_kept(self, card: torch.device, nbytes: float = 0) -> int:
+        """Free at least so many bytes of weights that are merely kept, or by default a little. Returns how many."""
+        before = self.held_on(str(card))
+        for keeper in self._runtime.keepers(card):
+            if keeper.kept_bytes:
+                backend.synchronize(card)  # a replica reads them on a stream of its own
+                keeper.keep_at_most(keeper.kept_bytes - (nbytes or NOTICEABLE * backend.memory(card)[1]), False)
+        return before - self.held_on(str(card))
+
+    def take_back(self, card: str, nbytes: int, at_once: bool) -> int:
+        """Between calls, free at least so many bytes of a card, and not many more. Returns how many.
+
+        ``at_once`` is for the middle of another model's call, which should not wait for a new plan.
+        """
+        self._runtime.root.require_idle("unloaded")
+        self.recover()
+        limits, before = self._runtime.limits, self.held_on(card)
+        target = max(0, before - nbytes)
+        self.drop_kept(torch.device(card), nbytes)
+        if self.held_on(card) > target:
+            limits.planned_caps, limits.resident[card] = None, min(target, limits.resident.get(card, target))
+            if at_once or not self._shrink(card, target):
+                reason = "another model needed it" if at_once else "the host asked for it"
+                self._evict(torch.device(card), self.held_on(card) - target, reason)
+        return max(0, before - self.held_on(card))
+
+    def _shrink(self, card: str, target: int) -> bool:
+        """False if so little is to be left that no plan is worth applying."""
+        runtime = self._runtime
+        if runtime.plan is None or target < runtime.plan.spec.least_bytes:
+            return False
+        tensor_index, spec, _ = runtime.describe()
+        try:
+            placement = shrunk(spec, runtime.plan.placement, {card: target})
+        except DoesNotFit:
+            return False
+        runtime.apply_placement(placement, f"the host took back some of {card}", tensor_index)
+        return True
+
+    def _evict(self, card: torch.device, nbytes: int, reason: str) -> None:
+        """Nothing serves the model after this, until it is planned again."""
+        runtime, before = self._runtime, backend.allocated(card)
+        if runtime.spill is None:
+            return
+        runtime.stop()
+        runtime.wants_room = True
+        if (missing := nbytes - (before - backend.allocated(card))) > 0:
+            runtime.spill.evict(card, missing, (), ())
+        self._left_over = self.held_bytes()
+        if (freed := before - backend.allocated(card)) > 0:
+            runtime.events.emit("weights_gave_way", nbytes=freed, device=str(card), reason=reason)
 
 
 def is_crowded(runtime: Runtime, card: torch.device) -> bool:
@@ -36,7 +145,7 @@ def is_crowded(runtime: Runtime, card: torch.device) -> bool:
     if MANAGER.card(card).caches or (runtime.limits.is_hosted and runtime.keepers(card)):
         return True
     spare = runtime.spare(card)
-    return spare > 0 and spare > _WORTH_WATCHING * backend.untaken_memory(card)[0]
+    return spare > 0 and spare > _WORTH_RETRYING * backend.untaken_memory(card)[0]
 
 
 @dataclass(eq=False)
@@ -90,11 +199,11 @@ class CallRoom:
                 most = backend.reserved(card) + backend.untaken_memory(card)[0]
                 self._paging[card] = Meter(card), most, backend.allocated(card)
         if not need.is_sure and runtime.session.placement.pool:
-            runtime.services.tracer.recordings.append(self._spans)
+            runtime.services.timeline.recordings.append(self._spans)
         if not is_compiled and not all(map(self._is_ample, self._cards)):
             tight = [card for card, part in self._cards.items() if not need.is_sure or part.room < need.on(card)]
             headrooms = [Headroom(card, driver_room(backend.untaken_memory(card)[1])) for card in tight]
-            runtime.executors[0].is_watched = self._spill is not None
+            runtime.executors[0].is_retried = self._spill is not None
             self._mode = RetryMode(runtime.root.is_inside, self._make_room, headrooms)
             self._mode.start()
 
@@ -133,7 +242,7 @@ class CallRoom:
             backend.release_card_caches()
         calls = self._runtime.executors[0].calls
         block = display_name(calls[-1].hooked.path if calls else "")
-        self._runtime.services.tracer.add(Span(GIVING_WAY, block, card, start, backend.now(card, timed=True)))
+        self._runtime.services.timeline.add(Span(GIVING_WAY, block, card, start, backend.now(card, timed=True)))
         return is_made
 
     def _give_way(self, card: torch.device, part: _Card, lack: int, operands: list[Tensor]) -> bool:
@@ -161,7 +270,7 @@ class CallRoom:
         runtime = self._runtime
         if self._mode:
             self._mode.stop()
-        was_timed = runtime.services.tracer.stop(self._spans)
+        was_timed = runtime.services.timeline.stop(self._spans)
         for memory in MANAGER.cards:
             memory.end(self._profile)
         if ran_out:
@@ -209,6 +318,6 @@ class CallRoom:
             peak = max(min(before, backend.allocated(card)) + meter.read(), backend.reserved(card))
             if peak > most:
                 self._runtime.events.emit("memory_spilled", once=card, device=str(card), nbytes=peak - most)
-                self._profile.distrust()
+                self._profile.invalidate()
                 is_overfull = True
         return is_overfull

@@ -13,7 +13,7 @@ from torch import nn
 
 from ..checkpoint.source import Checkpoint
 from ..devices import backend
-from ..devices.trace import Tracer
+from ..devices.timeline import Timeline
 from ..devices.transfer import TransferEngine
 from ..errors import DoesNotFit
 from ..events import Events, Listener
@@ -34,13 +34,12 @@ from ..placement.solver.validate import within_budgets
 from ..placement.values import CPU, DISK
 from ..utils import trees
 from ..utils.fqn import ancestors
-from . import checks
 from .autotune import Tuner
 from .config import Config
-from .planner import Description, Plan, Planner
-from .ranks import ReplicaDoesNotFit, Team, build_team
+from .planner import Description, Plan, Planner, refuse_other_owners, require_sources
+from .ranks import RankGroup, ReplicaDoesNotFit, build_team
+from .report import Usage
 from .sync import ModelSync
-from .usage import Usage
 
 
 @dataclass(eq=False)
@@ -58,9 +57,9 @@ class Session:
     job: object = None  # and that of the job, if the model is part of one
     after_call: Callable[[], None] = lambda: None
 
-    def distrust_needs(self, model_changed: bool = True) -> None:
+    def invalidate_needs(self, model_changed: bool = True) -> None:
         for profile in self.profiles.values():
-            profile.distrust()
+            profile.invalidate()
             if model_changed:
                 profile.traces.clear()
 
@@ -79,7 +78,7 @@ class Runtime:
         self.events = Events(listener)
         self.transfers = TransferEngine(self.events, self.measurements.links)
         self.store = WeightStore(model, self.transfers, MANAGER.pinned, self.events)
-        self.services = Services(owner, self.events, self.transfers, Tracer(), self.store, self.spare)
+        self.services = Services(owner, self.events, self.transfers, Timeline(), self.store, self.spare)
         self.root = RootHooks(model, owner, self.store)
         self.limits = Limits()
         self.checkpoint: Checkpoint | None = None
@@ -90,7 +89,7 @@ class Runtime:
         # What serves the plan that is applied. All are empty while none is.
         self.plan: Plan | None = None
         self.sync: ModelSync | None = None
-        self.team = Team()
+        self.team = RankGroup()
         self.splitter: Splitter | None = None  # of the present call, or the last
 
     @property
@@ -106,7 +105,7 @@ class Runtime:
         session, tensor_index, spec = self.session, plan.tensor_index, plan.spec
         self.stop()
         self.spill, self.movable, self.wants_room = None, Counter(), False
-        session.distrust_needs(model_changed=False)
+        session.invalidate_needs(model_changed=False)
         self._clear_cards(plan)
         staged = self.transfers.verify(_memories_of(plan.placement), spec.nbytes)
         computing = dict.fromkeys(torch.device(row.compute) for rows in plan.placement._tables for row in rows)
@@ -114,7 +113,9 @@ class Runtime:
         placement, layout = within_budgets(spec, plan.placement, plan.layout, staged)
         plan, self.checkpoint = Plan(placement, tensor_index, spec, layout), checkpoint or self.checkpoint
         ram = dict(placement.budgets).get(CPU, math.inf)
-        yields = [name for name in layout.footprint if self.limits.is_hosted or session.tuner.strategy.yields(name)]
+        yields = [
+            name for name in layout.footprint if self.limits.is_hosted or session.tuner.strategy.can_give_way(name)
+        ]
         spill = Spill(tensor_index, layout, self.store) if set(yields) - {CPU, DISK} else None
         try:
             self.store.materialize(tensor_index, layout, ram, loading or {})
@@ -161,7 +162,7 @@ class Runtime:
         lasting = [
             plan.tensor_index.regions[key] for key in plan.layout.copied.union(plan.layout.streamed if keeps else ())
         ]
-        self.sync = ModelSync(plan, ranks, self.store, lasting, self.session.distrust_needs)
+        self.sync = ModelSync(plan, ranks, self.store, lasting, self.session.invalidate_needs)
         self._leave_the_rest_to_experts(plan.placement, plan.layout)
 
     def _leave_the_rest_to_experts(self, placement: Placement, layout: Layout) -> None:
@@ -174,8 +175,8 @@ class Runtime:
     ) -> None:
         """Apply a placement to the model as it is now. Without a ``reason``, it is the one that was in force."""
         tensor_index = tensor_index or self.store.index()
-        checks.refuse_other_owners(tensor_index, self.services.owner)
-        checks.require_sources(tensor_index, placement, (), has_file=True)
+        refuse_other_owners(tensor_index, self.services.owner)
+        require_sources(tensor_index, placement, (), has_file=True)
         spec = self.store.spec(tensor_index)
         self._change_to(Plan(placement, tensor_index, spec, Layout(spec, placement)), reason)
 
@@ -188,7 +189,7 @@ class Runtime:
     def stop(self) -> None:
         """Stop serving, and free the buffers and second copies. The weights stay where they are."""
         plan, team = self.plan, self.team
-        self.plan, self.sync, self.team, self.splitter = None, None, Team(), None
+        self.plan, self.sync, self.team, self.splitter = None, None, RankGroup(), None
         self.root.serve(None, None)
         if plan:
             self.session.usage.retire(team.executors)
@@ -210,14 +211,14 @@ class Runtime:
             if self.sync:
                 self.sync.warn_of_moved_weights(tensor_index, self.events, refuse_split_units)
             self.session.split_record.checked.clear()
-            self.session.distrust_needs()
+            self.session.invalidate_needs()
             self._apply_again(tensor_index)
             self.events.emit("weights_changed", once=True)
 
     def _apply_again(self, tensor_index: TensorIndex) -> None:
         """Apply the placement in force. If a card has filled up meanwhile, fewer weights stay on it."""
         placement, strategy = self.session.placement, self.session.tuner.strategy
-        cards = [card for card in computing_cards(placement) if strategy.yields(card)]
+        cards = [card for card in computing_cards(placement) if strategy.can_give_way(card)]
         with backend.unless_full() if cards else contextlib.nullcontext():
             return self.apply_placement(placement, None, tensor_index)
         tensor_index, spec, held = self.describe()

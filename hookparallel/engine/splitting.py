@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import dataclasses
 
-from ..hooks.parallel.base import Request, Splitter
+from ..hooks.parallel.base import SplitRequest, Splitter
 from ..hooks.parallel.replicas import vouching
-from ..model.batch_spec import BatchSpec
-from ..placement.rows import Split
+from ..model.call_size import BatchSpec
+from ..placement.plan import Split
 from ..utils.arguments import Arguments
 from .ranks import build_slicer
 from .runtime import Runtime
@@ -27,7 +27,7 @@ def slices_for(whole: float | None, room: float) -> int:
     return next(count for part, count in _SLICES if (room / whole if whole else 0.5) >= part)
 
 
-def choose_splitter(runtime: Runtime, arguments: Arguments, request: Request) -> Splitter | None:
+def choose_splitter(runtime: Runtime, arguments: Arguments, request: SplitRequest) -> Splitter | None:
     session, team, plan = runtime.session, runtime.team, runtime.plan
     assert plan is not None
     split, record = plan.placement.split, session.split_record

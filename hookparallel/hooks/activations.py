@@ -41,7 +41,7 @@ class CachedCopy:
         return torch.empty(0, dtype=self.tensor.dtype, device=storage.device).set_(storage, *self.geometry)
 
 
-class Visit:
+class BlockInputs:
     """What the cache must know about one call of a block."""
 
     __slots__ = ("aligns", "device", "layer", "originals", "seen", "swaps")
@@ -111,7 +111,7 @@ class ActivationCache:
         by_accident = self._cpu_computes or (self._weights_in_ram and tensor.is_floating_point())
         return self.stays(tensor) or (tensor.is_cpu and not by_accident)
 
-    def lend(self, nodes: Collection[Any], visit: Visit, depth: int = 0) -> list[Any] | None:
+    def move_inputs(self, nodes: Collection[Any], visit: BlockInputs, depth: int = 0) -> list[Any] | None:
         """What the block gets for each node, or None if that is the nodes themselves."""
         lent, device = None, visit.device
         for index, node in enumerate(nodes):
@@ -125,13 +125,13 @@ class ActivationCache:
                         continue
                 else:
                     new = self.fetch(node, device)
-            elif kind is OPAQUE or (new := self._lend_container(node, kind, visit, depth + 1)) is node:
+            elif kind is OPAQUE or (new := self._move_container(node, kind, visit, depth + 1)) is node:
                 continue
             lent = lent or list(nodes)
             lent[index] = new
         return lent
 
-    def _expose(self, tensor: Tensor, visit: Visit) -> Tensor:
+    def _expose(self, tensor: Tensor, visit: BlockInputs) -> Tensor:
         """What a block gets for a tensor that is on its device, and may have copies on others."""
         if self.sharded_call and tensor.is_inference() and self._is_raw(tensor) and self._copies_of(tensor):
             # It would count as edited, and be copied again in every stage. A copy has a version to tell.
@@ -143,14 +143,14 @@ class ActivationCache:
     def _is_raw(tensor: Tensor) -> bool:
         return is_raw(tensor) and not shard_of(tensor)
 
-    def _lend_container(self, node: Any, kind: trees.Kind, visit: Visit, depth: int) -> Any:
+    def _move_container(self, node: Any, kind: trees.NodeKind, visit: BlockInputs, depth: int) -> Any:
         """Only a tuple is remade. Others keep their identity, so that what a block writes into them is kept."""
         if depth > trees.MAX_DEPTH:
             trees.check_depth(depth)
         if kind is TUPLE:
             if type(node) is PackedSequence:
                 self.never_move(node.batch_sizes)
-            items = self.lend(node, visit, depth)
+            items = self.move_inputs(node, visit, depth)
             return trees.tuple_like(node, items) if items else node
         if id(node) in visit.seen:
             return node
@@ -161,13 +161,13 @@ class ActivationCache:
         fields = node if type(node) is dict else dict(trees.children(node))
         if trees.SCALARS.issuperset(map(type, fields.values())):
             return node
-        if lent := self.lend(fields.values(), visit, depth):
+        if lent := self.move_inputs(fields.values(), visit, depth):
             for (key, old), new in zip(list(fields.items()), lent):
                 if new is not old:
                     trees.put_at(node, (key,), new, visit.swaps)
         return node
 
-    def _serve_cache(self, cache: Any, visit: Visit) -> None:
+    def _serve_cache(self, cache: Any, visit: BlockInputs) -> None:
         for key, child in trees.children(cache):
             if key == traits.CACHE_LAYERS and isinstance(child, list) and visit.layer is not None:
                 if visit.layer < len(child):
@@ -175,7 +175,7 @@ class ActivationCache:
                     if isinstance(trees.vars_of(layer).get("device"), (torch.device, str)):
                         layer.device = visit.device  # where a preallocated layer makes its indexes
             elif self._is_cache(child):
-                self.lend([child], visit)
+                self.move_inputs([child], visit)
             elif any(tensor.device != visit.device for tensor in trees.tensors(child)):
                 visit.aligns = True
 

@@ -34,9 +34,9 @@ class Executor:
     def __init__(self, plan: RankPlan) -> None:
         self.weights = plan.weights
         self.entries = 0  # calls of hooked modules, so far
-        self.is_watched = False  # in this call, its weights may give way
+        self.is_retried = False  # in this call, its weights may give way
         self._options, self._services, self._cache_arguments = plan.options, plan.services, plan.cache_arguments
-        self._tracer = plan.services.tracer
+        self._timeline = plan.services.timeline
         by_path = self.hooked_at = _hooked_modules(plan)
         self.root = by_path[""]
         self.hooked = {hooked.module: hooked for hooked in by_path.values()}
@@ -45,8 +45,8 @@ class Executor:
             hooks = tuple(hook for technique in TECHNIQUES for hook in technique.for_module(hooked, plan))
             hooked.sharded_steps = steps_of(hooks)
             hooks = tuple(hook for hook in hooks if not hook.only_while_sharded)
-            hooked.watching_steps = steps_of(hooks)
-            hooked.steps = steps_of(tuple(hook for hook in hooks if not hook.only_while_watching))
+            hooked.measured_steps = steps_of(hooks)
+            hooked.steps = steps_of(tuple(hook for hook in hooks if not hook.only_while_measured))
         self.computing = {hooked.device for hooked in by_path.values()}
         self.computing.update(device for hooked in by_path.values() for device, _ in hooked.units)
         self._is_spread = len(self.computing) > 1
@@ -121,7 +121,7 @@ class Executor:
         if state is None or (hooked is None and state.calls):
             return None
         hooked = hooked or self.root  # for a module above the blocks, such as an encoder, that is called by itself
-        steps = hooked.watching_steps if self._tracer.recordings or self.is_watched else hooked.steps
+        steps = hooked.measured_steps if self._timeline.recordings or self.is_retried else hooked.steps
         if state.sharding:
             steps, state.sharding.call.is_paused = hooked.sharded_steps, True
         align_mode = state.align_mode
@@ -210,7 +210,7 @@ class Executor:
             state.activations.clear()
             self.weights.end(learn=completed)
             remove_dead_modes()
-        self._state, self.is_watched = None, False
+        self._state, self.is_retried = None, False
 
     def _unwind(self, state: ForwardState, depth: int = 0) -> None:
         state.align_mode.switch(False)

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 
 from ..memory.spill import Spill
-from ..model.batch_spec import BatchSpec
+from ..model.call_size import BatchSpec
 from ..model.index import Region, Slot, TensorIndex
 from ..placement.layout import Layout
 from ..sharding.call import ShardedCall
-from .activations import ActivationCache, Visit
+from .activations import ActivationCache, BlockInputs
 from .glue import AlignDevicesMode
 from .onload.rank_weights import RankWeights
 from .registration import Services
@@ -74,11 +74,11 @@ class HookedModule:
     is_guest: bool = False  # it is hooked only for the sake of another rank
     calls: int = 0
     steps: Steps = field(init=False)
-    watching_steps: Steps = field(init=False)  # in a call that is timed, or watched for lack of memory
+    measured_steps: Steps = field(init=False)  # in a call that is timed, or in which weights may give way
     sharded_steps: Steps = field(init=False)  # in a call with sharded tensors
 
 
-class BlockCall(Visit):
+class BlockCall(BlockInputs):
     """One call of a hooked module. A hook keeps in ``saved``, under itself, what it needs later in the call."""
 
     __slots__ = ("args", "hooked", "kwargs", "module", "output", "saved", "steps")
@@ -128,7 +128,7 @@ class BlockHook:
     Override only the steps that it needs, since the others are then never called.
     """
 
-    only_while_watching = False  # it runs only in a call that is timed, or watched for lack of memory
+    only_while_measured = False  # it runs only in a call that is timed, or in which weights may give way
     only_while_sharded = False
 
     @classmethod

@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.hooks import RemovableHandle
 
 from ..devices import backend
-from ..devices.trace import Tracer
+from ..devices.timeline import Timeline
 from ..devices.transfer import TransferEngine
 from ..errors import HookParallelError
 from ..events import Events
@@ -28,7 +28,7 @@ class Services:
     owner: object  # what ``owner_of`` answers for its modules
     events: Events
     transfers: TransferEngine
-    tracer: Tracer
+    timeline: Timeline
     store: WeightStore
     spare: Callable[[torch.device], int]  # the bytes of the weights that would give way in the coming call
 

@@ -11,10 +11,10 @@ import torch
 from torch import Tensor
 
 from ..utils import torch_compat
-from .flat import Piece, allocate, share
+from .buffer import Piece, allocate, share
 
 
-class Place(NamedTuple):
+class Extent(NamedTuple):
     """A stretch of a slab."""
 
     nbytes: int
@@ -32,11 +32,11 @@ class _Slab:
         # A stretch is taken for as long as any tensor uses it, so a view that a model keeps is never overwritten.
         self.taken: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, int]] = weakref.WeakKeyDictionary()
 
-    def holes(self, leaving: Collection[torch.UntypedStorage] = ()) -> Iterator[Place]:
+    def holes(self, leaving: Collection[torch.UntypedStorage] = ()) -> Iterator[Extent]:
         start, taken = 0, sorted(stretch for storage, stretch in self.taken.items() if storage not in leaving)
         for first, end in [*taken, (len(self.memory), 0)]:
             if first > start:
-                yield Place(first - start, self, start)
+                yield Extent(first - start, self, start)
             start = end
 
     def cut(self, start: int, nbytes: int) -> Tensor:
@@ -74,7 +74,7 @@ class Arena:
     def add(self, nbytes: int) -> None:
         self._slabs.append(_Slab(nbytes, self._device))
 
-    def find(self, sizes: Sequence[int], leaving: Collection[Piece] = ()) -> list[Place] | None:
+    def find(self, sizes: Sequence[int], leaving: Collection[Piece] = ()) -> list[Extent] | None:
         """Places for tensors that would otherwise lie side by side, were some pieces gone. None if there are none."""
         storages = {piece.flat.untyped_storage() for piece in leaving}
         holes = sorted((hole for slab in self._slabs for hole in slab.holes(storages)), key=lambda hole: -hole.nbytes)
@@ -95,7 +95,7 @@ class Arena:
         places, starts = [], [hole.start for hole in holes]
         for number, run in itertools.groupby(zip(chosen, sizes), key=lambda pair: pair[0]):
             if nbytes := sum(size for _, size in run):
-                places.append(Place(nbytes, holes[number].slab, starts[number]))
+                places.append(Extent(nbytes, holes[number].slab, starts[number]))
                 starts[number] += nbytes
         return places
 

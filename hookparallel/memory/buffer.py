@@ -1,4 +1,4 @@
-"""The buffer that one block's weights are copied into, and what is copied there from where."""
+"""Weights side by side in one buffer, so that one copy moves them all: at rest, and on their way to a block."""
 
 from __future__ import annotations
 
@@ -7,22 +7,88 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..devices import backend
 from ..devices.backend import StreamEvent
-from ..devices.transfer import TransferEngine
+from ..devices.transfer import TransferEngine, compact, span
 from ..model import formats
 from ..model.index import Region
 from ..model.packed import is_stacked
 from ..utils.sizes import aligned
-from .flat import FlatBuffer, Piece, offsets_of, view_in
+
+
+def offsets_of(tensors: Sequence[Tensor]) -> tuple[list[int], int]:
+    """Where each tensor starts in a flat buffer, and the buffer's size."""
+    offsets, end = [], 0
+    for tensor in tensors:
+        offsets.append(end)
+        end += aligned(tensor.nbytes)
+    return offsets, end
+
+
+def strides_of(tensor: Tensor) -> tuple[int, ...]:
+    """Its own strides, unless it is a slice with gaps, which ``Module.to`` would make contiguous too."""
+    gapless = span(tensor) == compact(tensor).numel()
+    return tensor.stride() if gapless else torch.empty(tensor.shape, device="meta").stride()
+
+
+def view_in(flat: Tensor, offset: int, like: Tensor) -> Tensor:
+    """A tensor like ``like`` inside a flat buffer. It has a version counter of its own, and is no inference tensor."""
+    with torch.inference_mode(False):
+        storage, start = flat.untyped_storage(), int(flat.storage_offset()) + offset
+        if flat.is_cpu:
+            # With a storage to itself, it can be saved without the rest of the buffer.
+            storage, start = storage[start : start + like.nbytes], 0
+        empty = torch.empty(0, dtype=like.dtype, device=flat.device)
+        return empty.set_(storage, start // like.element_size(), like.shape, strides_of(like))
+
+
+def allocate(nbytes: int, device: torch.device, pinned: bool = False) -> Tensor:
+    with torch.inference_mode(False):
+        memory = torch.empty(nbytes, dtype=torch.uint8, device=device, pin_memory=pinned)
+    if pinned and not memory.is_cpu:
+        raise RuntimeError(f"pinned memory is on {memory.device}, not in RAM")
+    return memory
+
+
+def share(memory: Tensor) -> Tensor:
+    """The same bytes under a storage object of their own, whose users and lifetime can then be told apart."""
+    with torch.inference_mode(False):
+        return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory.untyped_storage()[:])
+
+
+class Piece(NamedTuple):
+    """A part of a buffer that is not all in one place."""
+
+    start: int  # in the buffer
+    flat: Tensor
 
 
 @dataclass(eq=False)
-class Source:
+class FlatBuffer:
+    """Weights that rest side by side, so that one copy moves them all."""
+
+    flat: Tensor
+    offsets: list[int]
+    pinned: bool = False
+
+    def holds(self, tensors: Sequence[Tensor]) -> bool:
+        if offsets_of(tensors) != (self.offsets, len(self.flat)):
+            return False
+        start, device = self.flat.data_ptr(), self.flat.device
+        return all(
+            (tensor.device, tensor.data_ptr(), tensor.stride()) == (device, start + offset, strides_of(tensor))
+            for tensor, offset in zip(tensors, self.offsets)
+            if tensor.nbytes
+        )
+
+
+@dataclass(eq=False)
+class CopySource:
     """A stretch of a buffer, filled by one copy of a flat buffer or, without one, by a read for each region."""
 
     start: int
@@ -38,7 +104,7 @@ class CopyPlan:
 
     path: str
     experts: int = 0  # how many lie side by side in its weights
-    sources: list[Source] = field(default_factory=list)
+    sources: list[CopySource] = field(default_factory=list)
     offsets: dict[Region, int] = field(default_factory=dict)
     version_sources: list[Tensor] = field(default_factory=list)
     sizes: list[int] = field(default_factory=list)  # of its regions, with their padding
@@ -48,7 +114,7 @@ class CopyPlan:
     def add(self, regions: list[Region], flat_buffer: FlatBuffer | None) -> None:
         offsets, nbytes = offsets_of([region.tensor for region in regions])
         placed = [(self.nbytes + offset, region) for offset, region in zip(offsets, regions)]
-        self.sources.append(Source(self.nbytes, nbytes, flat_buffer, placed))
+        self.sources.append(CopySource(self.nbytes, nbytes, flat_buffer, placed))
         self.offsets.update({region: offset for offset, region in placed})
         self.version_sources += [
             tensor for region in regions for weight in region.weights for tensor in weight.version_sources()
@@ -61,11 +127,11 @@ class CopyPlan:
         return formats.total_version(self.version_sources)
 
     @functools.cached_property
-    def by_expert(self) -> dict[int | None, list[Source]]:
+    def by_expert(self) -> dict[int | None, list[CopySource]]:
         """What is copied for each expert, and under None for all of them alike."""
         weights = {region.weights[0] for region in self.offsets if is_stacked(region.weights[0].value)}
         owners = {part: index * self.experts // len(w.regions) for w in weights for index, part in enumerate(w.regions)}
-        found: dict[int | None, list[Source]] = defaultdict(list)
+        found: dict[int | None, list[CopySource]] = defaultdict(list)
         for source in self.sources:
             for offset, region in source.regions:
                 tensor, whole = region.tensor, source.flat_buffer
@@ -75,7 +141,7 @@ class CopyPlan:
                 for index, expert in enumerate(experts if nbytes else ()):
                     start = offset + index * nbytes
                     part = whole and FlatBuffer(whole.flat[start - source.start :][:nbytes], [0], whole.pinned)
-                    found[expert].append(Source(start, nbytes, part, [(start, region)], index * nbytes))
+                    found[expert].append(CopySource(start, nbytes, part, [(start, region)], index * nbytes))
         return found
 
 

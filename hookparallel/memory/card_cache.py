@@ -12,13 +12,11 @@ from dataclasses import dataclass, field
 import torch
 
 from ..devices import backend
-from ..devices.headroom import spare_memory
-from ..devices.meter import moving_weights
+from ..devices.meter import moving_weights, spare_memory
 from ..placement.machine import MAX_WORKING_ROOM, WORKING_ROOM, driver_room
 from ..utils.sizes import ALIGNMENT
 from .arena import Arena
-from .buffer import CopyPlan
-from .flat import Piece
+from .buffer import CopyPlan, Piece
 from .prefetch import Prefetcher
 from .profile import UNKNOWN, CallHistory, CallProfile, Need
 
@@ -34,7 +32,7 @@ _Use = tuple[Prefetcher, CopyPlan]
 
 
 @dataclass(eq=False)
-class _Call:
+class _CachedCall:
     """A call, with the uses of weights that are expected in it and after it."""
 
     need: Need
@@ -68,7 +66,7 @@ class CardCache:
         self._total = backend.untaken_memory(device)[1]
         self._clients: weakref.WeakValueDictionary[int, Prefetcher] = weakref.WeakValueDictionary()
         self._fixed: dict[int, int] = {}  # what each has on the card besides
-        self._calls: dict[int, _Call] = {}  # those in progress, since a model may call another
+        self._calls: dict[int, _CachedCall] = {}  # those in progress, since a model may call another
         self._history: CallHistory[CallProfile] = CallHistory()
         self._lands_at: weakref.WeakKeyDictionary[CopyPlan, float] = weakref.WeakKeyDictionary()
         self._card_clock = self._link_clock = 0.0
@@ -111,7 +109,7 @@ class CardCache:
         upcoming, own = self._history.upcoming(), self._uses(profile)
         future = own + [use for later in upcoming for use in self._uses(later)]
         next_need = upcoming[0].latest.nbytes.get(self.device, 0)
-        call = self._calls[profile.owner] = _Call(need, future, len(own), next_need)
+        call = self._calls[profile.owner] = _CachedCall(need, future, len(own), next_need)
         for place, (_, copy_plan) in enumerate(future):
             call.places[copy_plan].append(place)
         self._link_clock = self._card_clock
@@ -146,7 +144,7 @@ class CardCache:
                 for nbytes in reversed(sizes):
                     self._add_slab(nbytes)
 
-    def _grow(self, call: _Call, capacity: float) -> None:
+    def _grow(self, call: _CachedCall, capacity: float) -> None:
         """Each new slab has the size of some of the missing blocks together, so that those waste none of it."""
         if capacity - self.arena.nbytes < _WORTH_A_SLAB * self._total and capacity < self._most:
             return
@@ -175,7 +173,7 @@ class CardCache:
         before = self.arena.nbytes
         if before <= nbytes:
             return 0
-        call = next(reversed(self._calls.values()), _Call(UNKNOWN))
+        call = next(reversed(self._calls.values()), _CachedCall(UNKNOWN))
         with self.lock, moving_weights(self.device):
             idle = self._evictable(call, needed_at=-1)
             while idle and self._held() > nbytes:
@@ -223,7 +221,7 @@ class CardCache:
         with backend.unless_full():  # a prefetch can wait, and the block's own demand makes room
             self._fill(call, next_turn=begins + sum(times[:1]), ends=begins + sum(times))
 
-    def _fill(self, call: _Call, next_turn: float, ends: float) -> None:
+    def _fill(self, call: _CachedCall, next_turn: float, ends: float) -> None:
         near = min(call.position + _NEAR, call.own) - 1
         hopeless = set()  # sizes of blocks. Once the card is full, its holes may still suit others.
         for place in range(call.position, len(call.future)):
@@ -245,7 +243,7 @@ class CardCache:
             else:
                 hopeless.add(copy_plan.nbytes)
 
-    def _place(self, call: _Call, copy_plan: CopyPlan, needed_at: float) -> list[Piece] | None:
+    def _place(self, call: _CachedCall, copy_plan: CopyPlan, needed_at: float) -> list[Piece] | None:
         """Find holes for a block, by evicting weights that are used later than ``needed_at``."""
         if pieces := self.arena.take(copy_plan.sizes):
             return pieces
@@ -268,7 +266,7 @@ class CardCache:
         assert pieces is not None
         return pieces
 
-    def _evictable(self, call: _Call, needed_at: float) -> list[_Use]:
+    def _evictable(self, call: _CachedCall, needed_at: float) -> list[_Use]:
         """Those that are needed last come last."""
         idle = [(each, plan) for each in self._clients.values() for plan, kept in each.kept.items() if not kept.users]
         later = [use for use in idle if call.next_use(use[1]) > needed_at]

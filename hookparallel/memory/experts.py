@@ -10,16 +10,14 @@ import torch
 from torch import Tensor
 
 from ..devices import backend
-from ..devices.headroom import spare_memory
-from ..devices.meter import moving_weights
-from .buffer import CopyPlan
-from .flat import allocate
+from ..devices.meter import moving_weights, spare_memory
+from .buffer import CopyPlan, allocate
 
 _WORTH_GROWING = 1.25  # times its slots; a new slab begins empty
 
 
 @dataclass
-class _Layer:
+class _LayerCache:
     slots: Tensor  # a row of bytes for each expert that it can keep
     version: int  # of the weights that were copied
     kept: OrderedDict[int, int] = field(default_factory=OrderedDict)  # each expert's slot, the latest used last
@@ -31,7 +29,7 @@ class ExpertCache:
     def __init__(self, device: torch.device, copy_plans: Sequence[CopyPlan]) -> None:
         self._device = device
         self._sizes = {plan: sum(each.nbytes for each in plan.by_expert[0]) for plan in copy_plans if plan.experts}
-        self._layers: dict[CopyPlan, _Layer] = {}
+        self._layers: dict[CopyPlan, _LayerCache] = {}
         self._limit = 0.0
 
     @property
@@ -59,7 +57,9 @@ class ExpertCache:
         with backend.unless_full(), moving_weights(self._device):
             backend.release_card_caches()  # see Note [Slabs]
             if nbytes <= spare_memory(self._device):
-                self._layers[copy_plan] = _Layer(allocate(nbytes, self._device).view(count, -1), copy_plan.version())
+                self._layers[copy_plan] = _LayerCache(
+                    allocate(nbytes, self._device).view(count, -1), copy_plan.version()
+                )
         return True
 
     def slots_for(self, copy_plan: CopyPlan, chosen: Sequence[int]) -> Iterator[tuple[int, Tensor | None, bool]]:

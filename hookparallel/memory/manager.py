@@ -14,10 +14,10 @@ import wrapt
 from torch import nn
 
 from ..devices import backend
-from ..devices.headroom import release_cache, spare_memory
 from ..devices.links import CardLinks
+from ..devices.meter import release_cache, spare_memory
 from ..model.call_size import CallSize
-from ..placement.rows import CardPool
+from ..placement.plan import CardPool
 from .card_cache import CardCache
 from .pinned import PinnedPool
 from .probe import Speeds

@@ -16,7 +16,7 @@ from ..devices import backend
 from ..errors import summary
 from ..events import Events
 from ..utils import torch_compat
-from .flat import allocate, share
+from .buffer import allocate, share
 
 _LARGEST_SLAB = 2 << 30
 _MOST_IN_A_SLAB = 64  # flat buffers, so that choosing one takes no longer in a model of thousands

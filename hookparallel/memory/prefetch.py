@@ -16,14 +16,13 @@ from ..checkpoint.file import CheckpointFile
 from ..devices import backend
 from ..devices.backend import CPU, StreamEvent
 from ..devices.meter import moving_weights
-from ..devices.trace import Span, Tracer, labelled
+from ..devices.timeline import Span, Timeline, labelled
 from ..devices.transfer import bytes_of
 from ..placement.values import DISK
 from ..utils import torch_compat
 from ..utils.fqn import ancestors, display_name
-from .buffer import CopyPlan, PrefetchBuffer, Source
+from .buffer import CopyPlan, CopySource, Piece, PrefetchBuffer, allocate, view_in
 from .experts import ExpertCache
-from .flat import Piece, allocate, view_in
 from .store import WeightStore
 
 _MAX_ORDER = 100_000  # block calls that are remembered
@@ -69,7 +68,7 @@ class Prefetcher:
         buffers: int,
         spare_ram: float,
         store: WeightStore,
-        tracer: Tracer,
+        timeline: Timeline,
         policy: KeepPolicy | None,
     ) -> None:
         self.device, self.owner = device, id(store)
@@ -82,7 +81,7 @@ class Prefetcher:
         self._lock = policy.lock if policy else contextlib.nullcontext()
         self.is_deferred = False
         self.has_exchanges = False
-        self._store, self._transfers, self._events, self._tracer = store, store.transfers, store.events, tracer
+        self._store, self._transfers, self._events, self._timeline = store, store.transfers, store.events, timeline
         self._spare_ram = spare_ram
         self._waits: list[tuple[StreamEvent, StreamEvent]] = []  # when a block was due, and when its weights landed
         self._size = max(copy_plan.nbytes for copy_plan in copy_plans)
@@ -121,7 +120,7 @@ class Prefetcher:
         self._spare_ram -= unused
         return staging
 
-    def _blocks_the_host(self, source: Source) -> bool:
+    def _blocks_the_host(self, source: CopySource) -> bool:
         if source.flat_buffer is None or self.device == CPU:
             return True
         if source.flat_buffer.flat.device in self._staged:
@@ -406,7 +405,7 @@ class Prefetcher:
     def _copy(self, buffer: PrefetchBuffer, copy_plan: CopyPlan, chosen: Sequence[int] | None) -> None:
         with labelled(f"copy {display_name(copy_plan.path)} to {self.device}"), backend.using(self._stream):
             buffer.free.make_wait(self._stream)
-            start = StreamEvent(self._stream, timed=True) if self._tracer.recordings else None
+            start = StreamEvent(self._stream, timed=True) if self._timeline.recordings else None
             borrows = self._stagings and not all(source.flat_buffer for source in copy_plan.sources)
             if borrows:
                 buffer.staging, buffer.ready = self._stagings[0]
@@ -423,9 +422,11 @@ class Prefetcher:
         if start:
             origins = {str(each.flat_buffer.flat.device) if each.flat_buffer else DISK for each in copy_plan.sources}
             track = f"copies from {' and '.join(sorted(origins))}"
-            self._tracer.add(Span(track, display_name(copy_plan.path), self.device, start, buffer.ready))
+            self._timeline.add(Span(track, display_name(copy_plan.path), self.device, start, buffer.ready))
 
-    def _copy_expert(self, buffer: PrefetchBuffer, sources: list[Source], slot: Tensor | None, is_kept: bool) -> None:
+    def _copy_expert(
+        self, buffer: PrefetchBuffer, sources: list[CopySource], slot: Tensor | None, is_kept: bool
+    ) -> None:
         """Into its usual place in the buffer, so that the layer runs the same kernels on the same shapes."""
         for source in sources if not is_kept else ():
             self._copy_source(buffer, source)
@@ -434,7 +435,7 @@ class Prefetcher:
             for kept, place in buffer.pairs(part, source.start):
                 self._transfers.overwrite(*((kept, place) if is_kept else (place, kept)))
 
-    def _copy_source(self, buffer: PrefetchBuffer, source: Source) -> None:
+    def _copy_source(self, buffer: PrefetchBuffer, source: CopySource) -> None:
         staged = None if buffer.staging is None else buffer.staging[source.start : source.start + source.nbytes]
         if source.flat_buffer is None:
             buffer.ready.make_wait(None)  # the staging buffer's last upload must have left it
@@ -457,7 +458,7 @@ class Prefetcher:
         for source, target in buffer.pairs(flat, start):
             self._transfers.copy(source, target, non_blocking=self._stream is not None)
 
-    def _read(self, source: Source, host: Tensor) -> None:
+    def _read(self, source: CopySource, host: Tensor) -> None:
         reads: dict[CheckpointFile, list[tuple[int, Tensor]]] = defaultdict(list)
         for offset, region in source.regions:
             nbytes = min(region.tensor.nbytes, source.nbytes)

@@ -19,7 +19,7 @@ from ..errors import summary
 from ..events import Events
 from ..placement.machine import UNMEASURED_DISK, DeviceSpec, Machine
 from ..placement.values import DISK
-from .flat import allocate
+from .buffer import allocate
 
 _LARGEST_COPY = 32 << 20
 _LARGEST_MATRIX = 4096

@@ -89,7 +89,7 @@ class CallProfile:
         if len(self.traces) > _MOST_SIZES:
             del self.traces[next(iter(self.traces))]
 
-    def distrust(self) -> None:
+    def invalidate(self) -> None:
         """Calls may now need more or less than they did."""
         for sample in self._samples.values():
             sample.is_stale = True

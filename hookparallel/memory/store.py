@@ -22,8 +22,8 @@ from ..model.packed import is_stacked
 from ..placement.layout import Layout
 from ..placement.model_spec import ModelSpec
 from ..placement.values import CPU, DISK
+from .buffer import FlatBuffer, allocate, offsets_of, strides_of, view_in
 from .file_backing import FileBacking, equals
-from .flat import FlatBuffer, allocate, offsets_of, strides_of, view_in
 from .moves import Move, progress, within_memory
 from .origins import Origins
 from .pinned import PinnedAllocator, PinnedPool

@@ -11,8 +11,7 @@ from typing import NamedTuple
 from ..utils.fqn import ancestors, display_name, parent
 from ..utils.sizes import aligned
 from .model_spec import ModelSpec, Unit
-from .plan import Placement
-from .rows import Diagnostic, Row, resolve
+from .plan import Diagnostic, Placement, Row, resolve
 from .values import CPU, DISK
 
 
@@ -127,7 +126,7 @@ class Layout:
             if use.store == use.compute or not part.streams
         }
         rank = len(self.uses)
-        slices: dict[str, Counter[str]] = defaultdict(Counter)
+        portions: dict[str, Counter[str]] = defaultdict(Counter)
         through_ram = set()
         for use in uses:
             for key, nbytes, _, on_disk in use.unit.parts:
@@ -140,10 +139,10 @@ class Layout:
                     else:
                         self.footprint[use.store] += aligned(nbytes)
                 self.readers[key].add((rank, use.point))
-                slices[use.compute][use.point] += aligned(nbytes)
+                portions[use.compute][use.point] += aligned(nbytes)
                 if (self.homes[key] == DISK and use.compute != CPU) or (self.homes[key], use.compute) in self._staged:
                     through_ram.add(use.compute)
-        for device, sizes in slices.items():
+        for device, sizes in portions.items():
             ring = min(buffers, len(sizes)) * max(sizes.values())
             self.footprint[device] += ring
             self.rings[device] += ring

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..devices import backend
-from ..devices.trace import Tracer
+from ..devices.timeline import Timeline
 from ..devices.transfer import TransferEngine, is_raw
 from ..errors import HookParallelError
 from ..utils import torch_compat
@@ -23,11 +23,11 @@ from .mesh import Mesh
 from .mirrors import Mirrors
 from .overlap import HeldBack
 from .paging import Pager
-from .partition import Cut, Geometry, Layout, Partition, Ranges, dense_layout, partition_of
+from .partition import Cut, Geometry, Partition, Ranges, ShardLayout, dense_layout, partition_of
 from .seeds import Seeds
 from .stages import Stages
 from .tally import Tally
-from .tape import Deferred, Role, Tape, now
+from .tape import Role, Tape, Thunk, now
 from .tensor import Parts, Shard, Store, make_plain, shard_of, sharded, take, view_of
 
 Rows = dict[int, list[Any]]  # by part, the arguments of an operation
@@ -42,7 +42,7 @@ class ShardedCall:
         mesh: Mesh,
         seeds: Seeds,
         transfers: TransferEngine,
-        tracer: Tracer,
+        timeline: Timeline,
         held: HeldBack | None,
         pager: Pager | None = None,
     ) -> None:
@@ -50,7 +50,7 @@ class ShardedCall:
         self.mesh, self.seeds, self.transfers = mesh, seeds, transfers
         self.overlap, self.held = held is not None, held or HeldBack(set())
         self.mirrors, self.tape, self.tally = Mirrors(transfers), Tape(pager), Tally()
-        self.stages = Stages(self.tape, transfers, tracer)
+        self.stages = Stages(self.tape, transfers, timeline)
         self.tensors: list[weakref.ref[Tensor]] = []  # every sharded one that may still be alive
         self.is_paused = False  # the library's own operations on plain tensors are running
         self.is_splitting = True  # until it ends, or a card is full
@@ -164,7 +164,7 @@ class ShardedCall:
             if is_deferred and lent is None:
                 lent = mirrors.lend(tensor, home, self.stages.turn)
             if is_deferred and card is device:
-                pieces[part] = lent if axis is None else Deferred(take, lent, axis, partition.ranges[part])
+                pieces[part] = lent if axis is None else Thunk(take, lent, axis, partition.ranges[part])
             elif axis is None:
                 pieces[part] = tensor if card is device else mirrors.on(card, tensor, memory)
             else:
@@ -212,7 +212,9 @@ class ShardedCall:
             for index, layout in enumerate(layouts)
         )
 
-    def hold_back(self, function: Callable[..., Any], deal: Callable[[], Rows], layout: Layout, home: Any) -> Tensor:
+    def hold_back(
+        self, function: Callable[..., Any], deal: Callable[[], Rows], layout: ShardLayout, home: Any
+    ) -> Tensor:
         """Defer every part of an operation whose result is known to have this layout. See Note [Held-back layers]."""
         self._defers_all = True
         try:
@@ -234,9 +236,9 @@ class ShardedCall:
             self.held.is_exchanging = False
 
     def _item(self, part: int, results: Any, index: int) -> Any:
-        return self.tape.record(part, operator.getitem, results, index) if type(results) is Deferred else results[index]
+        return self.tape.record(part, operator.getitem, results, index) if type(results) is Thunk else results[index]
 
-    def new_tensor(self, layout: Layout, parts: Parts, home: torch.device) -> Tensor:
+    def new_tensor(self, layout: ShardLayout, parts: Parts, home: torch.device) -> Tensor:
         dtype, size, stride, _ = layout.geometry
         if 0 in size:
             return torch.empty_strided(size, stride, dtype=dtype, device=home)
@@ -248,7 +250,7 @@ class ShardedCall:
         return sharded(store, layout, home)
 
     def write(self, function: Callable[..., Any], rows: Rows, targets: Mapping[int, Shard]) -> None:
-        """Run an operation that writes to the arguments at these positions. See Note [Deferred parts]."""
+        """Run an operation that writes to the arguments at these positions. See Note [Thunk parts]."""
         if self.tape.pending and self.mesh.slices == 1:  # what is held back may read the old values
             self.flush()
         home = next(iter(targets.values())).device
@@ -271,7 +273,7 @@ class ShardedCall:
     def computed(self, value: Any) -> Any:
         """A value, or a list of them, that may have been deferred."""
         if self.tape.pending and any(
-            type(each) in (Deferred, list) for each in (value if type(value) is list else [value])
+            type(each) in (Thunk, list) for each in (value if type(value) is list else [value])
         ):
             self.mirrors.check_lent()
         return now(value)
@@ -416,7 +418,7 @@ def _refuse_exchange(*_: Any, **__: Any) -> Any:
     )
 
 
-def _conformed(result: Any, layouts: Sequence[Layout], part: int) -> Any:
+def _conformed(result: Any, layouts: Sequence[ShardLayout], part: int) -> Any:
     """A kernel may lay out its result differently on each card, and a view of it is found by its layout."""
     if not isinstance(result, Tensor):
         return [_conformed(each, [layout], part) for each, layout in zip(result, layouts)]
@@ -432,7 +434,7 @@ def _conformed(result: Any, layouts: Sequence[Layout], part: int) -> Any:
     return torch.empty_strided(size, stride, dtype=dtype, device=result.device).copy_(result)
 
 
-def _run_conformed(function: Callable[..., Any], layouts: Sequence[Layout], part: int, *args: Any) -> Any:
+def _run_conformed(function: Callable[..., Any], layouts: Sequence[ShardLayout], part: int, *args: Any) -> Any:
     return _conformed(function(*args), layouts, part)
 
 

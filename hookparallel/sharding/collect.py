@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .mesh import Mesh, Parcel
+from .mesh import Mesh, Message
 from .partition import Geometry, Ranges, Run, runs_of
-from .tape import Deferred, Tape, now, then
+from .tape import Tape, Thunk, now, then
 from .tensor import Shard, on_meta, view_of
 
 Wanted = tuple[int, Ranges]  # a site, and the indices that it needs
@@ -22,8 +22,8 @@ def collect(mesh: Mesh, shard: Shard, wanted: Sequence[Wanted]) -> list[Any]:
     geometry, home = shard.layout.geometry, shard.device
     assert shard.layout.cut is not None
     (axis, partition), parts = shard.layout.cut, shard.parts()
-    parcels: list[Parcel] = []
-    plans: list[list[tuple[int, int, Run]]] = [[] for _ in wanted]  # each run's parcel, and its position there
+    messages: list[Message] = []
+    plans: list[list[tuple[int, int, Run]]] = [[] for _ in wanted]  # each run's message, and its position there
     for (site, ranges), plan in zip(wanted, plans):
         runs = runs_of(partition, ranges)
         for part in dict.fromkeys(run.part for run in runs):
@@ -31,16 +31,16 @@ def collect(mesh: Mesh, shard: Shard, wanted: Sequence[Wanted]) -> list[Any]:
             start, count = own[0].position, own[-1].position + own[-1].length - own[0].position
             tensor = now(parts[part]).narrow(axis, start, count) if part in parts else None
             size = _resized(geometry.size, axis, count)
-            plan += [(len(parcels), run.position - start, run) for run in own]
-            parcels.append(Parcel(tensor, mesh.site_of(part), site, size, geometry.dtype))
-    arrived, stride = mesh.send(parcels, home)(), _dense_stride(geometry)
+            plan += [(len(messages), run.position - start, run) for run in own]
+            messages.append(Message(tensor, mesh.site_of(part), site, size, geometry.dtype))
+    arrived, stride = mesh.send(messages, home)(), _dense_stride(geometry)
 
     def assemble(site: int, plan: list[tuple[int, int, Run]]) -> Tensor:
         size = _resized(geometry.size, axis, sum(run.length for *_, run in plan))
         order = sorted(range(len(size)), key=lambda dim: (-stride[dim], size[dim] == 1, dim))
         result = torch.empty_permuted(size, order, dtype=geometry.dtype, device=mesh.card(site, home))
-        for parcel, position, run in plan:
-            result.narrow(axis, run.start, run.length).copy_(arrived[parcel].narrow(axis, position, run.length))
+        for message, position, run in plan:
+            result.narrow(axis, run.start, run.length).copy_(arrived[message].narrow(axis, position, run.length))
         return result
 
     return [assemble(site, plan) if site in mesh.local else None for (site, _), plan in zip(wanted, plans)]
@@ -51,20 +51,20 @@ def runs_for(mesh: Mesh, tape: Tape, shard: Shard, wanted: Mapping[int, Ranges])
     assert shard.layout.cut is not None
     (axis, partition), parts, geometry = shard.layout.cut, shard.parts(), shard.layout.geometry
     pieces: dict[int, list[Any]] = {part: [] for part in wanted}
-    parcels, places = [], []
+    messages, places = [], []
     for part, ranges in wanted.items():
         for run in runs_of(partition, ranges):
             source, target = mesh.site_of(run.part), mesh.site_of(part)
             piece = then(parts[run.part], Tensor.narrow, axis, run.position, run.length) if run.part in parts else None
             if source != target:
                 size = _resized(geometry.size, axis, run.length)
-                parcels.append(Parcel(now(piece), source, target, size, geometry.dtype))
+                messages.append(Message(now(piece), source, target, size, geometry.dtype))
                 places.append((part, len(pieces[part])))
             elif piece is not None and run.part != part:
                 # A copy lets the rest of the other part go, and is safe from later writes to it.
-                piece = tape.record(run.part, Tensor.clone, piece) if type(piece) is Deferred else piece.clone()
+                piece = tape.record(run.part, Tensor.clone, piece) if type(piece) is Thunk else piece.clone()
             pieces[part].append(piece)
-    for (part, index), arrived in zip(places, mesh.send(parcels, shard.device)()):
+    for (part, index), arrived in zip(places, mesh.send(messages, shard.device)()):
         pieces[part][index] = arrived
     return pieces
 

@@ -20,7 +20,7 @@ from .partition import Cut
 from .plain import run_plain
 from .rules import entry_for, pictures
 from .rules.shape import View, view
-from .rules.table import Entry
+from .rules.table import RuleEntry
 from .steps import CannotSplit, Signature, Step
 from .tensor import Shard, shard_of, tensors_in, view_of, viewed, with_tensors
 
@@ -171,7 +171,7 @@ class Dispatcher:
         mesh = self.call.mesh
         return device == mesh.cards[0] or (mesh.size == 1 and backend.has_streams(device))
 
-    def _seed(self, op: Op, entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    def _seed(self, op: Op, entry: RuleEntry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run the operation on each part of one plain operand. Its fresh result is the first thing to be sharded."""
         call, seeds = self.call, self.call.seeds
         position, size, seeding = entry.position, None, entry.seeding
@@ -210,7 +210,7 @@ class Dispatcher:
             step = self.remember(key, entry.rule(Signature(op, args, kwargs, position, cut)))
         return step and step(call, args, kwargs, tensor.device)
 
-    def _seed_bands(self, op: Op, entry: Entry, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
+    def _seed_bands(self, op: Op, entry: RuleEntry, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         picture = next(iter(tensors_in(args[:1])), None)
         if picture is None or entry.seeding not in ("rows", "picture") or not self._can_seed_on(picture.device):
             return None

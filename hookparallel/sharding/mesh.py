@@ -12,14 +12,14 @@ from torch import Tensor, distributed
 
 from ..devices import backend
 from ..devices.backend import CPU, StreamEvent
-from ..devices.trace import Span, Tracer, labelled
+from ..devices.timeline import Span, Timeline, labelled
 from ..devices.transfer import TransferEngine
 from ..errors import HookParallelError, summary
 from ..placement.machine import DeviceSpec
 
 
-class Parcel(NamedTuple):
-    """One tensor on its way. Every process lists every parcel, and has the tensors of those that start with it."""
+class Message(NamedTuple):
+    """One tensor on its way. Every process lists every message, and has the tensors of those that start with it."""
 
     tensor: Tensor | None
     source: int
@@ -28,11 +28,16 @@ class Parcel(NamedTuple):
     dtype: torch.dtype
 
 
-Arrivals = Callable[[], list[Any]]  # waits, and returns each parcel's tensor, or None where it ends in another process
+Arrivals = Callable[[], list[Any]]  # waits, and returns each message's tensor, or None where it ends in another process
 
 
 def copy_aside(
-    source: Tensor, target: Tensor, written: StreamEvent, free: StreamEvent, transfers: TransferEngine, tracer: Tracer
+    source: Tensor,
+    target: Tensor,
+    written: StreamEvent,
+    free: StreamEvent,
+    transfers: TransferEngine,
+    timeline: Timeline,
 ) -> tuple[StreamEvent, StreamEvent]:
     """Copy between cards while both go on computing. Returns when the source has been read, and the target filled.
 
@@ -44,25 +49,27 @@ def copy_aside(
         written.make_wait(sending)
         free.make_wait(receiving)
         start = None
-        if tracer.recordings:
+        if timeline.recordings:
             written.make_wait(receiving)
             start = StreamEvent(receiving, timed=True)
         transfers.copy(source, target, non_blocking=CPU not in (origin, card))
         read, landed = StreamEvent(sending), StreamEvent(receiving, timed=start is not None)
     if start:
-        tracer.add(Span(f"activations from {origin}", "activations", card, start, landed))
+        timeline.add(Span(f"activations from {origin}", "activations", card, start, landed))
     return read, landed
 
 
 class Mesh:
     """The cards of this process, each with ``slices`` consecutive parts. A single site is wherever a tensor is."""
 
-    def __init__(self, cards: Sequence[torch.device], slices: int, transfers: TransferEngine, tracer: Tracer) -> None:
+    def __init__(
+        self, cards: Sequence[torch.device], slices: int, transfers: TransferEngine, timeline: Timeline
+    ) -> None:
         self.cards, self.slices, self.size = list(cards), slices, len(cards)
         self.home = 0  # the site of plain tensors
         self.local: Sequence[int] = range(self.size)  # the sites of this process
         self.homes: Sequence[int] = (0,)  # those of all processes
-        self._transfers, self._tracer = transfers, tracer
+        self._transfers, self._timeline = transfers, timeline
         self._in_flight: dict[int, object] = {}
 
     def site_of(self, part: int) -> int:
@@ -76,26 +83,26 @@ class Mesh:
         """In bytes a second, and the same in every process."""
         return self._transfers.speed(self.cards[0], self.cards[-1]) or DeviceSpec.link
 
-    def send(self, parcels: Sequence[Parcel], home: torch.device, overlap: bool = False) -> Arrivals:
+    def send(self, messages: Sequence[Message], home: torch.device, overlap: bool = False) -> Arrivals:
         """With ``overlap`` the cards compute meanwhile, and the tensors must not be edited until they have arrived."""
-        tensors: list[Any] = [parcel.tensor for parcel in parcels]
-        leaving = [index for index, parcel in enumerate(parcels) if parcel.source != parcel.target]
+        tensors: list[Any] = [message.tensor for message in messages]
+        leaving = [index for index, message in enumerate(messages) if message.source != message.target]
         if not overlap:
             for index in leaving:
                 tensors[index] = self._transfers.move(
-                    tensors[index].contiguous(), self.card(parcels[index].target, home)
+                    tensors[index].contiguous(), self.card(messages[index].target, home)
                 )
             return lambda: tensors
         copies = []
         for index in leaving:
             source = tensors[index].contiguous()
-            tensors[index] = torch.empty_like(source, device=self.card(parcels[index].target, home))
+            tensors[index] = torch.empty_like(source, device=self.card(messages[index].target, home))
             copies.append((source, tensors[index]))
         # Both ends stay referenced until their cards have waited for the copy, so no record_stream is needed.
         self._in_flight[id(copies)] = copies
         ready = {card: backend.now(card) for card in {tensor.device for pair in copies for tensor in pair}}
         events = [
-            copy_aside(source, target, ready[source.device], ready[target.device], self._transfers, self._tracer)
+            copy_aside(source, target, ready[source.device], ready[target.device], self._transfers, self._timeline)
             for source, target in copies
         ]
 
@@ -124,9 +131,9 @@ class ProcessMesh(Mesh):
     """Each rank of a process group is one site, and computes the plain tensors for itself. Tensors travel as bytes."""
 
     def __init__(
-        self, group: Any, timeout: float, card: torch.device, slices: int, transfers: TransferEngine, tracer: Tracer
+        self, group: Any, timeout: float, card: torch.device, slices: int, transfers: TransferEngine, timeline: Timeline
     ) -> None:
-        super().__init__([card] * group.size(), slices, transfers, tracer)
+        super().__init__([card] * group.size(), slices, transfers, timeline)
         self.home = group.rank()
         self.local, self.homes = (self.home,), range(self.size)
         self._group, self._timeout = group, timeout
@@ -136,9 +143,9 @@ class ProcessMesh(Mesh):
     def speed(self) -> float:
         return DeviceSpec.link
 
-    def send(self, parcels: Sequence[Parcel], home: torch.device, overlap: bool = False) -> Arrivals:
-        tensors: list[Any] = [parcel.tensor if parcel.target == self.home else None for parcel in parcels]
-        leaving = [(index, parcel) for index, parcel in enumerate(parcels) if parcel.source != parcel.target]
+    def send(self, messages: Sequence[Message], home: torch.device, overlap: bool = False) -> Arrivals:
+        tensors: list[Any] = [message.tensor if message.target == self.home else None for message in messages]
+        leaving = [(index, message) for index, message in enumerate(messages) if message.source != message.target]
         if not leaving:
             return lambda: tensors
         outgoing = sorted((each for _, each in leaving if each.source == self.home), key=lambda each: each.target)
@@ -146,9 +153,9 @@ class ProcessMesh(Mesh):
         sent_sizes = [sum(_nbytes(each) for each in outgoing if each.target == rank) for rank in self.homes]
         sizes = [sum(_nbytes(each) for _, each in incoming if each.source == rank) for rank in self.homes]
         sent = torch.empty(sum(sent_sizes), dtype=torch.uint8, device=CPU if self._through_ram else self.cards[0])
-        for flat, parcel in zip(sent.split(list(map(_nbytes, outgoing))) if outgoing else (), outgoing):
-            assert parcel.tensor is not None
-            _unpacked(flat, parcel).copy_(parcel.tensor)
+        for flat, message in zip(sent.split(list(map(_nbytes, outgoing))) if outgoing else (), outgoing):
+            assert message.tensor is not None
+            _unpacked(flat, message).copy_(message.tensor)
         received = sent.new_empty(sum(sizes))
         self._transfers.count(home, "other ranks", len(sent))
         work = self._guarded(
@@ -159,21 +166,21 @@ class ProcessMesh(Mesh):
             # Given a timeout, NCCL holds up the host; without one, only the stream, and its own timeout applies.
             timeout = [datetime.timedelta(seconds=self._timeout)] if self._through_ram else []
             self._guarded(lambda: work.wait(*timeout))
-            flats = received.to(home).split([_nbytes(parcel) for _, parcel in incoming]) if incoming else ()
-            for flat, (index, parcel) in zip(flats, incoming):
-                tensors[index] = _unpacked(flat, parcel)
+            flats = received.to(home).split([_nbytes(message) for _, message in incoming]) if incoming else ()
+            for flat, (index, message) in zip(flats, incoming):
+                tensors[index] = _unpacked(flat, message)
             return tensors
 
         return wait
 
     def on_all(self, flags: list[bool], home: torch.device) -> list[bool]:
         own = torch.tensor(flags, dtype=torch.bool, device=CPU)
-        parcels = [
-            Parcel(own if source == self.home else None, source, target, (len(flags),), torch.bool)
+        messages = [
+            Message(own if source == self.home else None, source, target, (len(flags),), torch.bool)
             for source in self.homes
             for target in self.homes
         ]
-        return torch.stack([each for each in self.send(parcels, CPU)() if each is not None]).all(0).tolist()
+        return torch.stack([each for each in self.send(messages, CPU)() if each is not None]).all(0).tolist()
 
     def _guarded(self, step: Callable[[], Any]) -> Any:
         try:
@@ -185,10 +192,10 @@ class ProcessMesh(Mesh):
             ) from error
 
 
-def _nbytes(parcel: Parcel) -> int:
+def _nbytes(message: Message) -> int:
     """Padded, so that the next is aligned for any dtype."""
-    return -(-math.prod(parcel.size) * parcel.dtype.itemsize // 16) * 16
+    return -(-math.prod(message.size) * message.dtype.itemsize // 16) * 16
 
 
-def _unpacked(flat: Tensor, parcel: Parcel) -> Tensor:
-    return flat.view(parcel.dtype)[: math.prod(parcel.size)].view(parcel.size)
+def _unpacked(flat: Tensor, message: Message) -> Tensor:
+    return flat.view(message.dtype)[: math.prod(message.size)].view(message.size)

@@ -25,7 +25,7 @@ from .partition import Geometry, Ranges
 from .tensor import geometry_of, shard_of, take, view_of
 
 
-class Weight(NamedTuple):
+class MirroredWeights(NamedTuple):
     """A stretch of the first card's memory that holds weights, and the same weights on other cards."""
 
     key: Hashable
@@ -35,7 +35,7 @@ class Weight(NamedTuple):
     copies: dict[torch.device, Tensor]
 
 
-class Memory:
+class PlainStorage:
     """One plain storage."""
 
     __slots__ = (
@@ -54,7 +54,7 @@ class Memory:
         self.storage = storage
         self.copies: dict[torch.device, Tensor] = {}  # each over a storage with the same bytes
         self.pieces: dict[Hashable, Tensor] = {}  # copies of some of it
-        self.weights: dict[int, Weight] = {}  # by where each starts
+        self.weights: dict[int, MirroredWeights] = {}  # by where each starts
         self.turn = math.inf  # the stage of a pipeline in which it was last written, if that is known
         self.is_activation = False  # it descends from the call's arguments
         self.is_marked = self.is_read_later = False
@@ -63,20 +63,22 @@ class Memory:
 
 class Mirrors:
     def __init__(self, transfers: TransferEngine) -> None:
-        self.used: dict[Memory, Tensor] = {}  # what the present operation has found marked. Its kernels may clear that.
+        self.used: dict[
+            PlainStorage, Tensor
+        ] = {}  # what the present operation has found marked. Its kernels may clear that.
         self.edited: set[Hashable] = set()  # the keys of weights
         self._transfers = transfers
-        self._memories: dict[int, Memory] = {}  # by the id of the storage
-        self._read_later: dict[Memory, tuple[Tensor, int]] = {}  # each with the last turn that reads it
+        self._memories: dict[int, PlainStorage] = {}  # by the id of the storage
+        self._read_later: dict[PlainStorage, tuple[Tensor, int]] = {}  # each with the last turn that reads it
 
-    def of(self, tensor: Tensor) -> Memory:
+    def of(self, tensor: Tensor) -> PlainStorage:
         """What is known, and still true, of the tensor's storage."""
         storage = tensor.untyped_storage()
         memory = self._memories.get(id(storage))
         if memory is None:
             # Its reference is the default of ``pop``, which runs no Python that an interrupt could land in.
             forget = functools.partial(self._memories.pop, id(storage))
-            memory = self._memories[id(storage)] = Memory(weakref.ref(storage, forget))
+            memory = self._memories[id(storage)] = PlainStorage(weakref.ref(storage, forget))
         elif memory.is_marked and memory not in self.used:
             if torch_compat.is_marked(tensor):
                 self.used[memory] = tensor
@@ -86,7 +88,7 @@ class Mirrors:
                 memory.copies, memory.pieces, memory.is_marked = {}, {}, False
         return memory
 
-    def guard(self, tensor: Tensor, memory: Memory) -> bool:
+    def guard(self, tensor: Tensor, memory: PlainStorage) -> bool:
         """Have any write to it show from now on. False if that cannot be done."""
         if not (memory.is_marked or memory.has_escaped or memory.weights):
             memory.is_marked = torch_compat.mark(tensor)
@@ -101,7 +103,7 @@ class Mirrors:
                 torch_compat.mark(tensor)
         self.used = {}
 
-    def forget(self, tensor: Tensor, memory: Memory) -> None:
+    def forget(self, tensor: Tensor, memory: PlainStorage) -> None:
         """It is about to be written, and its copies are not."""
         memory.copies, memory.pieces, memory.turn = {}, {}, math.inf
         start = _start(tensor)
@@ -111,30 +113,30 @@ class Mirrors:
                 self.edited.add(weight.key)
         self.unmark(memory)
 
-    def unmark(self, memory: Memory) -> None:
+    def unmark(self, memory: PlainStorage) -> None:
         if memory.is_marked and (storage := memory.storage()) is not None:
             torch_compat.unmark(storage)
         memory.is_marked = False
 
     def pair(
         self, weights: Iterable[tuple[Hashable, Tensor, dict[torch.device, Tensor]]]
-    ) -> list[tuple[Memory, Weight]]:
+    ) -> list[tuple[PlainStorage, MirroredWeights]]:
         """Say that these weights on the first card equal those on the others, until ``unpair``."""
         paired = []
         for key, tensor, copies in weights:
             memory, start = self.of(tensor), _start(tensor)
             if memory.is_marked or memory.pieces:
                 self.forget(tensor, memory)
-            weight = Weight(key, start, start + span(tensor) * tensor.itemsize, _form(tensor), copies)
+            weight = MirroredWeights(key, start, start + span(tensor) * tensor.itemsize, _form(tensor), copies)
             if memory.weights.setdefault(start, weight) is weight:
                 paired.append((memory, weight))
         return paired
 
-    def unpair(self, paired: Iterable[tuple[Memory, Weight]]) -> None:
+    def unpair(self, paired: Iterable[tuple[PlainStorage, MirroredWeights]]) -> None:
         for memory, weight in paired:
             memory.weights.pop(weight.start, None)
 
-    def note_input(self, tensor: Tensor) -> Memory | None:
+    def note_input(self, tensor: Tensor) -> PlainStorage | None:
         """It is an argument of the model or of a block. None if it is no ordinary tensor."""
         if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested or shard_of(tensor):
             return None
@@ -145,11 +147,11 @@ class Mirrors:
     def is_activation(self, tensor: Tensor) -> bool:
         return tensor.layout is torch.strided and not tensor.is_nested and self.of(tensor).is_activation
 
-    def is_everywhere(self, tensor: Tensor, memory: Memory) -> bool:
+    def is_everywhere(self, tensor: Tensor, memory: PlainStorage) -> bool:
         weight = _weight_at(tensor, memory)
         return bool(weight.copies if weight else memory.copies)
 
-    def on(self, card: torch.device, tensor: Tensor, memory: Memory) -> Tensor:
+    def on(self, card: torch.device, tensor: Tensor, memory: PlainStorage) -> Tensor:
         """The tensor on another card. Whatever must be copied for that is kept."""
         copy = self._known_copy(card, tensor, memory)
         if copy is None and _fills_its_storage(tensor) and self.guard(tensor, memory) and card not in memory.copies:
@@ -158,7 +160,9 @@ class Mirrors:
             copy = self._known_copy(card, tensor, memory)
         return self.piece(card, tensor, memory, 0, None) if copy is None else copy
 
-    def piece(self, card: torch.device, tensor: Tensor, memory: Memory, axis: int, ranges: Ranges | None) -> Tensor:
+    def piece(
+        self, card: torch.device, tensor: Tensor, memory: PlainStorage, axis: int, ranges: Ranges | None
+    ) -> Tensor:
         """Some ranges of one axis, on any card. It is kept unless it is a mere view, as every block may want it."""
         key = card, _form(tensor), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg(), axis, ranges
         piece = memory.pieces.get(key)
@@ -172,7 +176,7 @@ class Mirrors:
                 memory.pieces[key] = piece
         return piece
 
-    def _known_copy(self, card: torch.device, tensor: Tensor, memory: Memory) -> Tensor | None:
+    def _known_copy(self, card: torch.device, tensor: Tensor, memory: PlainStorage) -> Tensor | None:
         if tensor.is_conj() or tensor.is_neg():
             return None
         if not memory.weights:
@@ -230,7 +234,7 @@ def _form(tensor: Tensor) -> tuple[Any, ...]:
     return tensor.dtype, tensor.shape, tensor.stride()
 
 
-def _weight_at(tensor: Tensor, memory: Memory) -> Weight | None:
+def _weight_at(tensor: Tensor, memory: PlainStorage) -> MirroredWeights | None:
     if not memory.weights:
         return None
     start = _start(tensor)

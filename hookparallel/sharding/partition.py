@@ -103,7 +103,7 @@ class Cut(NamedTuple):
     partition: Partition
 
 
-class Layout:
+class ShardLayout:
     """A sharded tensor's own geometry, and that of its piece in each part's buffer.
 
     The memory is some laps over ``period``, with ``unit`` bytes for each index. A view that is not one strided piece
@@ -119,7 +119,7 @@ class Layout:
 
 
 @functools.lru_cache(_CACHED)
-def dense_layout(dtype: torch.dtype, size: tuple[int, ...], stride: tuple[int, ...], cut: Cut) -> Layout:
+def dense_layout(dtype: torch.dtype, size: tuple[int, ...], stride: tuple[int, ...], cut: Cut) -> ShardLayout:
     """Of a new tensor whose axes lie in memory in the same order as those of its part with this size and stride."""
     order = sorted(range(len(size)), key=lambda dim: (-stride[dim], size[dim] == 1, dim))
 
@@ -132,13 +132,13 @@ def dense_layout(dtype: torch.dtype, size: tuple[int, ...], stride: tuple[int, .
 
     whole = with_length(cut.partition.length)
     pieces = {part: with_length(cut.partition.counts[part]) for part in cut.partition.parts}
-    return Layout(_period(cut.partition), whole.stride[cut.axis] * dtype.itemsize, whole, cut, pieces)
+    return ShardLayout(_period(cut.partition), whole.stride[cut.axis] * dtype.itemsize, whole, cut, pieces)
 
 
 @functools.lru_cache(_CACHED)
-def view_layout(period: Partition, unit: int, geometry: Geometry) -> Layout:
+def view_layout(period: Partition, unit: int, geometry: Geometry) -> ShardLayout:
     """The one rule for all views. The address of every index is worked out, so the answer is proved, not guessed."""
-    return Layout(period, unit, geometry, *(_locate(period, unit, geometry) or (None, {})))
+    return ShardLayout(period, unit, geometry, *(_locate(period, unit, geometry) or (None, {})))
 
 
 def _locate(period: Partition, unit: int, geometry: Geometry) -> tuple[Cut, dict[int, Geometry]] | None:

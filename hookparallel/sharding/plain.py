@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from .call import ShardedCall
-from .mesh import Parcel
-from .mirrors import Memory, copy_of_result
+from .mesh import Message
+from .mirrors import PlainStorage, copy_of_result
 from .ops import Op
 from .tensor import tensors_in, with_tensors
 
@@ -58,7 +58,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
     return tensor.layout is torch.strided and not (tensor.is_nested or tensor.is_meta)
 
 
-def _missing(call: ShardedCall, given: Sequence[Tensor], memories: Sequence[Memory]) -> int:
+def _missing(call: ShardedCall, given: Sequence[Tensor], memories: Sequence[PlainStorage]) -> int:
     """The bytes of these operands that the other cards lack."""
     home = call.mesh.cards[0]
     pairs = zip(given, memories)
@@ -84,7 +84,7 @@ def _write(
     op: Op,
     args: Sequence[Any],
     kwargs: dict[str, Any],
-    given: dict[Tensor, Memory],
+    given: dict[Tensor, PlainStorage],
     targets: list[Tensor],
     may_repeat: bool,
 ) -> Any:
@@ -132,7 +132,7 @@ def _agree(call: ShardedCall, drawn: list[Tensor]) -> None:
     """Each process has drawn its own random numbers, and all go on with the first one's."""
     mesh = call.mesh
     for tensor in drawn if len(mesh.homes) > 1 else ():
-        parcel = functools.partial(Parcel, None if mesh.home else tensor, 0, size=tensor.shape, dtype=tensor.dtype)
-        first = mesh.send([parcel(target=rank) for rank in mesh.homes], tensor.device)()[mesh.home]
+        message = functools.partial(Message, None if mesh.home else tensor, 0, size=tensor.shape, dtype=tensor.dtype)
+        first = mesh.send([message(target=rank) for rank in mesh.homes], tensor.device)()[mesh.home]
         if mesh.home:
             tensor.copy_(first)

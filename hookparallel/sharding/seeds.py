@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from ..utils.shares import apportion
+from ..utils.sizes import apportion
 from .mesh import Mesh
 from .partition import Cut, Partition, in_turn
 

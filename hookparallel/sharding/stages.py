@@ -23,7 +23,7 @@ from torch import Tensor
 
 from ..devices import backend
 from ..devices.backend import StreamEvent
-from ..devices.trace import Span, Tracer
+from ..devices.timeline import Span, Timeline
 from ..devices.transfer import TransferEngine, bytes_of
 from .mesh import copy_aside
 from .partition import Geometry
@@ -38,11 +38,11 @@ class _Buffer:
 
 
 class Stages:
-    def __init__(self, tape: Tape, transfers: TransferEngine, tracer: Tracer) -> None:
+    def __init__(self, tape: Tape, transfers: TransferEngine, timeline: Timeline) -> None:
         self.turn = 0  # the stages so far
         self.card: torch.device | None = None  # of the present one
         self.wanted: list[weakref.ref[Tensor]] = []  # the tensors that have been moved to another card since it began
-        self._tape, self._transfers, self._tracer = tape, transfers, tracer
+        self._tape, self._transfers, self._timeline = tape, transfers, timeline
         self._behind: dict[int, deque[tuple[torch.device | None, int]]] = defaultdict(
             deque
         )  # each part's stages to run
@@ -65,10 +65,12 @@ class Stages:
     def advance(self, part: int) -> None:
         """Run a part to the end of its stage, or as far as the model's code has come."""
         card, turn = self._behind[part][0] if self._behind[part] else (None, 0)
-        start = backend.now(card, timed=True) if card and part and self._tracer.recordings else None
+        start = backend.now(card, timed=True) if card and part and self._timeline.recordings else None
         self._tape.run(part)
         if card and start:
-            self._tracer.add(Span("compute", f"part {part + 1} of a stage", card, start, backend.now(card, timed=True)))
+            self._timeline.add(
+                Span("compute", f"part {part + 1} of a stage", card, start, backend.now(card, timed=True))
+            )
         if card:
             self._left[card, part] = turn, backend.now(card)
         if self._behind[part]:
@@ -109,7 +111,7 @@ class Stages:
         flat = bytes_of(source)
         self._reads[origin, part].append(read := _Buffer(flat, written))
         target = landing.flat[: len(flat)]
-        read.event, landed = copy_aside(flat, target, written, landing.event, self._transfers, self._tracer)
+        read.event, landed = copy_aside(flat, target, written, landing.event, self._transfers, self._timeline)
         self.finish_reads(card, part)
         landed.make_wait(backend.current_stream(card))
         buffer = view_of(target.clone(), geometry)

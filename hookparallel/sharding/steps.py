@@ -17,7 +17,7 @@ from torch import Tensor
 from ..utils.torch_compat import SHARD
 from .call import ShardedCall
 from .ops import Op
-from .partition import Cut, Layout
+from .partition import Cut, ShardLayout
 from .tape import Role
 from .tensor import shard_of, tensors_in
 
@@ -83,7 +83,7 @@ class Each:
     written: list[int]
     function: Callable[..., Any] | None = None  # in place of the operator
     stride: tuple[int, ...] | None = None  # of the result, where its parts cannot tell
-    layout: Layout | None = None  # of the result, once it has run
+    layout: ShardLayout | None = None  # of the result, once it has run
 
     def __call__(self, call: ShardedCall, args: Sequence[Any], kwargs: dict[str, Any], home: torch.device) -> Any:
         op, function = self.op, self.function or self.op.call

@@ -35,7 +35,7 @@ class Role(enum.Enum):
     ONCE = enum.auto()  # it cannot be repeated
 
 
-class Deferred:
+class Thunk:
     """The result of ``function(*args)``, where arguments, and the members of lists among them, may be deferred too."""
 
     __slots__ = ("__weakref__", "args", "function", "pager", "role", "serial", "value")
@@ -47,11 +47,11 @@ class Deferred:
         self.value: Any = None
         self.pager: Pager | None = None  # if its value may rest in RAM
 
-    def inputs(self) -> list[Deferred]:
+    def inputs(self) -> list[Thunk]:
         nested = [each for arg in self.args for each in (arg if type(arg) is list else (arg,))]
         return list(filter(_is_pending, nested))
 
-    def compute(self, known: Mapping[Deferred, Any] = _NOTHING) -> Any:
+    def compute(self, known: Mapping[Thunk, Any] = _NOTHING) -> Any:
         assert self.function is not None
         return self.function(*[_resolved(arg, known) for arg in self.args])
 
@@ -59,15 +59,15 @@ class Deferred:
         self.value, self.function, self.args = self.pager.page(value) if self.pager else value, None, ()
 
 
-def _resolved(arg: Any, known: Mapping[Deferred, Any]) -> Any:
-    if type(arg) is Deferred:
+def _resolved(arg: Any, known: Mapping[Thunk, Any]) -> Any:
+    if type(arg) is Thunk:
         return known[arg] if arg in known else now(arg)
     return [_resolved(each, known) for each in arg] if type(arg) is list else arg
 
 
 def now(value: Any) -> Any:
     """The value itself, computed and kept if it was deferred."""
-    if type(value) is not Deferred:
+    if type(value) is not Thunk:
         return [now(each) for each in value] if type(value) is list else value
     if value.function:
         order = _needed_for([value])
@@ -80,17 +80,17 @@ def now(value: Any) -> Any:
 
 def then(value: Any, function: Callable[..., Any], *args: Any) -> Any:
     """``function(value, *args)``, deferred if the value is."""
-    if type(value) is Deferred:
+    if type(value) is Thunk:
         is_ready = not (value.function or type(value.value) is Page)
-        return function(value.value, *args) if is_ready else Deferred(function, value, *args)
+        return function(value.value, *args) if is_ready else Thunk(function, value, *args)
     return function(value, *args)
 
 
 def _is_pending(value: Any) -> bool:
-    return type(value) is Deferred and value.function is not None
+    return type(value) is Thunk and value.function is not None
 
 
-def _needed_for(values: Sequence[Any]) -> list[Deferred]:
+def _needed_for(values: Sequence[Any]) -> list[Thunk]:
     """Latest first."""
     waiting = list(filter(_is_pending, values))
     found = set(waiting)
@@ -118,13 +118,13 @@ def pass_attentions(values: Sequence[Any]) -> None:
     _evaluate(list(kept), kept)
 
 
-def _uses(values: Sequence[Any], order: list[Deferred]) -> Counter[Deferred]:
+def _uses(values: Sequence[Any], order: list[Thunk]) -> Counter[Thunk]:
     return Counter([*filter(_is_pending, values), *(each for node in order for each in node.inputs())])
 
 
-def _evaluate(values: Sequence[Any], kept: Collection[Deferred]) -> list[Any]:
+def _evaluate(values: Sequence[Any], kept: Collection[Thunk]) -> list[Any]:
     order = _needed_for(values)
-    known: dict[Deferred, Any] = {}
+    known: dict[Thunk, Any] = {}
     uses = _uses(values, order)
     while order:
         node = order.pop()
@@ -141,10 +141,10 @@ def _evaluate(values: Sequence[Any], kept: Collection[Deferred]) -> list[Any]:
     return [_resolved(value, known) for value in values]
 
 
-def _worth_keeping(order: list[Deferred], uses: Counter[Deferred]) -> set[Deferred]:
+def _worth_keeping(order: list[Thunk], uses: Counter[Thunk]) -> set[Thunk]:
     """An earlier attention must not run again. Keep the first sum that all such results went into, or else those."""
     costly = [node for node in order if node.role is Role.COSTLY]
-    live: set[Deferred] = set()  # what descends from them, and is yet to be read
+    live: set[Thunk] = set()  # what descends from them, and is yet to be read
     for node in order if costly else ():
         inputs = node.inputs()
         if node.role is Role.COSTLY or not live.isdisjoint(inputs):
@@ -161,24 +161,24 @@ class Tape:
 
     def __init__(self, pager: Pager | None = None) -> None:
         self.pager = pager
-        self.pending: dict[int, deque[Callable[[], Deferred | None] | None]] = defaultdict(deque)  # None ends a stage
+        self.pending: dict[int, deque[Callable[[], Thunk | None] | None]] = defaultdict(deque)  # None ends a stage
 
-    def record(self, part: int, function: Callable[..., Any], *args: Any, role: Role = Role.CHEAP) -> Deferred:
-        node = Deferred(function, *args, role=role)
+    def record(self, part: int, function: Callable[..., Any], *args: Any, role: Role = Role.CHEAP) -> Thunk:
+        node = Thunk(function, *args, role=role)
         node.pager = self.pager
         self.pending[part].append(weakref.ref(node))
         return node
 
-    def keep(self, value: Any) -> Deferred:
+    def keep(self, value: Any) -> Thunk:
         """A value that has been computed, in a form that may rest in RAM."""
-        node = Deferred(_raise_lost)
+        node = Thunk(_raise_lost)
         node.pager = self.pager
         node.keep(value)
         return node
 
     def schedule(self, part: int, function: Callable[..., Any], *args: Any) -> None:
         """For something that has no result, and is to run all the same."""
-        node = Deferred(function, *args)
+        node = Thunk(function, *args)
         self.pending[part].append(lambda: node)
 
     def end_stage(self, part: int) -> None:
@@ -200,7 +200,7 @@ class Tape:
         """Whatever is recorded from now on has a higher serial."""
         return next(_serials)
 
-    def _nodes(self, part: int, through: float) -> Iterator[Deferred]:
+    def _nodes(self, part: int, through: float) -> Iterator[Thunk]:
         """Those that are yet to run, up to a position and within the stage."""
         for reference in itertools.takewhile(bool, list(self.pending.get(part, ()))):
             node = reference()  # type: ignore[misc]
@@ -225,9 +225,9 @@ class Tape:
             arg = waiting.pop(0)
             if type(arg) is list:
                 waiting += arg
-            elif type(arg) is Deferred and type(arg.value) is Page:
+            elif type(arg) is Thunk and type(arg.value) is Page:
                 pages.append(arg.value)
-            elif type(arg) is Deferred and arg.pager is None:  # a view
+            elif type(arg) is Thunk and arg.pager is None:  # a view
                 waiting += arg.args
         return self.pager.prefetching(pages)
 

@@ -18,13 +18,13 @@ from torch import Tensor
 from ..utils import torch_compat
 from ..utils.torch_compat import SHARD
 from .gradients import unrecorded
-from .partition import Geometry, Layout, Ranges, view_layout
+from .partition import Geometry, Ranges, ShardLayout, view_layout
 from .tape import then
 
 if TYPE_CHECKING:
     from .call import ShardedCall
 
-Parts = dict[int, Any]  # by part, a tensor or a ``Deferred``
+Parts = dict[int, Any]  # by part, a tensor or a ``Thunk``
 
 
 class Store:
@@ -32,7 +32,7 @@ class Store:
 
     __slots__ = ("__weakref__", "buffers", "call", "gathers", "layout", "serial", "turn", "whole")
 
-    def __init__(self, call: ShardedCall, layout: Layout, device: torch.device, parts: Parts) -> None:
+    def __init__(self, call: ShardedCall, layout: ShardLayout, device: torch.device, parts: Parts) -> None:
         self.call, self.layout = call, layout
         self.buffers = {device: parts}  # in a pipeline, each card that has been given the tensor has a copy
         self.whole: Tensor | None = None
@@ -46,7 +46,7 @@ class Shard:
 
     __slots__ = ("device", "layout", "store")
 
-    def __init__(self, store: Store, layout: Layout, device: torch.device) -> None:
+    def __init__(self, store: Store, layout: ShardLayout, device: torch.device) -> None:
         self.store, self.layout, self.device = store, layout, device
 
     def buffers(self) -> Parts:
@@ -67,7 +67,7 @@ def shard_of(tensor: Any) -> Shard | None:
     return getattr(tensor, SHARD, None)
 
 
-def sharded(store: Store, layout: Layout, device: torch.device) -> Tensor:
+def sharded(store: Store, layout: ShardLayout, device: torch.device) -> Tensor:
     dtype, size, stride, offset = layout.geometry
     tensor = torch_compat.tensor_without_memory(size, stride, offset, dtype, device)
     tensor.__dict__ = {SHARD: Shard(store, layout, device), "__torch_dispatch__": _dispatch_outside_a_call}

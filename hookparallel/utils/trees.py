@@ -36,11 +36,11 @@ Swaps = list[tuple[Any, Any, Any]]  # (container, original, stand-in)
 GONE = object()
 
 
-class Kind(enum.Enum):
+class NodeKind(enum.Enum):
     OPAQUE, TENSOR, TUPLE, LIST, DICT, OBJECT = range(6)
 
 
-OPAQUE, TENSOR, TUPLE, LIST, DICT, OBJECT = Kind
+OPAQUE, TENSOR, TUPLE, LIST, DICT, OBJECT = NodeKind
 _MACHINERY = (sys.stdlib_module_names - {"types", "abc"}) | {"torch", "hookparallel"}
 _SERVICES = {"_io", "_thread", "threading", "queue", "_queue", "socket", "concurrent.futures.thread"}
 
@@ -49,7 +49,7 @@ _MANAGES_MODELS = ("enable_model_cpu_offload", "patch_model", "encode_from_token
 _KINDS = ((Tensor, TENSOR), (tuple, TUPLE), ((list, deque, UserList), LIST), ((dict, UserDict), DICT))
 
 
-def _classify(cls: type) -> Kind:
+def _classify(cls: type) -> NodeKind:
     if cls.__module__ == "torch" and not issubclass(cls, Tensor):
         return OPAQUE
     for bases, kind in _KINDS:
@@ -66,7 +66,7 @@ def _classify(cls: type) -> Kind:
     return OBJECT if (cls.__dictoffset__ or _slots(cls)) and not is_machinery else OPAQUE
 
 
-kind_of: Callable[[type], Kind] = functools.lru_cache(maxsize=4096)(_classify)
+kind_of: Callable[[type], NodeKind] = functools.lru_cache(maxsize=4096)(_classify)
 
 
 def _slots(cls: type) -> list[str]:

@@ -4,7 +4,7 @@ import diffusers
 import torch
 import transformers
 
-from tests import models, pipelines
+from tests.support import models, pipelines
 
 _SMALL = {
     **dict.fromkeys(["hidden_size", "d_model", "n_embd", "dim", "embedding_size", "word_embed_proj_dim"], 32),

@@ -10,7 +10,7 @@ import torch
 from safetensors.torch import save_file
 from torch import randn
 
-from tests import denoisers, models
+from tests.support import denoisers, models
 
 # fmt: off
 LAYOUTS = {  # by the name here: the format in a file, comfy-kitchen's layout, and its options

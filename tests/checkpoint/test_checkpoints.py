@@ -16,8 +16,8 @@ from torch import nn
 
 import hookparallel as hp
 from tests.checkpoint.files import write_gguf
-from tests.models import Toy, sample, save
-from tests.rig import A, B, allocated, assert_same, places, reference, snapshot, to, vgpu, weight_bytes
+from tests.support.models import Toy, sample, save
+from tests.support.rig import A, B, allocated, assert_same, places, reference, snapshot, to, vgpu, weight_bytes
 
 MIXED = {"": A, "blocks.1": B, "blocks.2": {"store": "cpu"}, "blocks.3-5": {"store": "disk"}}
 ON_DISK = {"": {"compute": A, "store": "disk"}}

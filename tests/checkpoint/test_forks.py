@@ -7,8 +7,8 @@ import pytest
 import torch
 
 import hookparallel as hp
-from tests.models import Toy, place, sample, save
-from tests.rig import assert_same, reference
+from tests.support.models import Toy, place, sample, save
+from tests.support.rig import assert_same, reference
 
 pytestmark = [
     pytest.mark.skipif(sys.platform != "linux", reason="needs fork"),

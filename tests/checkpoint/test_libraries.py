@@ -12,10 +12,10 @@ from accelerate import init_empty_weights
 from safetensors.torch import load_file, save_file
 
 import hookparallel as hp
-from tests import models, pipelines
 from tests.checkpoint.architectures import AUTO_CLASSES, DIFFUSERS, inputs_for, stirred, transformers_model
 from tests.checkpoint.files import write_gguf
-from tests.rig import A, assert_same, places, to, weight_bytes
+from tests.support import models, pipelines
+from tests.support.rig import A, assert_same, places, to, weight_bytes
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 ON_DISK = {"": {"compute": "cpu", "store": "disk"}}  # some architectures use operators that the virtual GPUs lack

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import hookparallel as hp
-from tests import models
-from tests.models import Toy, sample
-from tests.rig import A, assert_same, reference, to, weight_bytes
+from tests.support import models
+from tests.support.models import Toy, sample
+from tests.support.rig import A, assert_same, reference, to, weight_bytes
 
 pytestmark = [
     pytest.mark.usefixtures("no_gradients"),

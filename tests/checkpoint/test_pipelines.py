@@ -8,11 +8,11 @@ import pytest
 import torch
 
 import hookparallel as hp
-from tests import pipelines
 from tests.checkpoint.architectures import stirred
 from tests.cli.test_commands import run as command
-from tests.pipelines import FAMILIES, built, models_of, run
-from tests.rig import A, assert_same, places, vgpu, weight_bytes
+from tests.support import pipelines
+from tests.support.pipelines import FAMILIES, built, models_of, run
+from tests.support.rig import A, assert_same, places, vgpu, weight_bytes
 
 
 def saved(family, folder, **options):

@@ -15,10 +15,10 @@ from safetensors.torch import load_file
 from torch import nn
 
 import hookparallel as hp
-from tests import pipelines
 from tests.checkpoint.single_files import FAMILIES, LAYOUTS, Family, pack, save, text
 from tests.cli.running import run as command
-from tests.rig import A, B, assert_same, leaves, to, vgpu
+from tests.support import pipelines
+from tests.support.rig import A, B, assert_same, leaves, to, vgpu
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 
@@ -381,7 +381,7 @@ def test_the_example(tmp_path, monkeypatch, capsys):
 def test_quantize_gives_what_comfy_kitchen_makes_of_each_layer(kind, tmp_path, events, monkeypatch):
     from comfy_kitchen.tensor import QuantizedTensor
 
-    monkeypatch.setattr("hookparallel.checkpoint.packed.CHUNK", 40_000)
+    monkeypatch.setattr("hookparallel.checkpoint.comfy_quant.CHUNK", 40_000)
     family = FAMILIES["wan"]
     plain = family.model_class(**family.config | {"ffn_dim": 256}).eval()
     plain.save_pretrained(tmp_path)

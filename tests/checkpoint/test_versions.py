@@ -12,9 +12,9 @@ import transformers
 
 import hookparallel as hp
 from hookparallel.utils import hf_compat
-from tests import pipelines
 from tests.checkpoint.single_files import FAMILIES, LAYOUTS, pack, save
-from tests.rig import A, assert_same, to
+from tests.support import pipelines
+from tests.support.rig import A, assert_same, to
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 

@@ -6,10 +6,10 @@ import pytest
 import torch
 
 import hookparallel as hp
-from tests import models
 from tests.cli.running import run
-from tests.models import Toy, sample
-from tests.rig import CARDS, A, B, assert_same, reference, vgpu, weight_bytes
+from tests.support import models
+from tests.support.models import Toy, sample
+from tests.support.rig import CARDS, A, B, assert_same, reference, vgpu, weight_bytes
 
 
 def test_the_demo_in_a_process_of_its_own():

@@ -9,7 +9,7 @@ from torch.nn import functional
 
 from hookparallel.cli import self_tests
 from tests.cli.running import run
-from tests.rig import A, B, vgpu
+from tests.support.rig import A, B, vgpu
 
 attention = functional.scaled_dot_product_attention
 
@@ -49,7 +49,7 @@ def test_it_fails_when_a_split_is_refused(two_cards, monkeypatch):
         """A convolution along all rows and tokens."""
         return torch.conv1d(x.flatten(0, 1).T, block.out.weight[..., None]).T.view_as(x)
 
-    monkeypatch.setattr("hookparallel.cli.sample._Block.forward", whole_forward)
+    monkeypatch.setattr("hookparallel.cli.self_tests._Block.forward", whole_forward)
     outcomes = run("doctor", "--json", code=1)["self_tests"]
     assert all("not split" in outcomes[f"{kind} split with {B}"] for kind in ("batch", "token"))
     assert outcomes[f"pipeline with {B}"] == "passed"

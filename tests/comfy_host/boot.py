@@ -72,7 +72,7 @@ def boot():
         import comfy.controlnet
         import comfy.sample
         import comfy.sd
-    from tests.rig import CARDS
+    from tests.support.rig import CARDS
 
     management = comfy.model_management
     in_ram, all_ram = management.get_free_memory, management.get_total_memory
@@ -97,7 +97,7 @@ def boot():
 
 
 if __name__ == "__main__":
-    import tests.rig  # noqa: F401 - the virtual GPUs
+    import tests.support.rig  # noqa: F401 - the virtual GPUs
 
     # As for a user who has only cloned the pack: an editable install is hidden.
     sys.meta_path[:] = [finder for finder in sys.meta_path if "hookparallel" not in str(finder)]

@@ -6,7 +6,7 @@ import torch
 from safetensors.torch import save_file
 
 from tests.comfy_host.boot import boot
-from tests.rig import A
+from tests.support.rig import A
 
 CPU = torch.device("cpu")
 # fmt: off

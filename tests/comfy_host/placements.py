@@ -4,8 +4,8 @@ import torch
 
 import hookparallel as hp
 from hookparallel.comfy import place, report
-from tests import models
-from tests.rig import A, B, places
+from tests.support import models
+from tests.support.rig import A, B, places
 
 MODES = ["pipeline", "donor", "ram", "batch"]
 

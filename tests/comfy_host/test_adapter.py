@@ -18,8 +18,8 @@ import hookparallel as hp
 from hookparallel.comfy import nodes, place, report
 from hookparallel.comfy.arguments import ComfyBatchSpec
 from hookparallel.comfy.attention import AttentionOverride
-from tests.models import WIDTH, Block, Toy, sample
-from tests.rig import A, B, assert_same, places, reference, vgpu, weight_bytes
+from tests.support.models import WIDTH, Block, Toy, sample
+from tests.support.rig import A, B, assert_same, places, reference, vgpu, weight_bytes
 
 PACK = Path(__file__).parents[2] / "comfyui_pack"
 

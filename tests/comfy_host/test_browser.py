@@ -10,7 +10,7 @@ import pytest
 
 from tests.comfy_host.boot import needs_comfyui
 from tests.comfy_host.server import ROOT, serving
-from tests.rig import A, B
+from tests.support.rig import A, B
 
 playwright = pytest.importorskip("playwright.sync_api")
 CHROMIUM = next(filter(None, map(shutil.which, ["chromium", "chromium-browser", "google-chrome"])), None)

@@ -14,7 +14,7 @@ from tests.comfy_host.boot import needs_comfyui
 from tests.comfy_host.families import sample, with_lora
 from tests.comfy_host.placements import assert_really_placed, placed
 from tests.comfy_host.to_scale import GB
-from tests.rig import A, B, assert_same, places, vgpu
+from tests.support.rig import A, B, assert_same, places, vgpu
 
 pytestmark = [needs_comfyui, pytest.mark.virtual, pytest.mark.usefixtures("comfy")]
 

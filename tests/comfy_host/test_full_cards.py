@@ -13,7 +13,7 @@ from tests.comfy_host import families
 from tests.comfy_host.boot import needs_comfyui
 from tests.comfy_host.families import sample
 from tests.comfy_host.to_scale import GB, decode, denoiser, encode, machine, text_encoder, vae
-from tests.rig import A, B, allocated, assert_same, places, vgpu
+from tests.support.rig import A, B, allocated, assert_same, places, vgpu
 
 pytestmark = [needs_comfyui, pytest.mark.virtual, pytest.mark.usefixtures("comfy")]
 RUNS = 3

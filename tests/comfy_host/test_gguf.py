@@ -13,7 +13,7 @@ from tests.comfy_host import families
 from tests.comfy_host.boot import FOLDER, importable
 from tests.comfy_host.families import sample, with_lora
 from tests.comfy_host.placements import MODES, assert_really_placed, placed
-from tests.rig import LIKE, A, B, assert_same, vgpu
+from tests.support.rig import LIKE, A, B, assert_same, vgpu
 
 PACK = Path(FOLDER or "", "custom_nodes", "ComfyUI-GGUF")
 pytestmark = pytest.mark.skipif(not PACK.is_dir(), reason="COMFYUI_DIR has no custom_nodes/ComfyUI-GGUF")

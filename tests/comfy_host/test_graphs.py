@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save_file
 from tests.comfy_host import families
 from tests.comfy_host.boot import needs_comfyui
 from tests.comfy_host.server import serving
-from tests.rig import A, B
+from tests.support.rig import A, B
 
 pytestmark = [needs_comfyui, pytest.mark.virtual]
 

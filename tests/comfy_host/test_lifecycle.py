@@ -7,11 +7,11 @@ import torch
 
 import hookparallel as hp
 from hookparallel.comfy import place, report
-from tests import rig
 from tests.comfy_host.boot import needs_comfyui
 from tests.comfy_host.families import build, sample, with_lora
 from tests.comfy_host.placements import MODES, assert_really_placed, placed
-from tests.rig import A, B, allocated, assert_same, places
+from tests.support import rig
+from tests.support.rig import A, B, allocated, assert_same, places
 
 pytestmark = [needs_comfyui, pytest.mark.usefixtures("comfy")]
 

@@ -12,7 +12,7 @@ from tests.comfy_host.placements import MODES, placed
 from tests.comfy_host.test_full_cards import RUNS, alike, by_node, result_of
 from tests.comfy_host.test_gguf import PACK, gguf_flux
 from tests.comfy_host.to_scale import decode, denoiser, machine, vae
-from tests.rig import A, B, allocated
+from tests.support.rig import A, B, allocated
 
 pytestmark = [needs_comfyui, pytest.mark.virtual, pytest.mark.usefixtures("comfy")]
 

@@ -9,7 +9,7 @@ import torch
 from tests.comfy_host.boot import boot, importable, needs_comfyui
 from tests.comfy_host.server import ROOT, clone, serving
 from tests.comfy_host.test_gguf import PACK, gguf_flux
-from tests.rig import A, B
+from tests.support.rig import A, B
 
 # Real text encoders and checkpoints are too large, so their loaders get small ones.
 SMALL_MODELS = """

@@ -16,7 +16,7 @@ from hookparallel.comfy import nodes, place
 from tests.comfy_host import families, to_scale
 from tests.comfy_host.boot import boot, importable, needs_comfyui
 from tests.comfy_host.to_scale import GB
-from tests.rig import A, B, vgpu
+from tests.support.rig import A, B, vgpu
 
 pytestmark = [needs_comfyui, pytest.mark.virtual]
 CHAIN = [{"device": A, "percentage": 60}, {"device": B, "percentage": 40}]

@@ -14,7 +14,7 @@ from hookparallel.comfy import nodes, report
 from tests.comfy_host import families
 from tests.comfy_host.boot import FOLDER, importable, needs_comfyui
 from tests.comfy_host.families import build, sample
-from tests.rig import A, B, assert_same, vgpu
+from tests.support.rig import A, B, assert_same, vgpu
 
 pytestmark = [needs_comfyui, pytest.mark.virtual]
 CHAIN = [{"device": A, "percentage": 60}, {"device": B, "percentage": 40}]

@@ -13,7 +13,7 @@ from hookparallel.events import CATALOGUE
 from tests.comfy_host import to_scale
 from tests.comfy_host.boot import importable, needs_comfyui
 from tests.comfy_host.families import build, flux_file, loaded, sample
-from tests.rig import A, B, C, D, vgpu
+from tests.support.rig import A, B, C, D, vgpu
 
 pytestmark = [needs_comfyui, pytest.mark.virtual, pytest.mark.usefixtures("comfy")]
 PYTHON = re.compile(r"budget|hp\.|\w=|SequenceParallel|Replicate|\bAuto\b|uninstall|Windows")

@@ -9,7 +9,7 @@ from tests.comfy_host import families
 from tests.comfy_host.boot import importable, needs_comfyui
 from tests.comfy_host.families import build, sample, with_lora
 from tests.comfy_host.placements import MODES, assert_really_placed, placed
-from tests.rig import LIKE, A, B, C, assert_same, places
+from tests.support.rig import LIKE, A, B, C, assert_same, places
 
 pytestmark = [needs_comfyui, pytest.mark.usefixtures("comfy")]
 CHAIN = [{"device": card, "percentage": 50} for card in (A, B)]

@@ -8,7 +8,7 @@ from tests.comfy_host import families
 from tests.comfy_host.boot import needs_comfyui
 from tests.comfy_host.families import build, sample, with_lora
 from tests.comfy_host.placements import MODES, placed
-from tests.rig import assert_same
+from tests.support.rig import assert_same
 
 pytestmark = [needs_comfyui, pytest.mark.usefixtures("comfy")]
 

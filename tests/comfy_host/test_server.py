@@ -9,7 +9,7 @@ import torch
 from hookparallel.comfy.nodes import NODE_CLASS_MAPPINGS
 from tests.comfy_host.boot import needs_comfyui
 from tests.comfy_host.server import serving
-from tests.rig import A, B
+from tests.support.rig import A, B
 
 pytestmark = [needs_comfyui, pytest.mark.virtual]
 

@@ -8,7 +8,7 @@ import torch
 from hookparallel.comfy import nodes, report
 from tests.comfy_host import families, to_scale
 from tests.comfy_host.boot import boot, importable, needs_comfyui
-from tests.rig import A, allocated, assert_same, vgpu
+from tests.support.rig import A, allocated, assert_same, vgpu
 
 pytestmark = [needs_comfyui, pytest.mark.virtual, pytest.mark.usefixtures("comfy")]
 

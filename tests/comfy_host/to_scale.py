@@ -9,7 +9,7 @@ import torch
 
 from tests.comfy_host import families
 from tests.comfy_host.boot import boot
-from tests.rig import A, allocated, vgpu
+from tests.support.rig import A, allocated, vgpu
 
 GB = 850_000
 LINK = 9.83 * GB

@@ -6,8 +6,8 @@ import torch
 import hookparallel as hp
 from hookparallel.devices.transfer import TransferEngine
 from hookparallel.events import Events
-from tests.models import Toy, place, sample
-from tests.rig import A, B, assert_same, reference, vgpu, weight_bytes
+from tests.support.models import Toy, place, sample
+from tests.support.rig import A, B, assert_same, reference, vgpu, weight_bytes
 
 pytestmark = [pytest.mark.virtual, pytest.mark.usefixtures("no_gradients")]
 CARDS = torch.device(A), torch.device(B)

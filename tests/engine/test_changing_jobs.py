@@ -11,10 +11,10 @@ import torch
 from torch import nn
 
 import hookparallel as hp
-from tests import pipelines
-from tests.models import Block, Toy, sample
-from tests.pipelines import built, models_of, run
-from tests.rig import A, B, allocated, assert_same, places, reference, vgpu, weight_bytes
+from tests.support import pipelines
+from tests.support.models import Block, Toy, sample
+from tests.support.pipelines import built, models_of, run
+from tests.support.rig import A, B, allocated, assert_same, places, reference, vgpu, weight_bytes
 
 pytestmark = [pytest.mark.virtual, pytest.mark.usefixtures("no_gradients")]
 ONE_CARD, TWO_CARDS = hp.Auto({A: "*", "cpu": "*"}), hp.Auto({A: "*", B: "*", "cpu": "*"})
@@ -201,7 +201,7 @@ def test_a_named_card_that_gets_nothing_is_warned_of(budget, events):
 
 
 def test_a_model_that_is_cast_gets_the_ram_that_it_needs(tmp_path):
-    from tests.models import save
+    from tests.support.models import save
 
     models, x = {"large": Toy(count=48), "cast": Toy(count=8)}, sample()
     files = {name: save(model, tmp_path / f"{name}.safetensors") for name, model in models.items()}

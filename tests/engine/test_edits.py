@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import hookparallel as hp
-from tests.layers import Siblings, build, kitchen
-from tests.models import MODES, WIDTH, Toy, place, sample
-from tests.rig import LIKE, A, B, assert_same, weight_bytes
+from tests.support.layers import Siblings, build, kitchen
+from tests.support.models import MODES, WIDTH, Toy, place, sample
+from tests.support.rig import LIKE, A, B, assert_same, weight_bytes
 
 
 def layers(model):

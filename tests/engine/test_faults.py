@@ -10,10 +10,10 @@ import pytest
 import torch
 
 import hookparallel as hp
-from tests import models
-from tests.models import Block, Toy, sample
-from tests.rig import A, B, allocated, assert_same, reference, snapshot, vgpu
-from tests.subjects import MODES, Subject
+from tests.support import models
+from tests.support.models import Block, Toy, sample
+from tests.support.rig import A, B, allocated, assert_same, reference, snapshot, vgpu
+from tests.support.subjects import MODES, Subject
 
 
 def each_fault(action, prepare=lambda: None):

@@ -8,7 +8,7 @@ import transformers
 
 import hookparallel as hp
 from hookparallel.memory.store import WeightStore
-from tests.rig import A, B, weight_bytes
+from tests.support.rig import A, B, weight_bytes
 
 pytestmark = [pytest.mark.virtual, pytest.mark.usefixtures("no_gradients")]
 BOTH = {A: "*", B: "*", "cpu": "*"}

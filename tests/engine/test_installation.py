@@ -13,8 +13,8 @@ import torch
 from torch import nn
 
 import hookparallel as hp
-from tests.models import MODES, Block, Toy, place, placement, sample
-from tests.rig import A, B, allocated, assert_same, places, reference, snapshot, vgpu, weight_bytes
+from tests.support.models import MODES, Block, Toy, place, placement, sample
+from tests.support.rig import A, B, allocated, assert_same, places, reference, snapshot, vgpu, weight_bytes
 
 
 def take_workspaces(mode, folder):

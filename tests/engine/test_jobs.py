@@ -12,10 +12,10 @@ import pytest
 import torch
 
 import hookparallel as hp
-from tests import pipelines
-from tests.models import Block, Toy, sample
-from tests.pipelines import FAMILIES, built, models_of, run
-from tests.rig import A, B, C, D, allocated, assert_same, places, reference, snapshot, vgpu, weight_bytes
+from tests.support import pipelines
+from tests.support.models import Block, Toy, sample
+from tests.support.pipelines import FAMILIES, built, models_of, run
+from tests.support.rig import A, B, C, D, allocated, assert_same, places, reference, snapshot, vgpu, weight_bytes
 
 pytestmark = [pytest.mark.virtual, pytest.mark.usefixtures("no_gradients")]
 ONE_CARD = hp.Auto({A: "*", "cpu": "*"})

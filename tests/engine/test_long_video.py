@@ -8,7 +8,7 @@ import torch
 from diffusers import AutoencoderKL, WanTransformer3DModel
 
 import hookparallel as hp
-from tests.rig import A, B, allocated, assert_same, vgpu, weight_bytes
+from tests.support.rig import A, B, allocated, assert_same, vgpu, weight_bytes
 
 pytestmark = [pytest.mark.virtual, pytest.mark.usefixtures("no_gradients")]
 

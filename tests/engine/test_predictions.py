@@ -5,7 +5,7 @@ import torch
 
 import hookparallel as hp
 from benchmarks import common
-from tests.rig import A, vgpu, weight_bytes
+from tests.support.rig import A, vgpu, weight_bytes
 
 pytestmark = [pytest.mark.virtual, pytest.mark.usefixtures("no_gradients")]
 

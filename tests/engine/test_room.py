@@ -9,10 +9,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import hookparallel as hp
 from hookparallel.utils import torch_compat
-from tests import models
-from tests.layers import LAYERS, WIDTH
-from tests.models import Block, Toy, sample
-from tests.rig import A, B, allocated, assert_same, places, reference, snapshot, to, vgpu, weight_bytes
+from tests.support import models
+from tests.support.layers import LAYERS, WIDTH
+from tests.support.models import Block, Toy, sample
+from tests.support.rig import A, B, allocated, assert_same, places, reference, snapshot, to, vgpu, weight_bytes
 
 pytestmark = [pytest.mark.virtual, pytest.mark.usefixtures("no_gradients")]
 ONE_CARD, TWO_CARDS = hp.Auto({A: "*", "cpu": "*"}), hp.Auto({A: "*", B: "*", "cpu": "*"})

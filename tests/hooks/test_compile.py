@@ -3,9 +3,9 @@ import torch
 from torch import nn
 
 import hookparallel as hp
-from tests.layers import LAYERS
-from tests.models import EXACT_MODES, WIDTH, Block, Toy, place, sample
-from tests.rig import A, B, assert_same, reference
+from tests.support.layers import LAYERS
+from tests.support.models import EXACT_MODES, WIDTH, Block, Toy, place, sample
+from tests.support.rig import A, B, assert_same, reference
 
 
 class Counting:

@@ -8,7 +8,7 @@ import transformers
 
 import hookparallel as hp
 from hookparallel.model import traits
-from tests.rig import A, B, assert_same, snapshot, weight_bytes
+from tests.support.rig import A, B, assert_same, snapshot, weight_bytes
 
 SIZES = {"vocab_size": 64, "hidden_size": 32, "num_hidden_layers": 8, "num_attention_heads": 4, "head_dim": 8}
 SIZES |= {"num_key_value_heads": 2, "num_experts_per_tok": 2, "eos_token_id": None, "pad_token_id": 0}

@@ -10,8 +10,8 @@ import pytest
 import torch
 
 import hookparallel as hp
-from tests.rig import B, allocated, vgpu
-from tests.subjects import MODES, Subject
+from tests.support.rig import B, allocated, vgpu
+from tests.support.subjects import MODES, Subject
 
 LIBRARY = str(Path(hp.__file__).parent)
 FINALIZERS = "_forget", "_on_freed", "<genexpr>"

@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional
 
 import hookparallel as hp
-from tests.models import EXACT_MODES, WIDTH, Block, Toy, place, sample
-from tests.rig import A, B, assert_same, places, reference, to, vgpu
+from tests.support.models import EXACT_MODES, WIDTH, Block, Toy, place, sample
+from tests.support.rig import A, B, assert_same, places, reference, to, vgpu
 
 ALTERNATING = {"": A, "blocks.1": B, "blocks.2": B, "blocks.4": B}
 contexts = pytest.mark.parametrize("context", [torch.no_grad, torch.inference_mode])

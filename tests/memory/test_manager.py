@@ -4,8 +4,8 @@ import pytest
 
 import hookparallel as hp
 from hookparallel.memory import probe
-from tests.models import Toy, place, sample
-from tests.rig import A, B, allocated, assert_same, reference, vgpu, weight_bytes
+from tests.support.models import Toy, place, sample
+from tests.support.rig import A, B, allocated, assert_same, reference, vgpu, weight_bytes
 
 pytestmark = [pytest.mark.virtual, pytest.mark.usefixtures("no_gradients")]
 

@@ -8,8 +8,8 @@ from torch import nn
 
 import hookparallel as hp
 from hookparallel.devices import backend
-from tests.models import EXACT_MODES, WIDTH, Block, Toy, place, sample, save
-from tests.rig import A, B, C, allocated, assert_same, reference, vgpu, weight_bytes
+from tests.support.models import EXACT_MODES, WIDTH, Block, Toy, place, sample, save
+from tests.support.rig import A, B, C, allocated, assert_same, reference, vgpu, weight_bytes
 
 STREAMING = EXACT_MODES[1:]
 

@@ -50,7 +50,7 @@ def test_a_need_is_sure_after_two_calls_and_until_the_model_changes_or_a_call_fa
         measured(profile, (2, 10), 100)
         sureness.append(profile.need(size(2, 10), can_retry=True).is_sure)
     assert sureness == [False, True]
-    profile.distrust()
+    profile.invalidate()
     assert profile.need(size(2, 10), can_retry=True) == Need({"card": 100}, {}, False)
     assert profile.need(size(2, 10), can_retry=False).on("card") == math.inf
     measured(profile, (2, 10), 40)

@@ -5,9 +5,9 @@ import torch
 from torch import nn
 
 import hookparallel as hp
-from tests import models
-from tests.models import Block, Toy
-from tests.rig import A, B, assert_same, places, reference
+from tests.support import models
+from tests.support.models import Block, Toy
+from tests.support.rig import A, B, assert_same, places, reference
 
 
 def holding(**children):

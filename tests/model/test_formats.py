@@ -10,9 +10,9 @@ from torch.nn import functional
 
 import hookparallel as hp
 from hookparallel.model import formats
-from tests.layers import IN_FILES, LAYERS, WIDTH, build, frozen, on_the_first_card
-from tests.models import Toy, placement
-from tests.rig import LIKE, A, B, assert_same, vgpu
+from tests.support.layers import IN_FILES, LAYERS, WIDTH, build, frozen, on_the_first_card
+from tests.support.models import Toy, placement
+from tests.support.rig import LIKE, A, B, assert_same, vgpu
 
 RESTING = {
     "pipeline": {"": A, "blocks.2-3": B},
@@ -200,10 +200,10 @@ def test_fp8_is_widened_only_on_request_and_only_for_the_older_card(widen, event
 
 @pytest.mark.virtual
 def test_safe_attention_serves_only_the_older_card(monkeypatch, events):
-    from hookparallel.hooks.blocks import safe_attention
+    from hookparallel.hooks.blocks import old_cards
 
-    seen, original = [], safe_attention.math_attention
-    monkeypatch.setattr(safe_attention, "_SCORES_AT_ONCE", 16)
+    seen, original = [], old_cards.math_attention
+    monkeypatch.setattr(old_cards, "_SCORES_AT_ONCE", 16)
     monkeypatch.setattr(
         safe_attention, "math_attention", lambda q, *a, **k: seen.append(str(q.device)) or original(q, *a, **k)
     )

@@ -7,10 +7,23 @@ import hookparallel as hp
 from hookparallel.memory import probe
 from hookparallel.model.index import TensorIndex
 from hookparallel.placement.solver import cost_model
-from tests import models
-from tests.models import Block, Toy, sample
 from tests.placement.machines import MACHINE, planned, resting
-from tests.rig import A, B, C, D, allocated, assert_same, places, pretend_total, reference, to, vgpu, weight_bytes
+from tests.support import models
+from tests.support.models import Block, Toy, sample
+from tests.support.rig import (
+    A,
+    B,
+    C,
+    D,
+    allocated,
+    assert_same,
+    places,
+    pretend_total,
+    reference,
+    to,
+    vgpu,
+    weight_bytes,
+)
 
 
 def machine(**changes):

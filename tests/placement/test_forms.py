@@ -6,9 +6,9 @@ import pytest
 import torch
 
 import hookparallel as hp
-from tests.models import Toy, sample
 from tests.placement.machines import FIXTURE, GIB, model, planned, resting
-from tests.rig import A, B, assert_same, places, reference
+from tests.support.models import Toy, sample
+from tests.support.rig import A, B, assert_same, places, reference
 
 MODEL = model(8, 2)
 

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from hookparallel.devices.trace import Tracer
+from hookparallel.devices.timeline import Timeline
 from hookparallel.devices.transfer import TransferEngine
 from hookparallel.events import Events
 from hookparallel.hooks.parallel.sharded.modes import FunctionMode, ShardingMode
@@ -13,7 +13,7 @@ from hookparallel.sharding.mesh import Mesh
 from hookparallel.sharding.overlap import HeldBack
 from hookparallel.sharding.partition import Cut, in_turn
 from hookparallel.sharding.seeds import Seeds
-from hookparallel.utils.shares import apportion
+from hookparallel.utils.sizes import apportion
 
 STEPS = {}  # shared by all calls, so that a signature which is too coarse shows
 
@@ -25,9 +25,9 @@ class AlwaysHeldBack(HeldBack):
 @contextlib.contextmanager
 def sharding(shares, slices=1, rows=None, held=HeldBack):
     """``shares`` are pairs of a device and its share."""
-    transfers, tracer = TransferEngine(Events(), {}), Tracer()
-    mesh = Mesh([torch.device(card) for card, _ in shares], slices, transfers, tracer)
-    call = ShardedCall(mesh, Seeds(mesh, [share for _, share in shares], rows), transfers, tracer, held(set()))
+    transfers, timeline = TransferEngine(Events(), {}), Timeline()
+    mesh = Mesh([torch.device(card) for card, _ in shares], slices, transfers, timeline)
+    call = ShardedCall(mesh, Seeds(mesh, [share for _, share in shares], rows), transfers, timeline, held(set()))
     mode = call.mode = ShardingMode(lambda: True, call, STEPS, lambda: None)
     functions, completed = FunctionMode(lambda: True, mode.dispatcher), False
     mode.start()

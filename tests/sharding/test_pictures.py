@@ -8,8 +8,8 @@ import torch
 from torch.nn import functional
 
 from hookparallel.sharding.partition import Cut, in_turn
-from tests.rig import A, B
 from tests.sharding.harness import sharding
+from tests.support.rig import A, B
 
 pytestmark = [pytest.mark.virtual, pytest.mark.usefixtures("no_gradients")]
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 from torch.nn import functional
 
-from tests.rig import A, B, C
 from tests.sharding.harness import AlwaysHeldBack, sharding
+from tests.support.rig import A, B, C
 
 
 def dim(r, x):

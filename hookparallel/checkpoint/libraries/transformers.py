@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from ...errors import HookParallelError, quoted
-from ...placement.rows import Diagnostic
+from ...placement.plan import Diagnostic
 from ...utils import hf_compat
 from ..deferred import Deferred
 from ..file import Computed, Source, held

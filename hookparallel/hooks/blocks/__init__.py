@@ -1,22 +1,19 @@
 """The techniques that run around a block, one to a file. ``hooks/interface.py`` says how to write one."""
 
 from ..interface import BlockHook
-from .current_device import CurrentDevice
 from .experts import ChooseExperts
-from .inputs import MoveInputs
-from .onload import Onload
-from .reload import Reload
-from .safe_attention import SafeAttention
-from .sharded import Mirror, Stage
+from .inputs import CurrentDevice, MoveInputs
+from .old_cards import SafeAttention, Upcast
+from .onload import Onload, Reload
+from .sharded import BeginStage, Mirror
 from .timing import Timing
 from .transients import Derived, Recast
 from .unit_check import UnitCheck
-from .upcast import Upcast
 
 # Outermost first.
 TECHNIQUES: tuple[type[BlockHook], ...] = (
     MoveInputs,
-    Stage,
+    BeginStage,
     CurrentDevice,
     Reload,
     UnitCheck,

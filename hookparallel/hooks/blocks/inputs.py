@@ -1,12 +1,14 @@
-"""A block's arguments come to its device, and its edits of them go back."""
+"""A block runs on its own device: its arguments come there, that card is the current one, and edits go back."""
 
 from __future__ import annotations
 
 import functools
 
+from ...devices import backend
 from ...model import traits
 from ...utils import trees
 from ...utils.arguments import accepts, by_name
+from ...utils.torch_compat import current_device_index, set_device_index
 from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
 
 
@@ -26,9 +28,9 @@ class MoveInputs(BlockHook):
         if self._cache_arguments:
             arguments = by_name(call.module, call.args, call.kwargs)
             activations.declare_caches(arguments.get(name) for name in self._cache_arguments)
-        if call.args and (moved := activations.lend(call.args, call)):
+        if call.args and (moved := activations.move_inputs(call.args, call)):
             call.args = tuple(moved)
-        if call.kwargs and (moved := activations.lend(call.kwargs.values(), call)):
+        if call.kwargs and (moved := activations.move_inputs(call.kwargs.values(), call)):
             call.kwargs = dict(zip(call.kwargs, moved))
 
     def post_forward(self, call: BlockCall, state: ForwardState) -> None:
@@ -42,3 +44,25 @@ class MoveInputs(BlockHook):
 
 
 _shared = functools.cache(MoveInputs)
+
+
+class CurrentDevice(BlockHook):
+    def __init__(self, index: int) -> None:
+        self._index = index
+
+    @classmethod
+    def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
+        return [_for_card(hooked.device.index)] if backend.has_streams(hooked.device) else []
+
+    def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
+        previous = current_device_index()
+        if previous != self._index:
+            call.saved[self] = previous
+            set_device_index(self._index)
+
+    def release(self, call: BlockCall, state: ForwardState) -> None:
+        if self in call.saved:
+            set_device_index(call.saved[self])
+
+
+_for_card = functools.cache(CurrentDevice)

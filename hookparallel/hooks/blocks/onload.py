@@ -1,13 +1,13 @@
-"""Weights that rest on another device are swapped for stand-ins on the block's own while it runs."""
+"""Bringing a block its weights: stand-ins for those that rest elsewhere, and those that have given way."""
 
 from __future__ import annotations
 
+from ...memory.spill import Spill
 from ...model import foreign_hooks
+from ...sharding.gradients import refuse_backward
 from ...utils.torch_compat import graph_position
-from ..backward import refuse_backward
 from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
-from ..onload.offloaded import OffloadedGroup
-from ..onload.param_groups import ParamGroup
+from ..onload.param_groups import OffloadedGroup, ParamGroup
 
 
 class Onload(BlockHook):
@@ -45,3 +45,19 @@ class _OnloadStreamed(Onload):
         refuse_backward(call.output, call.saved[self])
         containers = [*call.args, *call.kwargs.values()] if call.seen else None
         call.output = self._group.detach_views(call.module, containers, call.output)
+
+
+class Reload(BlockHook):
+    only_while_measured = True
+
+    def __init__(self, spill: Spill) -> None:
+        self._spill = spill
+
+    @classmethod
+    def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
+        return [cls(plan.spill)] if plan.spill and not (hooked.encloses or hooked.is_guest) else []
+
+    def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
+        path = self._spill.latest = call.hooked.path
+        if path in self._spill.away:
+            self._spill.bring_back(path)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
 
 
-class Stage(BlockHook):
+class BeginStage(BlockHook):
     """A module on another card than the last begins a stage. Its plain arguments have arrived by then."""
 
     only_while_sharded = True
@@ -42,4 +42,4 @@ class Mirror(BlockHook):
             state.sharding.release(call)
 
 
-_STAGE, _MIRROR = Stage(), Mirror()
+_STAGE, _MIRROR = BeginStage(), Mirror()

@@ -3,26 +3,26 @@
 from __future__ import annotations
 
 from ...devices import backend
-from ...devices.trace import Span, Tracer
+from ...devices.timeline import Span, Timeline
 from ...utils.fqn import display_name
 from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
 
 
 class Timing(BlockHook):
-    only_while_watching = True
+    only_while_measured = True
 
-    def __init__(self, tracer: Tracer) -> None:
-        self._tracer = tracer
+    def __init__(self, timeline: Timeline) -> None:
+        self._timeline = timeline
 
     @classmethod
     def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
-        return [] if hooked.encloses or hooked.is_guest else [cls(plan.services.tracer)]
+        return [] if hooked.encloses or hooked.is_guest else [cls(plan.services.timeline)]
 
     def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
-        if self._tracer.recordings:
+        if self._timeline.recordings:
             call.saved[self] = backend.now(call.device, timed=True)
 
     def post_forward(self, call: BlockCall, state: ForwardState) -> None:
         if self in call.saved:
             end = backend.now(call.device, timed=True)
-            self._tracer.add(Span("compute", display_name(call.hooked.path), call.device, call.saved[self], end))
+            self._timeline.add(Span("compute", display_name(call.hooked.path), call.device, call.saved[self], end))

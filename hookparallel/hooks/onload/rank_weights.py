@@ -20,8 +20,7 @@ from ...model.index import Slot, TensorIndex
 from ...placement.layout import Layout
 from ...utils.fqn import ancestors
 from ..registration import Services
-from .offloaded import OffloadedGroup
-from .param_groups import ParamGroup, Rank, ReplicatedGroup, WeightCopies, bound_slots
+from .param_groups import OffloadedGroup, ParamGroup, Rank, ReplicatedGroup, WeightCopies, bound_slots
 
 
 class RankWeights:
@@ -50,7 +49,9 @@ class RankWeights:
         self.prefetchers: dict[torch.device, Prefetcher] = {}
         for device in dict.fromkeys(device for _, device in streamed):
             own = [copy_plans[path] for path, other in streamed if other == device]
-            self.prefetchers[device] = Prefetcher(device, own, layout.buffers, spare_ram, store, services.tracer, cache)
+            self.prefetchers[device] = Prefetcher(
+                device, own, layout.buffers, spare_ram, store, services.timeline, cache
+            )
             if cache:
                 cache.join(self.prefetchers[device], layout.footprint[str(device)] - layout.rings[str(device)])
         common = Rank(services.transfers, self.is_replica, self.before_write)
@@ -164,14 +165,14 @@ class RankWeights:
 
     def refresh_copies(self) -> None:
         """Copy again what was edited, and the buffers and attributes whose edits might not show."""
-        self._copies.distrust(lambda slot: not (slot.streams or formats.goes_by_version(slot.weight.value)))
+        self._copies.invalidate(lambda slot: not (slot.streams or formats.goes_by_version(slot.weight.value)))
         self._copies.refresh()
 
-    def distrust_copies(self, layers: Collection[nn.Module] | None = None) -> None:
+    def invalidate_copies(self, layers: Collection[nn.Module] | None = None) -> None:
         """Copy the weights of these layers, or of all, again before their next use."""
-        self._copies.distrust(lambda slot: layers is None or slot.module in layers)
+        self._copies.invalidate(lambda slot: layers is None or slot.module in layers)
         for group in self._offloaded:
-            group.distrust(layers)
+            group.invalidate(layers)
 
     def buffer_bytes(self) -> Counter[str]:
         return sum((prefetcher.held_bytes() for prefetcher in self.prefetchers.values()), Counter())

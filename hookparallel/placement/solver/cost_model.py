@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal, NamedTuple
 
-from ...utils.shares import apportion
+from ...utils.sizes import apportion
 from .. import token_plans
 from ..machine import Machine
 from ..model_spec import ModelSpec
@@ -28,7 +28,7 @@ _TOO_LITTLE_ROOM = 1000  # times the seconds that it would take to stream what i
 _LAUNCHES_A_REPLICA = 3  # their threads take turns at the interpreter
 
 
-class Waste(NamedTuple):
+class SplitOverhead(NamedTuple):
     """What one kind of split was seen to lose in a call."""
 
     unsplit: float  # the part of the work
@@ -61,7 +61,7 @@ class Workload:
     is_lean: bool = False  # no more weights stay on a card than streaming at full speed needs
     after_oom: bool = False  # after running out of memory, all that can be is kept free, until a call is measured
     unsplittable: frozenset[str] = frozenset()  # "batch", "tokens", "micro-batches", "replicas"
-    waste: Mapping[str, Waste] = field(default_factory=dict)  # by the kind of split
+    waste: Mapping[str, SplitOverhead] = field(default_factory=dict)  # by the kind of split
     has_latents: bool = False  # as a denoiser's calls have, and a language model's have not
     least: int = 0  # the bytes of activations that a card must have room for to lead a call, however it is run
     sliced: int = 0  # if calls fit only in slices: the bytes of activations that a card needs to help with them
@@ -90,7 +90,7 @@ class Candidate:
     by_replicas: bool = False  # its step is too short for sharded tensors
 
 
-class Load(NamedTuple):
+class StageTime(NamedTuple):
     seconds: float  # infinite if the weights do not fit
     computing: float
     streaming: float
@@ -120,8 +120,8 @@ def _running_sums(blocks: Sequence[_Blocks]) -> list[list[_Blocks]]:
     return list(sums.values())
 
 
-def _slices(kinds: Sequence[_Blocks], overflow: float, buffers: int) -> list[float]:
-    """The bytes that each kind streams: an equal slice of every block, which also makes room for the buffers."""
+def _portions(kinds: Sequence[_Blocks], overflow: float, buffers: int) -> list[float]:
+    """The bytes that each kind streams: an equal portion of every block, which also makes room for the buffers."""
     sharing, cap = sum(kind.number for kind in kinds) - buffers, math.inf
     for kind in kinds:
         if sharing > 0 and overflow / sharing <= kind.nbytes / kind.number:
@@ -165,7 +165,7 @@ class Costs:
         if candidate.kind == "single":
             return candidate
         cards, parts = list(candidate.shares), max(len(candidate.shares), candidate.micro_batches)
-        waste = self.workload.waste.get(candidate.kind) or Waste(0.0, 0, guess_operations(self.spec))
+        waste = self.workload.waste.get(candidate.kind) or SplitOverhead(0.0, 0, guess_operations(self.spec))
         alone = self.workload.batch * self.sample_flops / self.machine[cards[0]].flops
         gathering = waste.gathered / self.machine.bandwidth(cards[-1], cards[0]) if len(cards) > 1 else 0.0
         lost = waste.unsplit * max(0.0, alone - candidate.seconds) + gathering
@@ -241,11 +241,11 @@ class Costs:
         """The seconds that one pass over these blocks streams for. Infinite if they leave no room for the buffers."""
         kinds = self._kinds(spans)
         overflow = sum(kind.nbytes for kind in kinds) + (0 if spans[0][0] else self.bytes[""]) - self.budgets[device]
-        slices = _slices(kinds, overflow, buffers)
-        ring = buffers * max(part / kind.number for kind, part in zip(kinds, slices))
-        if buffers > 2 and sum(slices) < overflow + 0.99 * ring:
+        portions = _portions(kinds, overflow, buffers)
+        ring = buffers * max(part / kind.number for kind, part in zip(kinds, portions))
+        if buffers > 2 and sum(portions) < overflow + 0.99 * ring:
             return math.inf
-        return self._from_stores(device, stores, max(overflow, min(sum(slices), overflow + self.budgets[device])))[0]
+        return self._from_stores(device, stores, max(overflow, min(sum(portions), overflow + self.budgets[device])))[0]
 
     def _crossing(self, source: str, target: str, rows: int) -> float:
         nbytes = self._activation * rows / self.workload.batch
@@ -262,7 +262,7 @@ class Costs:
         stores: Sequence[str],
         spans: Sequence[tuple[int, int]],
         exchanging: _Exchanging | None = None,
-    ) -> Load:
+    ) -> StageTime:
         """One device runs some stretches of the blocks. Whoever has the first also runs what is in no block."""
         kinds = self._kinds(spans)
         rest = _Blocks(0, 0, 0.0) if spans[0][0] else _Blocks(0, self.bytes[""], self.flops[""])
@@ -279,20 +279,20 @@ class Costs:
             pace = computing / max(self.sample_flops, 1e-30)
         overflow = nbytes - self.budgets[device]
         if overflow <= 0:
-            return Load(computing, computing, 0.0, "")
-        slices = _slices(kinds, overflow, 3 if exchanging else 2)
-        streamed = max(overflow, min(sum(slices), overflow + self.budgets[device]))
+            return StageTime(computing, computing, 0.0, "")
+        portions = _portions(kinds, overflow, 3 if exchanging else 2)
+        streamed = max(overflow, min(sum(portions), overflow + self.budgets[device]))
         streaming, store = self._from_stores(device, stores, streamed)
         if math.isinf(streaming):
-            return Load(math.inf, computing, math.inf, "")
+            return StageTime(math.inf, computing, math.inf, "")
         # A copy hides only behind the block before it, so large blocks may wait for the link while small ones do not.
         sharing = exchanging.link / blocks if exchanging else 0.0
         overlapped = sum(
             max(pace * kind.flops, streaming * part / streamed + sharing * kind.number)
-            for kind, part in zip(kinds, slices)
+            for kind, part in zip(kinds, portions)
         )
         unhidden = min(computing, streaming) / blocks
-        return Load(max(overlapped, computing, streaming) + unhidden, computing, streaming, store)
+        return StageTime(max(overlapped, computing, streaming) + unhidden, computing, streaming, store)
 
     def beside_the_cache(self, device: str, blocks: int) -> tuple[int, float]:
         """The budget of a device that has so many blocks and their KV cache, and a penalty in seconds if it is short.
@@ -318,7 +318,7 @@ class Costs:
         counts = Counter(candidate.blocks.get(path, lead) for path in self.spec.blocks)
         return {name: self.beside_the_cache(name, count) for name, count in counts.items()}
 
-    def _one_token(self, device: str, stores: Sequence[str], stage: _Blocks) -> Load:
+    def _one_token(self, device: str, stores: Sequence[str], stage: _Blocks) -> StageTime:
         """It reads every weight once, but only some experts. Those are copied on demand, so nothing hides that."""
         spec, card = self.spec, self.machine[device]
         budget, penalty = self.beside_the_cache(device, stage.number)
@@ -330,13 +330,13 @@ class Costs:
         computing = read * max(stage.nbytes / card.bandwidth, arithmetic) + 0.01 * arithmetic
         overflow = (stage.nbytes - budget) * (1 + 2 / max(1, stage.number))  # with its buffers
         if overflow <= 0:
-            return Load(computing + penalty, computing, 0.0, "")
+            return StageTime(computing + penalty, computing, 0.0, "")
         streaming, store = self._from_stores(device, stores, min(overflow, stage.nbytes))
         if math.isinf(streaming):
-            return Load(math.inf, computing, math.inf, "")
+            return StageTime(math.inf, computing, math.inf, "")
         sparse = streaming * min(1.0, experts / overflow)
         seconds = max(computing, streaming - sparse) + used * sparse
-        return Load(seconds + penalty, computing, streaming - (1 - used) * sparse, store)
+        return StageTime(seconds + penalty, computing, streaming - (1 - used) * sparse, store)
 
     def _ranks(
         self,

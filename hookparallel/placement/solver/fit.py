@@ -1,6 +1,6 @@
 """Turning "which device computes what" and a set of budgets into tables, by choosing the units that stream.
 
-An equal slice of every block streams, and the rest of each stays. Each copy then hides behind the block before it,
+An equal portion of every block streams, and the rest of each stays. Each copy then hides behind the block before it,
 the link is never idle for long, and the buffers are as small as they can be.
 """
 
@@ -18,8 +18,7 @@ from ...utils.fqn import display_name, parent
 from ...utils.sizes import readable
 from ..layout import HookPoint, hook_points_of
 from ..model_spec import ModelSpec, Unit
-from ..plan import Placement
-from ..rows import Diagnostic, Row, Split, tabulate
+from ..plan import Diagnostic, Placement, Row, Split, tabulate
 from ..values import CPU, DISK
 
 ALL_EXPERTS = -1  # for ``ahead``: a device that must stream anything streams all its experts
@@ -32,7 +31,7 @@ _Shape = tuple[tuple[int, int], ...]  # (packed, real) bytes of a hooked module'
 
 
 @dataclass
-class Load:
+class DeviceWeights:
     """What one device computes in one rank."""
 
     rank: int
@@ -51,13 +50,13 @@ def inherit(spec: ModelSpec, compute: Compute) -> dict[str, str]:
 
 def loads_of(
     rank: int, compute: Compute, hook_points: Mapping[str, HookPoint], only_disk: bool = False, kept: str | None = None
-) -> list[Load]:
-    loads: dict[str, Load] = {}
+) -> list[DeviceWeights]:
+    loads: dict[str, DeviceWeights] = {}
     counted: set[tuple[int, str]] = set()
     for point in hook_points.values():
         for unit in point.units:
             device = compute[unit.path]
-            load = loads.get(device) or loads.setdefault(device, Load(rank, device, 0, [], []))
+            load = loads.get(device) or loads.setdefault(device, DeviceWeights(rank, device, 0, [], []))
             for key, nbytes, _, _ in unit.parts:
                 if (key, device) not in counted:
                     counted.add((key, device))
@@ -154,8 +153,8 @@ def _fit(
             ]
             notes = [
                 Diagnostic("no_overlap", {"device": load.device, "reason": "it has room for one buffer only"})
-                for load, slices in chosen
-                if buffers == 1 and any(slices)
+                for load, portions in chosen
+                if buffers == 1 and any(portions)
             ]
             split = split and replace(split, replicas=tuple(tables[1:]))
             return Placement(tables[0], split, given, buffers, tuple(notes))
@@ -173,16 +172,16 @@ def _overflows(spec: ModelSpec, computes: Sequence[Compute], budgets: Mapping[st
     return any(load.nbytes > budgets.get(load.device, math.inf) for load in loads)
 
 
-_Chosen = list[tuple[Load, list[list[Unit]]]]
+_Chosen = list[tuple[DeviceWeights, list[list[Unit]]]]
 
 
 def _stores_of(chosen: _Chosen, rank: int, homes: Mapping[str, str]) -> dict[str, str]:
-    streamed = [unit for load, slices in chosen if load.rank == rank for units in slices for unit in units]
+    streamed = [unit for load, portions in chosen if load.rank == rank for units in portions for unit in units]
     return {path: homes[unit.path] for unit in streamed for path in unit.members or [unit.path]}
 
 
 def _choose(
-    loads: list[Load],
+    loads: list[DeviceWeights],
     budgets: Mapping[str, int],
     can_stream: bool,
     buffers: int,
@@ -207,15 +206,19 @@ def _choose(
             tightest = chosen[0][0].device
             chosen.append((load, trim(chosen[0][1], budgets[load.device] - budgets[tightest])))
         else:
-            tries = (Slicer(groups, buffers).free(overflow, at_least) for groups in (sparse, load.blocks, everything))
-            slices = next((found for found in tries if found is not None), None) if can_stream else None
-            if slices is None:
-                raise _too_small(load, budget or 0, Slicer(everything, buffers).most_freed() if can_stream else None)
-            chosen.append((load, slices))
+            tries = (
+                PortionFinder(groups, buffers).free(overflow, at_least) for groups in (sparse, load.blocks, everything)
+            )
+            portions = next((found for found in tries if found is not None), None) if can_stream else None
+            if portions is None:
+                raise _too_small(
+                    load, budget or 0, PortionFinder(everything, buffers).most_freed() if can_stream else None
+                )
+            chosen.append((load, portions))
     return chosen
 
 
-def _too_small(load: Load, budget: int, freed: int | None) -> DoesNotFit:
+def _too_small(load: DeviceWeights, budget: int, freed: int | None) -> DoesNotFit:
     if freed is None:
         return DoesNotFit(
             f"{load.device} must hold {readable(load.nbytes)} of weights, but its limit is {readable(budget)}.",
@@ -246,8 +249,8 @@ def _refine(spec: ModelSpec, blocks: list[str]) -> list[str] | None:
 def _house(chosen: _Chosen, stores: Mapping[str, int], buffers: int) -> tuple[dict[str, str], list[Unit]]:
     """A store for every unit that streams, and the units for which there is none."""
     rank = chosen[0][0].rank if chosen else 0
-    slices = [units for load, found in chosen if load.rank == rank for units in found]
-    homes, left = _deal(slices, stores)
+    portions = [units for load, found in chosen if load.rank == rank for units in found]
+    homes, left = _deal(portions, stores)
     if DISK in homes.values() and CPU in stores:
         # Reads for a GPU land in RAM first, in buffers that count against its budget.
         largest = [max((sum(u.packed_bytes for u in units) for units in found), default=0) for _, found in chosen]
@@ -257,7 +260,7 @@ def _house(chosen: _Chosen, stores: Mapping[str, int], buffers: int) -> tuple[di
                 f"Reading from disk takes {readable(staging)} of RAM for buffers, but the budget of cpu is "
                 f"{readable(stores[CPU])}. Raise it."
             )
-        homes, left = _deal(slices, {**stores, CPU: max(0, stores[CPU] - staging)})
+        homes, left = _deal(portions, {**stores, CPU: max(0, stores[CPU] - staging)})
     return homes, left
 
 
@@ -267,18 +270,19 @@ def _no_place(left: list[Unit], budgets: Mapping[str, int]) -> DoesNotFit:
     cause = f"The limits ({listed}) leave no place for {nbytes}, first {display_name(left[0].path)}."
     if DISK in budgets and left[0].converted:
         return DoesNotFit(
-            f"{cause} It is cast, fused or unpacked as it is loaded, so it cannot stream from disk. Raise the budget of cpu."
+            f"{cause} It is cast, fused or unpacked as it is loaded, so it cannot stream from disk. Raise the "
+            "budget of cpu."
         )
     return DoesNotFit(cause, "add_memory")
 
 
-def _deal(slices: list[list[Unit]], stores: Mapping[str, int]) -> tuple[dict[str, str], list[Unit]]:
+def _deal(portions: list[list[Unit]], stores: Mapping[str, int]) -> tuple[dict[str, str], list[Unit]]:
     homes, room = {}, dict(stores)
-    batches = [(slices, list(stores))]
-    if DISK in stores and CPU in stores and any(unit.converted for units in slices for unit in units):
+    batches = [(portions, list(stores))]
+    if DISK in stores and CPU in stores and any(unit.converted for units in portions for unit in units):
         # What cannot rest on disk has the first claim on the other stores.
         converted, others = (
-            [[u for u in units if u.converted == is_so] for units in slices] for is_so in (True, False)
+            [[u for u in units if u.converted == is_so] for units in portions] for is_so in (True, False)
         )
         batches = [(converted, [device for device in stores if device != DISK]), (others, list(stores))]
     left: list[Unit] = []
@@ -291,8 +295,8 @@ def _deal(slices: list[list[Unit]], stores: Mapping[str, int]) -> tuple[dict[str
     return homes, left
 
 
-class Slicer:
-    """Finds the smallest slices of some hooked modules that free a given number of bytes."""
+class PortionFinder:
+    """Finds the smallest portions of some hooked modules that free a given number of bytes."""
 
     def __init__(self, groups: Groups, buffers: int) -> None:
         # Projections stream first, since fusing them takes as much again wherever they rest.
@@ -308,7 +312,7 @@ class Slicer:
         self._caps = sorted(ladder.union(totals[:: -math.ceil(len(totals) / 16) or 1]))
 
     def _measure(self, cap: int) -> tuple[int, int]:
-        """The bytes that stream when no slice exceeds ``cap``, and the bytes of the buffers."""
+        """The bytes that stream when no portion exceeds ``cap``, and the bytes of the buffers."""
         streamed = largest = 0
         for shape, count in self._counts.items():
             picked = _pick(shape, cap)
@@ -326,7 +330,7 @@ class Slicer:
             streamed, ring = self._measure(cap)
             return streamed - max(nbytes + ring, at_least)
 
-        # Larger slices need larger buffers, so the largest cap is not always enough where a smaller one is.
+        # Larger portions need larger buffers, so the largest cap is not always enough where a smaller one is.
         low = 0
         for high in self._caps:
             if surplus(high) >= 0 and self._measure(high)[0]:
@@ -336,8 +340,8 @@ class Slicer:
             return None
         cap = low + bisect.bisect_left(range(low, high), True, key=lambda cap: surplus(cap) >= 0)
         picks = {shape: _pick(shape, cap) for shape in self._counts}
-        slices = [[group[index] for index in picks[shape]] for group, shape in zip(self._groups, self._shapes)]
-        return trim(slices, surplus(cap))
+        portions = [[group[index] for index in picks[shape]] for group, shape in zip(self._groups, self._shapes)]
+        return trim(portions, surplus(cap))
 
 
 def _pick(shape: _Shape, cap: int) -> list[int]:
@@ -353,19 +357,19 @@ def _real(unit: Unit) -> int:
     return unit.streamed_bytes
 
 
-def trim(slices: Groups, surplus: int) -> list[list[Unit]]:
-    """Keep up to ``surplus`` bytes resident after all: the first slice, which nothing hides, then some of each."""
-    if not slices:
+def trim(portions: Groups, surplus: int) -> list[list[Unit]]:
+    """Keep up to ``surplus`` bytes resident after all: the first portion, which nothing hides, then some of each."""
+    if not portions:
         return []
-    kept, (first,) = take(slices[:1], surplus, _real)
-    return [first, *take(slices[1:], surplus - sum(map(_real, kept)), _real)[1]]
+    kept, (first,) = take(portions[:1], surplus, _real)
+    return [first, *take(portions[1:], surplus - sum(map(_real, kept)), _real)[1]]
 
 
 def take(
-    slices: Groups, quota: int, size: Callable[[Unit], int], *, whole: bool = False
+    portions: Groups, quota: int, size: Callable[[Unit], int], *, whole: bool = False
 ) -> tuple[list[Unit], list[list[Unit]]]:
-    """Take up to ``quota`` bytes, spread evenly. With ``whole``, prefer whole slices, which stay one copy each."""
-    left = [list(units) for units in slices]
+    """Take up to ``quota`` bytes, spread evenly. With ``whole``, prefer whole portions, which stay one copy each."""
+    left = [list(units) for units in portions]
     totals = [sum(map(size, units)) for units in left]
     total = sum(totals)
     taken: list[Unit] = []

@@ -10,7 +10,7 @@ from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
-from ...utils.shares import apportion
+from ...utils.sizes import apportion
 from ..values import MAX_BUFFERS, MAX_MICRO_BATCHES
 from .cost_model import Candidate, Costs
 

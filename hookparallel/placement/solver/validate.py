@@ -11,8 +11,7 @@ from ...utils.sizes import readable
 from ..layout import Layout
 from ..machine import Machine
 from ..model_spec import ModelSpec
-from ..plan import Placement
-from ..rows import Diagnostic
+from ..plan import Diagnostic, Placement
 from ..values import CPU, DISK
 from .fit import fit
 
@@ -39,7 +38,8 @@ def check_memory(
     for name, nbytes in layout.footprint.items():
         device = machine[name]
         if nbytes > device.free:
-            problem = f"plan puts {readable(nbytes)} on {name}, which has {readable(device.free)} free of {readable(device.memory)}"
+            problem = f"plan puts {readable(nbytes)} on {name}, which has {readable(device.free)} free"
+            problem += f" of {readable(device.memory)}"
             remedy = "lower_share"
             if held := held_by_others().get(name):
                 problem += f", while other placed models hold {readable(held)} there"

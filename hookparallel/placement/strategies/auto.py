@@ -15,8 +15,7 @@ from .. import values
 from ..layout import Layout
 from ..machine import Machine, driver_room
 from ..model_spec import ModelSpec
-from ..plan import Placement
-from ..rows import Prediction, Split
+from ..plan import Placement, Prediction, Split
 from ..solver import interleaving
 from ..solver.cost_model import DEFAULT_TOKENS, Candidate, Costs, Workload
 from ..solver.fit import ALL_EXPERTS, fit
@@ -82,7 +81,7 @@ class Auto(Strategy):
     def device_names(self) -> list[str]:
         return list(self.budgets or ())
 
-    def yields(self, card: str) -> bool:
+    def can_give_way(self, card: str) -> bool:
         return bool(self.budgets and card in self.budgets and self.budgets.get(CPU) == ALL)
 
     def _room(self, spec: ModelSpec, machine: Machine, name: str) -> int:

@@ -9,8 +9,7 @@ from typing import Any, NamedTuple
 from .. import values
 from ..machine import Machine
 from ..model_spec import ModelSpec
-from ..plan import Placement
-from ..rows import Diagnostic
+from ..plan import Diagnostic, Placement
 from ..values import ALL, CPU
 
 Budgets = Mapping[Any, int | float | str]
@@ -44,7 +43,7 @@ class Strategy:
         """The devices that a plan may use. No others are touched."""
         raise NotImplementedError
 
-    def yields(self, card: str) -> bool:
+    def can_give_way(self, card: str) -> bool:
         """Whether weights on this card may move to RAM when something else needs its memory."""
         return bool(self.budgets and self.budgets.get(card) == self.budgets.get(CPU) == ALL)
 

@@ -15,12 +15,11 @@ from ..model_spec import ModelSpec
 from ..plan import Placement, checked, read
 from .auto import Auto
 from .base import Strategy
-from .chain import Chain
-from .distorch import Allocation
+from .other_tools import Allocation, Chain
 from .rules import Rules
 
 
-class Table(Strategy):
+class GivenPlacement(Strategy):
     """A finished placement, to be checked against the model."""
 
     def __init__(self, placement: Placement) -> None:
@@ -53,19 +52,19 @@ def as_strategy(placement: object) -> Strategy:
     if isinstance(placement, Strategy):
         return placement
     if isinstance(placement, Placement):
-        return Table(checked(placement))
+        return GivenPlacement(checked(placement))
     if isinstance(placement, Mapping):
         return Rules(placement)
     if isinstance(placement, (list, tuple)):
         return Chain(placement)
     if isinstance(placement, os.PathLike):
-        return Table(Placement.from_json(read_file(placement)))
+        return GivenPlacement(Placement.from_json(read_file(placement)))
     if isinstance(placement, str) or type(placement).__name__ == "device":
         text = str(placement).strip()
         if text.lower() == "auto":
             return Auto()
         if text.lower().endswith(".json"):
-            return Table(Placement.from_json(read_file(text)))
+            return GivenPlacement(Placement.from_json(read_file(text)))
         return Rules({"": text}) if re.fullmatch(r"[A-Za-z_]{1,31}(:[0-9]{1,3})?", text) else Allocation(text)
     raise HookParallelError(
         f"{quoted(placement)} is not a placement. Give 'auto', a dict of rules, hp.Pipeline, hp.Offload, hp.Replicate, "

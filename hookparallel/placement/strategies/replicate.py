@@ -13,8 +13,7 @@ from ...utils.sizes import readable
 from .. import values
 from ..machine import Machine
 from ..model_spec import ModelSpec
-from ..plan import Placement
-from ..rows import Diagnostic, Split
+from ..plan import Diagnostic, Placement, Split
 from ..solver.fit import fit
 from ..token_plans import TokenPlan
 from .base import Budgets, Host, Shares, Strategy, overflow_budgets, with_notes
@@ -89,7 +88,7 @@ class Replicate(Strategy):
         self.per_row = row_names(per_row)
         self.adapt = adapt
 
-    def yields(self, card: str) -> bool:
+    def can_give_way(self, card: str) -> bool:
         return self.budgets.get(card) == self.budgets.get(values.CPU) == values.ALL
 
     def device_names(self) -> list[str]:
@@ -148,7 +147,7 @@ class SequenceParallel(Strategy):
         bound.shares = self.shares or {_own_card(host): 1.0}
         return bound
 
-    def yields(self, card: str) -> bool:
+    def can_give_way(self, card: str) -> bool:
         budgets = overflow_budgets(self.budgets, self.shares)
         return self.group is None and budgets.get(card) == budgets.get(values.CPU) == values.ALL
 

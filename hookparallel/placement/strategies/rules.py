@@ -13,8 +13,7 @@ from ...errors import HookParallelError, quoted
 from ...utils.fqn import display_name, parent
 from ..machine import Machine
 from ..model_spec import ModelSpec
-from ..plan import Placement
-from ..rows import Diagnostic, Where, tabulate
+from ..plan import Diagnostic, Placement, Where, tabulate
 from ..values import CPU, DISK, device_name
 from .base import Host, Strategy
 

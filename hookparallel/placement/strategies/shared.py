@@ -12,14 +12,13 @@ from ...errors import DoesNotFit
 from ..layout import Layout
 from ..machine import Machine
 from ..model_spec import ModelSpec
-from ..plan import Placement
-from ..rows import CardPool, resolve, tabulate
+from ..plan import CardPool, Placement, resolve, tabulate
 from ..solver.cost_model import Workload
 from ..solver.fit import fit
 from ..values import ALL, CPU, DISK
 from .auto import Auto
 from .base import Strategy
-from .offload import Offload
+from .pipeline import Offload
 
 _ALIKE = 0.7  # a card with this part of the best one's speed is worth computing on
 _MARGIN = 0.1  # of a model's computing time, which even streaming that is hidden may cost it
@@ -66,7 +65,7 @@ class Shared(Strategy):
 
 
 @dataclasses.dataclass(eq=False)
-class Turns:
+class JobUsage:
     """What is known of one model's part in a job."""
 
     nbytes: int
@@ -81,7 +80,7 @@ class Spreadable(Shared):
 
     may_fall_back = True
 
-    def __init__(self, pool: CardPool, auto: Auto, turns: Turns, others: list[Turns]) -> None:
+    def __init__(self, pool: CardPool, auto: Auto, turns: JobUsage, others: list[JobUsage]) -> None:
         super().__init__(pool, may_slice=True)
         self.auto, self.turns, self._others, self.per_row = auto, turns, others, auto.per_row
 
@@ -177,7 +176,7 @@ def deal_models(
     if not isinstance(strategy, Auto) or len(cards) < 2 or any(cards.values()):
         return {model: Shared(pools[card], strategy.may_slice) for model, card in dealt.items()}
     turns = {
-        model: Turns(sizes[model], min(sizes[model], specs[model].least_bytes), machine[card].link)
+        model: JobUsage(sizes[model], min(sizes[model], specs[model].least_bytes), machine[card].link)
         for model, card in dealt.items()
     }
     return {

@@ -14,9 +14,9 @@ from torch.nn.attention import sdpa_kernel
 
 from ...placement.token_plans import head_groups
 from ...utils import torch_compat
-from ...utils.shares import apportion, ranges
+from ...utils.sizes import apportion, ranges
 from ..call import ShardedCall
-from ..mesh import Arrivals, Parcel
+from ..mesh import Arrivals, Message
 from ..ops import ATTENTION
 from ..partition import Cut, Partition, Ranges, in_turn, runs_of
 from ..steps import CannotSplit, Signature, Step
@@ -131,7 +131,7 @@ def _in_groups_of_heads(
     masks = {} if mask is None else call.pieces(mask, -2 if has_rows else None, cut.partition, query.device, ATTENTION)
     sites, readers = list(dict.fromkeys(map(call.mesh.site_of, cut.partition.parts))), call.local_parts(cut.partition)
     assert shards[1].layout.cut is not None
-    exchange = _Exchange(call, shards[1:], shards[1].layout.cut.partition, sites, readers, in_order=True)
+    exchange = _KeyExchange(call, shards[1:], shards[1].layout.cut.partition, sites, readers, in_order=True)
     results: dict[int, list[Any]] = {part: [[]] for part in readers}
     for some in groups:
         queries, keys, values = waiting.pop(0)
@@ -201,7 +201,9 @@ def _keys_and_values(
         return [_each_part(call, key, value, None, partition)]
     sites = list(dict.fromkeys(map(mesh.site_of, partition.parts)))
     call.tally.exchanged_bytes = max(call.tally.exchanged_bytes, key.nbytes + value.nbytes)
-    exchange = functools.partial(_Exchange, call, shards, cut.partition, sites, call.local_parts(partition), in_order)
+    exchange = functools.partial(
+        _KeyExchange, call, shards, cut.partition, sites, call.local_parts(partition), in_order
+    )
     if mesh.slices > 1:
         return [exchange().in_slices()]
     seconds = (key.nbytes + value.nbytes) * max(cut.partition.counts) / cut.partition.length / mesh.speed
@@ -216,7 +218,7 @@ def _keys_and_values(
     return groups
 
 
-class _Exchange:
+class _KeyExchange:
     """Brings all parts' keys and values to each site that has queries."""
 
     def __init__(
@@ -236,7 +238,7 @@ class _Exchange:
 
     def _send(self, parts: Sequence[int], own: dict[int, list[Tensor]], heads: slice | None = None) -> Arrivals:
         """The arrivals are for each part, each site, and the keys and values or their pack."""
-        mesh, parcels = self._call.mesh, []
+        mesh, messages = self._call.mesh, []
         for part in parts:
             sizes = [[*each.size[:-2], self._partition.counts[part], each.size[-1]] for each in self._geometries]
             for size in sizes if heads else ():
@@ -246,8 +248,8 @@ class _Exchange:
                 sizes, tensors = [[2, *sizes[0]]], [torch.stack(tensors) if part in own else None]
             for site in self._sites:
                 for tensor, size, each in zip(tensors, sizes, self._geometries):
-                    parcels.append(Parcel(tensor, mesh.site_of(part), site, tuple(size), each.dtype))
-        return mesh.send(parcels, self._home, self._call.overlap and self._is_packed)
+                    messages.append(Message(tensor, mesh.site_of(part), site, tuple(size), each.dtype))
+        return mesh.send(messages, self._home, self._call.overlap and self._is_packed)
 
     def _sorted(self, parts: Sequence[int], arrivals: Arrivals) -> dict[tuple[int, int], dict[int, Tensor]]:
         """By site and by which of the two it is, each part's tensor."""

@@ -8,7 +8,7 @@ from typing import Any
 from ...errors import HookParallelError, quoted
 from ...utils import torch_compat
 from ..steps import Rule, Signature, Step
-from .table import RULES, Entry, Seeding
+from .table import RULES, RuleEntry, Seeding
 
 
 def _broadcasting(core: Mapping[str, int]) -> Rule:
@@ -25,7 +25,7 @@ def _broadcasting(core: Mapping[str, int]) -> Rule:
 
 
 def _register(name: str, core: Mapping[str, int], seeding: Seeding = "hidden") -> None:
-    RULES[name] = Entry(_broadcasting(core), seeding, 0, next(iter(core.values())))
+    RULES[name] = RuleEntry(_broadcasting(core), seeding, 0, next(iter(core.values())))
 
 
 def register_split_rule(operator: Any, core_axes: Mapping[str, int]) -> None:
@@ -57,7 +57,7 @@ def register_split_rule(operator: Any, core_axes: Mapping[str, int]) -> None:
         )
     positions = [each.name for each in schema.arguments]
     name, axes = next(iter(core_axes.items()))
-    RULES[schema.name] = Entry(_broadcasting(dict(core_axes)), "product", positions.index(name), axes)
+    RULES[schema.name] = RuleEntry(_broadcasting(dict(core_axes)), "product", positions.index(name), axes)
 
 
 # A rotary table has a 2 x 2 matrix for each pair of channels.

@@ -44,7 +44,7 @@ def seed(call: ShardedCall, op: Op, rule: Rule, args: Sequence[Any], kwargs: dic
     """Start to cut a plain picture into bands, if it or this operation's result is large enough."""
     picture, window = tensors_in(args[:1])[0], None
     if op.name in CONVOLUTIONS:
-        window = _Window.of(op, args, kwargs, ROWS) if picture.dim() == args[1].dim() else None
+        window = _ReceptiveField.of(op, args, kwargs, ROWS) if picture.dim() == args[1].dim() else None
         size = window and window.result_size(picture, args[1])
     else:
         size = getattr(_result_of(op, args, kwargs), "shape", None)
@@ -60,7 +60,7 @@ def seed(call: ShardedCall, op: Op, rule: Rule, args: Sequence[Any], kwargs: dic
     return step and step(call, args, kwargs, picture.device)
 
 
-class _Window(NamedTuple):
+class _ReceptiveField(NamedTuple):
     """What a convolution reads along one axis."""
 
     axis: int
@@ -69,7 +69,7 @@ class _Window(NamedTuple):
     extents: list[int]
 
     @staticmethod
-    def of(op: Op, args: Sequence[Any], kwargs: dict[str, Any], axis: int) -> _Window | None:
+    def of(op: Op, args: Sequence[Any], kwargs: dict[str, Any], axis: int) -> _ReceptiveField | None:
         kernel = args[1].shape[2:]
         stride, padding, dilation = (op.get(args, kwargs, name) for name in ("stride", "padding", "dilation"))
         if op.get(args, kwargs, "transposed") or isinstance(padding, str) or -axis > len(kernel):
@@ -78,7 +78,7 @@ class _Window(NamedTuple):
         if not len(strides) == len(paddings) == len(dilations) == len(kernel) or min(strides) < 1:
             return None
         extents = [(size - 1) * step + 1 for size, step in zip(kernel, dilations)]
-        return _Window(axis, strides, paddings, extents) if 0 <= paddings[axis] < extents[axis] else None
+        return _ReceptiveField(axis, strides, paddings, extents) if 0 <= paddings[axis] < extents[axis] else None
 
     def result_size(self, picture: Tensor, weight: Tensor) -> tuple[int, ...]:
         sides = zip(picture.shape[2:], self.strides, self.paddings, self.extents)
@@ -102,7 +102,7 @@ def convolution(given: Signature) -> Step | None:
         return None
     if given.axis == -picture.dim():
         return given.each({0: given.axis})
-    window, edges = _Window.of(op, given.args, dict(given.kwargs), given.axis), _edges(given.cut.partition)
+    window, edges = _ReceptiveField.of(op, given.args, dict(given.kwargs), given.axis), _edges(given.cut.partition)
     if window is None or edges is None or min(size := window.result_size(picture, weight)) < 1:
         return None
     length = size[given.axis]
@@ -123,7 +123,12 @@ def convolution(given: Signature) -> Step | None:
 
 
 def _convolve(
-    call: ShardedCall, op: Op, args: Sequence[Any], kwargs: dict[str, Any], window: _Window, partition: Partition
+    call: ShardedCall,
+    op: Op,
+    args: Sequence[Any],
+    kwargs: dict[str, Any],
+    window: _ReceptiveField,
+    partition: Partition,
 ) -> Tensor:
     picture, axis, home = args[0], window.axis, args[0].device
     call.catch_up(call.last_convolution)  # so that only the last layer's result is ever held whole

@@ -13,7 +13,7 @@ from torch import Tensor
 from ...utils.torch_compat import SHARD
 from ..call import Rows, ShardedCall
 from ..ops import Op
-from ..partition import Cut, Layout, Partition, in_turn, joined, runs_of, view_layout
+from ..partition import Cut, Partition, ShardLayout, in_turn, joined, runs_of, view_layout
 from ..steps import Signature, Step
 from ..tensor import geometry_of, on_meta, shard_of, sharded, tensors_in
 from .table import rule_for
@@ -40,7 +40,7 @@ def view(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Step | None:
 
 @dataclass
 class View:
-    layouts: list[Layout]  # none if the operator returns its argument
+    layouts: list[ShardLayout]  # none if the operator returns its argument
     is_one: bool
 
     def __call__(self, call: ShardedCall, args: Sequence[Any], kwargs: dict[str, Any], home: torch.device) -> Any:

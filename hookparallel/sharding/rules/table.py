@@ -11,7 +11,7 @@ from ..steps import Rule
 Seeding = Literal["layer", "product", "rows", "picture", "lookup", "hidden"]
 
 
-class Entry(NamedTuple):
+class RuleEntry(NamedTuple):
     """``seeding`` says when the plain argument at ``position`` starts to be split, but for its last ``core`` axes.
 
     layer:    always
@@ -32,19 +32,19 @@ class Entry(NamedTuple):
         return self.rule is RULES[POINTWISE].rule
 
 
-RULES: dict[str, Entry] = {}
+RULES: dict[str, RuleEntry] = {}
 POINTWISE = "any pointwise operator"
 
 
 def rule_for(names: str, seeding: Seeding | None = None, position: int = 0, core: int = 1) -> Callable[[Rule], Rule]:
     def register(rule: Rule) -> Rule:
-        RULES.update(dict.fromkeys(names.split(", "), Entry(rule, seeding, position, core)))
+        RULES.update(dict.fromkeys(names.split(", "), RuleEntry(rule, seeding, position, core)))
         return rule
 
     return register
 
 
-def entry_for(op: Op) -> Entry | None:
+def entry_for(op: Op) -> RuleEntry | None:
     if op.is_random or op.outs or not op.returns_tensors:
         return None
     return RULES.get(op.name) or (RULES[POINTWISE] if op.is_pointwise else None)

@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn.utils import prune
 
 import hookparallel as hp
-from tests import models
-from tests.models import MODES, Block, Toy, place, sample
-from tests.rig import A, B, allocated, assert_same, to, vgpu, weight_bytes
+from tests.support import models
+from tests.support.models import MODES, Block, Toy, place, sample
+from tests.support.rig import A, B, allocated, assert_same, to, vgpu, weight_bytes
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 

@@ -8,9 +8,9 @@ from torch import nn
 from torch.nn.utils import prune
 
 import hookparallel as hp
-from tests.models import WIDTH, Block, Toy, place, sample
-from tests.pairs import Pair
-from tests.rig import A
+from tests.support.models import WIDTH, Block, Toy, place, sample
+from tests.support.pairs import Pair
+from tests.support.rig import A
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 modes = pytest.mark.parametrize("mode", ["batch", "streamed batch", "all streamed"])

@@ -9,9 +9,9 @@ import torch
 from torch import nn
 
 import hookparallel as hp
-from tests import models
-from tests.models import EXACT_MODES, MODES, WIDTH, Block, Toy, place, sample
-from tests.rig import LIKE, A, allocated, assert_same, places, reference, snapshot, to, weight_bytes
+from tests.support import models
+from tests.support.models import EXACT_MODES, MODES, WIDTH, Block, Toy, place, sample
+from tests.support.rig import LIKE, A, allocated, assert_same, places, reference, snapshot, to, weight_bytes
 
 STREAMING = EXACT_MODES[1:]
 

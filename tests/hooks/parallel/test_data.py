@@ -10,10 +10,10 @@ from torch import nn
 
 import hookparallel as hp
 from hookparallel.utils import trees
-from hookparallel.utils.shares import apportion
-from tests import models
-from tests.models import WIDTH, Block, Toy, place, sample
-from tests.rig import A, B, C, allocated, assert_same, reference, to, vgpu, weight_bytes
+from hookparallel.utils.sizes import apportion
+from tests.support import models
+from tests.support.models import WIDTH, Block, Toy, place, sample
+from tests.support.rig import A, B, C, allocated, assert_same, reference, to, vgpu, weight_bytes
 
 
 def rows_of(installation):

@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import hookparallel as hp
-from tests import denoisers, models
-from tests.rig import A, B, assert_same, reference, to
+from tests.support import denoisers, models
+from tests.support.rig import A, B, assert_same, reference, to
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 

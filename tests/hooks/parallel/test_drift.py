@@ -12,10 +12,10 @@ import torch
 from torch import nn
 
 import hookparallel as hp
-from tests import models
-from tests.models import WIDTH, Block, Toy, sample
-from tests.pairs import Pair
-from tests.rig import A, B, assert_same, to, weight_bytes
+from tests.support import models
+from tests.support.models import WIDTH, Block, Toy, sample
+from tests.support.pairs import Pair
+from tests.support.rig import A, B, assert_same, to, weight_bytes
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 SPLITS = ["batch", "streamed batch", "micro-batches"]

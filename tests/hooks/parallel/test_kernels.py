@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 import hookparallel as hp
-from tests import layers, models
 from tests.hooks.parallel.test_sharded import SPLITS, Layer, attention, each_split, inputs, run
-from tests.models import Toy
-from tests.rig import A, B, assert_same, reference, to, vgpu
+from tests.support import layers, models
+from tests.support.models import Toy
+from tests.support.rig import A, B, assert_same, reference, to, vgpu
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 

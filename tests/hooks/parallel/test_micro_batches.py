@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 import hookparallel as hp
-from tests import models
 from tests.hooks.test_pipeline import GLUE
-from tests.models import Block, Toy, place, sample
-from tests.rig import A, B, C, D, assert_same, places, reference, to, vgpu, weight_bytes
+from tests.support import models
+from tests.support.models import Block, Toy, place, sample
+from tests.support.rig import A, B, C, D, assert_same, places, reference, to, vgpu, weight_bytes
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 NO_P2P = tuple((a, b) for a in range(4) for b in range(4) if a != b)

@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 import hookparallel as hp
-from tests import models
-from tests.models import Toy
-from tests.rig import A, B, C, assert_same, reference, to, vgpu, weight_bytes
+from tests.support import models
+from tests.support.models import Toy
+from tests.support.rig import A, B, C, assert_same, reference, to, vgpu, weight_bytes
 
 PLAN = hp.TokenPlan((hp.TokenBlocks("blocks", "attention", ("x",), tables={"table": 0}, projections=("q", "v")),))
 
@@ -200,7 +200,7 @@ def test_two_gloo_processes_under_torchrun(tmp_path):
         "--nproc-per-node=2",
     ]
     result = subprocess.run(
-        [*launcher, "-m", "tests.ranks", tmp_path / "store"], capture_output=True, text=True, timeout=240
+        [*launcher, "-m", "tests.support.ranks", tmp_path / "store"], capture_output=True, text=True, timeout=240
     )
     assert result.returncode == 0, result.stderr[-3000:]
     assert result.stdout.count("matched") == 2 * len(models.TOKEN_FAMILIES)

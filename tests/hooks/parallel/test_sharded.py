@@ -9,9 +9,9 @@ from torch import nn
 from torch.nn import functional
 
 import hookparallel as hp
-from tests import layers
-from tests.models import Toy
-from tests.rig import A, B, C, assert_same, reference, vgpu, weight_bytes
+from tests.support import layers
+from tests.support.models import Toy
+from tests.support.rig import A, B, C, assert_same, reference, vgpu, weight_bytes
 
 pytestmark = pytest.mark.usefixtures("no_gradients")
 

@@ -15,16 +15,15 @@ import torch
 from torch import Tensor, nn
 
 from ....errors import HookParallelError
-from ....placement.rows import Split
+from ....placement.plan import Split
 from ....placement.token_plans import TokenBlocks
 from ....sharding.rules.attention import Kernel
 from ....utils import torch_compat, trees
 from ....utils.arguments import Arguments, as_call, by_name
-from ....utils.shares import apportion, ranges
+from ....utils.sizes import apportion, ranges
 from ...executor import Executor
 from ...registration import Hooks
-from .exchange import Exchange, Redirect
-from .mailboxes import Mailboxes, Pending
+from .exchange import Exchange, Mailboxes, Pending, Redirect
 
 
 @functools.lru_cache(maxsize=256)

@@ -19,14 +19,13 @@ from ....devices.transfer import TransferEngine
 from ....errors import HookParallelError, Stopped, summary
 from ....model import formats
 from ....model.index import TensorIndex
+from ....sharding.gradients import refuse_backward
 from ....utils import trees
 from ....utils.arguments import Arguments, as_call, by_name
 from ....utils.torch_compat import graph_position
-from ...backward import refuse_backward
 from ...executor import Executor
 from ...registration import Hooks, Services
-from .state import ModelState, plain_tensors
-from .tree import ReplicaTree
+from .tree import ModelState, ReplicaTree, plain_tensors
 
 _Build = Callable[[Mapping[str, nn.Module]], Executor]  # given a rank's own modules, by path
 Scope = Callable[[], contextlib.AbstractContextManager[Any]]

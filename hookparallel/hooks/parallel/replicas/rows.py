@@ -1,9 +1,10 @@
-"""Splitting a batch over replicas, by the arguments that ``per_row`` names."""
+"""Splitting a batch by replicas: each computes some rows, and their results are joined."""
 
 from __future__ import annotations
 
+import itertools
 from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -11,23 +12,84 @@ import torch
 from torch import Tensor
 
 from ....devices import backend
+from ....errors import HookParallelError
 from ....model import formats
-from ....model.batch_spec import Cuts
+from ....model.call_size import Cuts
+from ....sharding.gradients import refuse_backward
 from ....utils import trees
 from ....utils.arguments import Arguments, as_call
-from ....utils.shares import ranges
+from ....utils.sizes import ranges
 from ....utils.torch_compat import graph_position
-from ...backward import refuse_backward
-from .. import compare
+from ....utils.trees import Path
 from ..base import Ranks, shapes_of
-from .joining import Joiner
+from . import vouching
 from .replica import Replica
 from .splitter import ReplicaSplitter
-from .state import ModelState
+from .tree import ModelState
+
+
+class Unjoinable(HookParallelError):
+    """The shares' results do not make one result."""
+
+
+def _shape(node: Any) -> tuple[int, ...]:
+    if isinstance(node, Tensor):
+        return node.shape
+    return (len(node),) if isinstance(node, (list, tuple)) else ()
 
 
 @dataclass
-class _Share:
+class Joiner:
+    """Concatenates what has rows, and requires everything else to be equal in all shares."""
+
+    counts: Sequence[int]  # the rows of each share
+    allowed: float  # between the shares' values of what has no rows
+
+    def join(self, parts: Sequence[Any], path: Path = ()) -> Any:
+        first, name = parts[0], trees.dotted(("the result", *path))
+        trees.check_depth(len(path))
+        if any(type(part) is not type(first) for part in parts):
+            raise Unjoinable(f"{name} has a different type in each share of the batch.")
+        axis = self._axis(parts)
+        if axis is not None:
+            return torch.cat(list(parts), axis) if isinstance(first, Tensor) else type(first)(itertools.chain(*parts))
+        children = trees.children(first)
+        if not children and not all(self._is_same(first, part) for part in parts[1:]):
+            raise Unjoinable(f"{name} has no rows, and differs between the shares. Remove per_row.")
+        if any([key for key, _ in trees.children(part)] != [key for key, _ in children] for part in parts):
+            raise Unjoinable(f"{name} has a different structure in each share of the batch.")
+        joined = {key: self.join([trees.get(part, key) for part in parts], (*path, key)) for key, _ in children}
+        changed = {key: joined[key] for key, child in children if joined[key] is not child}
+        return trees.remade(first, changed) if changed else first
+
+    def _axis(self, parts: Sequence[Any]) -> int | None:
+        """Rows are where the shares' sizes say."""
+        shapes = list(map(_shape, parts))
+        if len(set(map(len, shapes))) > 1 or not (isinstance(parts[0], Tensor) or self._may_be_samples(parts[0])):
+            return None
+        return next((axis for axis, sizes in enumerate(zip(*shapes)) if list(sizes) == list(self.counts)), None)
+
+    def _may_be_samples(self, first: Any) -> bool:
+        """As opposed to a tuple of outputs that merely has as many members as each share has rows."""
+        if len(set(self.counts)) > 1:
+            return True
+        return isinstance(first, list) and all(t.shape[:1] != (self.counts[0],) for t in trees.tensors(first))
+
+    def _is_same(self, first: Any, other: Any) -> bool:
+        """Whether the first share's value may stand for the batch."""
+        if isinstance(first, (Tensor, float)):
+            return vouching.difference(first, other, self.allowed) is None
+        is_empty = trees.kind_of(type(first)) is trees.OBJECT and not trees.vars_of(first)
+        if first is other or callable(first) or is_empty or isinstance(first, torch.device):
+            return True
+        try:
+            return (first == other) is True
+        except Exception:
+            return False
+
+
+@dataclass
+class _ReplicaRows:
     """The rows of one replica."""
 
     replica: Replica
@@ -37,7 +99,7 @@ class _Share:
 
 
 @dataclass
-class _Flight:
+class _RowCall:
     """A call that is split."""
 
     cuts: Cuts
@@ -48,7 +110,7 @@ class _Flight:
     state: ModelState
     graph_position: int = field(default_factory=graph_position)
     swaps: trees.Swaps = field(default_factory=list)
-    shares: list[_Share] = field(default_factory=list)
+    shares: list[_ReplicaRows] = field(default_factory=list)
     wrote_shared_weights: bool = False
 
 
@@ -57,7 +119,7 @@ class RowSplitter(ReplicaSplitter):
 
     def __init__(self, ranks: Ranks, replicas: list[Replica]) -> None:
         super().__init__(ranks, replicas)
-        self._flight: _Flight | None = None
+        self._flight: _RowCall | None = None
 
     def _launch(self, arguments: Arguments, positional: int) -> Arguments | None:
         batch, shapes = self.batch_spec.batch(arguments), shapes_of(arguments)
@@ -67,8 +129,8 @@ class RowSplitter(ReplicaSplitter):
         cuts, spans = self.batch_spec.cuts(arguments, batch), ranges(counts)
         cut = _cut_tensors(arguments, cuts)
         pristine = trees.map_tensors(arguments, lambda t: t if id(t) in cut else t.clone(), fresh=True)
-        flight = self._flight = _Flight(cuts, shapes, counts, positional, pristine, self._model_state())
-        flight.shares = [_Share(*pair) for pair in zip(self.replicas, spans[1:]) if pair[1].stop > pair[1].start]
+        flight = self._flight = _RowCall(cuts, shapes, counts, positional, pristine, self._model_state())
+        flight.shares = [_ReplicaRows(*pair) for pair in zip(self.replicas, spans[1:]) if pair[1].stop > pair[1].start]
         received = [self._hand_over(flight, share, arguments) for share in flight.shares]
         own = self.batch_spec.shard(arguments, cuts, spans[0], batch, flight.swaps)
         self.primary.keep_on_cpu(own)
@@ -81,7 +143,7 @@ class RowSplitter(ReplicaSplitter):
         self._clock_in()
         return own
 
-    def _hand_over(self, flight: _Flight, share: _Share, arguments: Arguments) -> Arguments | None:
+    def _hand_over(self, flight: _RowCall, share: _ReplicaRows, arguments: Arguments) -> Arguments | None:
         shard = self.batch_spec.shard(arguments, flight.cuts, share.rows, sum(flight.counts))
         try:
             share.replica.follow(flight.state, self.primary.watches)
@@ -116,7 +178,7 @@ class RowSplitter(ReplicaSplitter):
             self.abandon()
         return output
 
-    def _collect(self, flight: _Flight, output: Any) -> Any:
+    def _collect(self, flight: _RowCall, output: Any) -> Any:
         ended = backend.now(self.device, timed=True)
         results = [share.replica.finish() for share in flight.shares]
         errors = [(share.replica, error) for share, (_, error) in zip(flight.shares, results)]
@@ -139,9 +201,9 @@ class RowSplitter(ReplicaSplitter):
                     if copy._version != version:
                         self._transfers.overwrite(copy, original)
         outputs, counts = zip(*parts)
-        return Joiner(counts, compare.between(self.devices)).join(outputs)
+        return Joiner(counts, vouching.between(self.devices)).join(outputs)
 
-    def _redo(self, flight: _Flight, share: _Share) -> list[tuple[Any, int]]:
+    def _redo(self, flight: _RowCall, share: _ReplicaRows) -> list[tuple[Any, int]]:
         """On the model itself, no more rows at a time than it has just shown it can take."""
         rows, device, parts = share.rows, share.replica.device, []
         self._balancer.lighten(flight.shapes, flight.counts, self.replicas.index(share.replica) + 1)

@@ -14,7 +14,7 @@ from ....utils.arguments import Arguments
 from ...registration import make_innermost
 from ..base import Ranks, Splitter
 from .replica import Replica, SharedWrite, worker_error
-from .state import ModelState
+from .tree import ModelState
 
 
 class ReplicaSplitter(Splitter):

@@ -14,14 +14,14 @@ from torch import Tensor
 from ....devices import backend
 from ....errors import HookParallelError, Stopped
 from ....model import foreign_hooks
+from ....sharding.gradients import refuse_backward
 from ....utils import trees
 from ....utils.arguments import Arguments
 from ....utils.torch_compat import graph_position
-from ...backward import refuse_backward
 from ...registration import Hooks
-from .. import compare
 from ..base import Ranks, shapes_of
-from .mailboxes import Mailboxes
+from . import vouching
+from .exchange import Mailboxes
 from .planned_hooks import PlannedHooks
 from .replica import Replica
 from .splitter import ReplicaSplitter
@@ -81,10 +81,10 @@ class TokenSplitter(ReplicaSplitter):
         self._raise_first([(replica, error)])
         weights = [weight.value for weight in self._tensor_index.weights if isinstance(weight.value, Tensor)]
         cast = filter(None, map(foreign_hooks.compute_dtype, self._tensor_index.modules.values()))
-        allowed = compare.tolerance(
+        allowed = vouching.tolerance(
             {*cast, *(each.dtype for each in trees.tensors([weights, arguments]))}, self.devices
         )
-        least = compare.QUANTIZED if self._tensor_index.needs() - {"bf16", "plain fp8"} else 0.0
+        least = vouching.QUANTIZED if self._tensor_index.needs() - {"bf16", "plain fp8"} else 0.0
         return _Reference(kind, replica.send(output), max(allowed, least))
 
     @contextlib.contextmanager
@@ -133,7 +133,7 @@ class TokenSplitter(ReplicaSplitter):
         self.dealt = Counter({device: hooks.tokens for device, hooks in zip(self.devices, self._hooks)})
         if (reference := self._reference) is None:
             return
-        if wrong := compare.difference(reference.output, output, reference.tolerance):
+        if wrong := vouching.difference(reference.output, output, reference.tolerance):
             raise HookParallelError(
                 f"The token split does not match the unsplit model: {wrong}. The token plan misses an attention or a "
                 "table, or a patch mixes tokens between blocks. Correct the plan, or leave it out."

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ....devices import backend
 from ....devices.backend import StreamEvent
-from ....devices.trace import Span, Tracer
+from ....devices.timeline import Span, Timeline
 from ....model import foreign_hooks
 from ....model.index import Region
 from ....placement.solver.interleaving import prefetched_in_turn
@@ -22,12 +22,11 @@ from ....utils import torch_compat, trees
 from ....utils.fqn import display_name
 from ...executor import Executor
 from ...interface import BlockCall, HookedModule
-from ...onload.offloaded import OffloadedGroup
-from ...onload.param_groups import ParamGroup
+from ...onload.param_groups import OffloadedGroup, ParamGroup
 
 
 @dataclass
-class _Visit:
+class _ModuleUndo:
     """What must be undone after one call of a module."""
 
     depth: int
@@ -40,15 +39,17 @@ class _Visit:
 class ShardedModules:
     """The first executor runs the model's hooks. Of the others only the weights are used, and no module is touched."""
 
-    def __init__(self, call: ShardedCall, executors: Sequence[Executor], tracer: Tracer, micro_batches: bool) -> None:
+    def __init__(
+        self, call: ShardedCall, executors: Sequence[Executor], timeline: Timeline, micro_batches: bool
+    ) -> None:
         self.call = call
         self.latest = ""  # the block that ended last
         self.busy: dict[torch.device, tuple[StreamEvent, StreamEvent]] = {}  # from the first block to the last
         self._primary, *self._others = self._executors = executors
-        self._tracer, self._micro_batches = tracer, micro_batches
+        self._timeline, self._micro_batches = timeline, micro_batches
         self._cards = [executor.root.device for executor in executors]
         self._copies: dict[Region, dict[torch.device, Tensor]] = defaultdict(dict)
-        self._visits: dict[BlockCall, _Visit] = {}
+        self._visits: dict[BlockCall, _ModuleUndo] = {}
         self._exchanges = 0
         call.stages.card, call.after_exchange = self._cards[0], self._after_exchange
 
@@ -73,12 +74,12 @@ class ShardedModules:
 
     def _flush(self) -> None:
         """The time counts for the last block."""
-        is_timed = self.call.tape.pending and self.latest and self._tracer.recordings
+        is_timed = self.call.tape.pending and self.latest and self._timeline.recordings
         cards = [self.call.stages.card, *self._cards[1:]] if is_timed else []
         starts = {card: backend.now(card, timed=True) for card in cards if card}
         self.call.flush()
         for card, start in starts.items():
-            self._tracer.add(Span("compute", self.latest, card, start, backend.now(card, timed=True)))
+            self._timeline.add(Span("compute", self.latest, card, start, backend.now(card, timed=True)))
 
     def _prefetch_in_turn(self, card: torch.device) -> None:
         """See Note [Activations first] and Note [Streaming into stages]."""
@@ -100,7 +101,7 @@ class ShardedModules:
 
     def _enter(self, block: BlockCall) -> None:
         call, hooked = self.call, block.hooked
-        visit = self._visits[block] = _Visit(call.depth, self._exchanges)
+        visit = self._visits[block] = _ModuleUndo(call.depth, self._exchanges)
         call.depth += hooked.is_block
         if not call.tensors:  # the copies that a block on another card is given are activations too
             for tensor in trees.tensors([block.args, block.kwargs]):
@@ -115,7 +116,7 @@ class ShardedModules:
             if own := executor.hooked_at.get(hooked.path):
                 own.calls += bool(call.tensors)
         visit.paired = call.mirrors.pair(self._weights_of(hooked))
-        if hooked.is_block and self._others and (self._tracer.recordings or not self.busy):
+        if hooked.is_block and self._others and (self._timeline.recordings or not self.busy):
             visit.starts = {card: backend.now(card, timed=True) for card in self._cards}
             self.busy = self.busy or {card: (start, start) for card, start in visit.starts.items()}
 
@@ -150,7 +151,7 @@ class ShardedModules:
                 end = backend.now(card, timed=True)
                 self.busy[card] = self.busy[card][0], end
                 if visit.starts and card != self._cards[0] and call.tensors:
-                    self._tracer.add(Span("compute", display_name(hooked.path), card, visit.starts[card], end))
+                    self._timeline.add(Span("compute", display_name(hooked.path), card, visit.starts[card], end))
 
     def release(self, block: BlockCall) -> None:
         visit = self._visits.get(block)
@@ -174,6 +175,6 @@ class ShardedModules:
         for executor in self._executors:
             executor.weights.defer_prefetching(False)
             if edited and executor is not self._primary:
-                executor.weights.distrust_copies(
+                executor.weights.invalidate_copies(
                     None if executor.root.module is not self._primary.root.module else edited
                 )

@@ -17,6 +17,7 @@ from ....model.index import attributes
 from ....placement.values import AS_NEEDED
 from ....sharding.call import ShardedCall
 from ....sharding.dispatch import Steps
+from ....sharding.gradients import refuse_backward
 from ....sharding.mesh import Mesh, ProcessMesh
 from ....sharding.overlap import HeldBack
 from ....sharding.paging import Pager
@@ -25,10 +26,9 @@ from ....sharding.tally import Tally
 from ....sharding.tensor import make_plain
 from ....utils import torch_compat, trees
 from ....utils.arguments import Arguments
-from ....utils.shares import apportion
-from ...backward import refuse_backward
-from ..base import Ranks, Request, Splitter, shapes_of
-from . import backends
+from ....utils.sizes import apportion
+from ..base import Ranks, SplitRequest, Splitter, shapes_of
+from . import modes
 from .modes import FunctionMode, ShardingMode
 from .modules import ShardedModules
 
@@ -46,7 +46,7 @@ def banded_caches(arguments: Arguments) -> list[Tensor]:
 
 
 @dataclass
-class _Flight:
+class _OpenCall:
     modules: ShardedModules
     arguments: Arguments
     rows: list[int] | None
@@ -60,19 +60,19 @@ class ShardedSplitter(Splitter):
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__(ranks)
-        self._executors, self._group, self._tracer = ranks.executors, ranks.group, ranks.services.tracer
+        self._executors, self._group, self._timeline = ranks.executors, ranks.group, ranks.services.timeline
         self._all_modules = list(ranks.tensor_index.modules.values())
         self._attention_modules = [module for module in self._all_modules if hasattr(module, "processor")]
         self._width = ranks.width
         self._steps: Steps = {}
         self._needed_sooner: set[Hashable] = set()
-        self._flight: _Flight | None = None
+        self._flight: _OpenCall | None = None
         self._mode: ShardingMode | None = None
         self._pager = Pager(self._transfers, lambda nbytes: ranks.services.store.pinned.buffer(nbytes, 0)[0])
         for executor in self._executors if self.split.kind == "tokens" and len(self.devices) > 1 else ():
             executor.weights.expect_exchanges()
 
-    def expect(self, request: Request, arguments: Arguments) -> None:
+    def expect(self, request: SplitRequest, arguments: Arguments) -> None:
         """Before the call's first prefetches. See Note [Activations first]."""
         self.request = request
         if self.split.kind == "micro-batches":
@@ -90,7 +90,7 @@ class ShardedSplitter(Splitter):
         self.busy = {}
         if len(executors) == slices == 1 and self._group is None:
             return None
-        chosen = backends.diffusers_backends(self._attention_modules)
+        chosen = modes.diffusers_backends(self._attention_modules)
         if obstacle := self._obstacle(chosen):
             self._record.unsplittable.add("slices" if len(self.split.shares) == 1 else "batch" if rows else "tokens")
             self.primary.weights.defer_prefetching(False)
@@ -103,10 +103,10 @@ class ShardedSplitter(Splitter):
         held = HeldBack(self._needed_sooner) if self.split.overlap else None
         seeds = Seeds(mesh, shares, rows, self._width, None if rows else request.least)
         self._pager.budgets, self._pager.moved = request.budgets, Counter()
-        call = ShardedCall(mesh, seeds, self._transfers, self._tracer, held, self._pager if request.budgets else None)
+        call = ShardedCall(mesh, seeds, self._transfers, self._timeline, held, self._pager if request.budgets else None)
         call.adopt(banded_caches(arguments))
-        modules = ShardedModules(call, executors, self._tracer, micro_batches=bool(rows) and mesh.size == 1)
-        self._begin(_Flight(modules, arguments, rows, shapes), chosen)
+        modules = ShardedModules(call, executors, self._timeline, micro_batches=bool(rows) and mesh.size == 1)
+        self._begin(_OpenCall(modules, arguments, rows, shapes), chosen)
         return self.batch_spec.for_a_split(arguments)
 
     def _rows(self, batch: int, shapes: Hashable) -> list[int] | None:
@@ -118,20 +118,20 @@ class ShardedSplitter(Splitter):
     def _obstacle(self, chosen: dict[Any, list[Any]]) -> str | None:
         if self.request.is_inside_compiled:
             return "the whole model is compiled. Compile its blocks instead"
-        if backends.replaces_torchs_attention():
+        if modes.replaces_torchs_attention():
             return "scaled_dot_product_attention was replaced. Wrap the replacement in hookparallel.split_attention"
         return "its attention layers use different backends. Select one for all" if len(chosen) > 1 else None
 
     def _mesh(self, cards: list[torch.device], slices: int) -> Mesh:
         if self._group is None:
-            return Mesh(cards, slices, self._transfers, self._tracer)
-        mesh = ProcessMesh(self._group, self.split.timeout, self.device, slices, self._transfers, self._tracer)
+            return Mesh(cards, slices, self._transfers, self._timeline)
+        mesh = ProcessMesh(self._group, self.split.timeout, self.device, slices, self._transfers, self._timeline)
         if self.split.slices == AS_NEEDED:  # each rank has gone by its own memory
             counts = [1 << power for power in range(8)]
             mesh.slices = counts[mesh.on_all([slices <= count for count in counts], self.device).index(True)]
         return mesh
 
-    def _begin(self, flight: _Flight, chosen: dict[Any, list[Any]]) -> None:
+    def _begin(self, flight: _OpenCall, chosen: dict[Any, list[Any]]) -> None:
         self._flight, modules, call = flight, flight.modules, flight.modules.call
         stance = torch_compat.compiler_stance()
         restore_stance = lambda: torch_compat.restore_compiler_stance(stance)  # noqa: E731
@@ -142,7 +142,7 @@ class ShardedSplitter(Splitter):
             executor.weights.begin(self.request.entry, False)
             executor.weights.refresh_copies()
         for name, processors in chosen.items():
-            functions.caller, (functions.attention, undo) = backends.NATIVE_CALLER, backends.redirect(name, processors)
+            functions.caller, (functions.attention, undo) = modes.NATIVE_CALLER, modes.redirect(name, processors)
             flight.undo.append(undo)
         self.primary.weights.on_shared_write = self._before_shared_write
         self.primary.shard(modules)
@@ -182,21 +182,21 @@ class ShardedSplitter(Splitter):
             self._account(flight, call)
         return output
 
-    def _lasting(self, flight: _Flight) -> list[Tensor]:
+    def _lasting(self, flight: _OpenCall) -> list[Tensor]:
         """A video's frames are decoded call by call, and what one leaves for the next may be most of the card."""
         return banded_caches(flight.arguments) if flight.modules.call.seeds.by_bands and self._group is None else []
 
     def give_way(self, card: torch.device) -> bool:
         return self._flight is not None and self._pager.give_way(card)
 
-    def _after_running_out(self, flight: _Flight, card: torch.device, completed: bool) -> None:
+    def _after_running_out(self, flight: _OpenCall, card: torch.device, completed: bool) -> None:
         self._balancer.discard_measurement()
         if flight.rows:
             self._balancer.lighten(flight.shapes, flight.rows, self.devices.index(card))
         if completed:
             self._events.emit("split_abandoned", device=str(card), target=str(self.device))
 
-    def _account(self, flight: _Flight, call: ShardedCall) -> None:
+    def _account(self, flight: _OpenCall, call: ShardedCall) -> None:
         tally, mesh = call.tally, call.mesh
         self.tally, self._record.tally, self.busy = tally, tally, flight.modules.busy
         if not tally.split_work:
@@ -238,7 +238,7 @@ class ShardedSplitter(Splitter):
             f"{tally.gathered_bytes.most_common(1)[0][0]} needs whole tensors, so most of the work ran on {self.device}"
         )
 
-    def _end(self, flight: _Flight, completed: bool) -> None:
+    def _end(self, flight: _OpenCall, completed: bool) -> None:
         call = flight.modules.call
         for undo in reversed(flight.undo):
             undo()
@@ -253,7 +253,7 @@ class ShardedSplitter(Splitter):
             executor.weights.end(learn=completed)
         self._flight = self._mode = None
 
-    def _keep_state(self, flight: _Flight) -> None:
+    def _keep_state(self, flight: _OpenCall) -> None:
         """Gather what a failed call has left in the model or in its arguments. The rest goes with the error."""
         kept = [value for module in self._all_modules for _, value in attributes(module)]
         buffers = [value for module in self._all_modules for value in module._buffers.values()]

@@ -5,9 +5,9 @@ from torch import nn
 from torch.nn import functional
 
 import hookparallel as hp
-from tests import models
-from tests.models import WIDTH, Toy
-from tests.rig import LIKE, A, B, assert_same, reference, snapshot, vgpu, weight_bytes
+from tests.support import models
+from tests.support.models import WIDTH, Toy
+from tests.support.rig import LIKE, A, B, assert_same, reference, snapshot, vgpu, weight_bytes
 
 MODES = [*models.MODES, "tokens", "slices", "replicas"]
 

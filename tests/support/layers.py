@@ -7,8 +7,8 @@ from torch import nn
 from torch.nn import functional
 
 import hookparallel as hp
-from tests.models import Toy
-from tests.rig import A
+from tests.support.models import Toy
+from tests.support.rig import A
 
 WIDTH = 256
 

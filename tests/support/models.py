@@ -5,7 +5,7 @@ from safetensors.torch import save_file
 from torch import nn
 
 import hookparallel as hp
-from tests.rig import A, B, weight_bytes
+from tests.support.rig import A, B, weight_bytes
 
 WIDTH = 32
 

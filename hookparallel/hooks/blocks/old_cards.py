@@ -1,20 +1,48 @@
-"""Attention by plain matrix products, for one card's blocks. ``sdpa_kernel`` would switch every card and thread."""
+"""What an old card lacks, made up for while its blocks run: ``widen_fp8`` and ``safe_attention``."""
 
 from __future__ import annotations
 
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 
-from ...placement.solver.validate import FLASH_SINCE
+from ...model.index import is_fp8, is_plain_fp8
+from ...placement.solver.validate import FLASH_SINCE, FP8_SINCE
 from ...sharding.entry import split_attention
-from ...utils import torch_compat
+from ...utils import torch_compat, trees
 from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
 from ..modes import HookMode
+from ..onload.param_groups import BoundSlot, bound_slots
 
 _SCORES_AT_ONCE = 1 << 26  # elements, which bounds the memory that long sequences take
+
+
+class Upcast(BlockHook):
+    def __init__(self, slots: list[BoundSlot]) -> None:
+        self._slots = slots
+
+    @classmethod
+    def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
+        narrow, events = [], plan.services.events
+        for device, slots in hooked.units:
+            if plan.options.widen_fp8 and plan.is_older(device, FP8_SINCE) and is_plain_fp8(slots):
+                narrow += [slot for slot in slots if is_fp8(slot.weight.value)]
+                events.emit("fp8_widened", once=device, device=str(device))
+        return [cls(bound_slots(narrow, plan.modules))] if narrow else []
+
+    def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
+        inputs = trees.tensors((call.args, call.kwargs))
+        wide = (tensor.dtype for tensor in inputs if tensor.is_floating_point() and not is_fp8(tensor))
+        dtype = next(wide, torch.get_default_dtype())
+        for slot in self._slots:
+            narrow = slot.get()
+            slot.swap_in(narrow, nn.Parameter(narrow.to(dtype), requires_grad=False))
+
+    def release(self, call: BlockCall, state: ForwardState) -> None:
+        for slot in self._slots:
+            slot.swap_out()
 
 
 class SafeAttention(BlockHook):

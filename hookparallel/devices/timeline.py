@@ -20,20 +20,20 @@ GIVING_WAY = "giving way"  # the track of what a block's first call may stop for
 
 
 @contextlib.contextmanager
-def recording(tracers: list[Tracer], computing: list[torch.device], path: str | os.PathLike[str]) -> Iterator[None]:
+def recording(timelines: list[Timeline], computing: list[torch.device], path: str | os.PathLike[str]) -> Iterator[None]:
     write_file(path, "")  # a bad path should fail before the step, not after
     for device in computing:
         backend.synchronize(device)
     # Events on different cards cannot be compared, so each card has an origin, taken while all are idle.
     origins = {device: backend.now(device, timed=True) for device in computing}
     spans: list[Span] = []
-    for tracer in tracers:
-        tracer.recordings.append(spans)
+    for timeline in timelines:
+        timeline.recordings.append(spans)
     try:
         yield
     finally:
-        for tracer in tracers:
-            tracer.stop(spans)
+        for timeline in timelines:
+            timeline.stop(spans)
         write_file(path, json.dumps({"traceEvents": list(_trace_events(spans, origins))}))
 
 
@@ -62,7 +62,7 @@ class Span(NamedTuple):
         return self.end.seconds_since(self.start)
 
 
-class Tracer:
+class Timeline:
     def __init__(self) -> None:
         self.recordings: list[list[Span]] = []
 

@@ -1,20 +1,26 @@
-"""DisTorch2's allocation strings. They are storage plans: one device computes, and the others only hold weights."""
+"""The placements of other tools: DisTorch's allocation strings, and ParallelAnything's device chains."""
 
 from __future__ import annotations
 
+import copy
+import numbers
 import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from ...errors import HookParallelError, quoted
+from ...errors import DoesNotFit, HookParallelError, quoted
 from ...utils.sizes import readable
+from .. import values
 from ..layout import hook_points_of
 from ..machine import Machine
 from ..model_spec import ModelSpec
-from ..plan import Placement
-from ..rows import Diagnostic
-from ..solver.fit import Slicer, inherit, loads_of, table_of, take
+from ..plan import Diagnostic, Placement
+from ..solver.fit import PortionFinder, inherit, loads_of, table_of, take
 from ..values import CPU, DISK, device_name
-from .base import Host, Strategy
+from .base import Host, Strategy, with_notes
+from .pipeline import Pipeline
+from .replicate import Replicate
 
 MAX_LENGTH = 4096
 _GIB = 1 << 30
@@ -24,7 +30,7 @@ _FORM = "Write entries like 'cuda:0,4gb;cpu,*', 'cuda:0,25%;cpu,75%' or '#cuda:0
 
 
 @dataclass(frozen=True)
-class _Entry:
+class _AllocationEntry:
     text: str
     device: str
     mode: str  # "bytes", "ratio", "fraction", or "star" for the rest
@@ -62,7 +68,7 @@ class Allocation(Strategy):
         except HookParallelError:
             raise self._refuse(text, "this is not a device") from None
 
-    def _entry(self, text: str) -> _Entry:
+    def _entry(self, text: str) -> _AllocationEntry:
         name, *rest = (part.strip() for part in text.split(","))
         if len(rest) != 1:
             hint = "decimals take a point, and entries are parted by ';'" if rest else "the comma is missing"
@@ -72,12 +78,12 @@ class Allocation(Strategy):
         if "*" in value and (match or not value.strip("* ")):
             if match:
                 self._notes.append(self._suspect(text, "the number beside '*' is no cap, and is ignored"))
-            return _Entry(text, device, "star")
+            return _AllocationEntry(text, device, "star")
         if not match:
             raise self._refuse(text, f"{quoted(value)} is not a size, a percentage or a fraction of zero or more")
         if match[2] in (None, "%"):
-            return _Entry(text, device, "ratio" if match[2] else "fraction", float(match[1]))
-        return _Entry(text, device, "bytes", float(match[1]) * 1024 ** " kmgt".index(match[3] or " "))
+            return _AllocationEntry(text, device, "ratio" if match[2] else "fraction", float(match[1]))
+        return _AllocationEntry(text, device, "bytes", float(match[1]) * 1024 ** " kmgt".index(match[3] or " "))
 
     def _read_tail(self, tail: str) -> None:
         fields = [field.strip() for field in tail.rstrip("; ").split(";")] if tail else []
@@ -160,7 +166,7 @@ class Allocation(Strategy):
         loads = loads_of(0, compute, hook_points_of(spec, compute, spec.blocks)) if stores else []
         for load in loads:
             moved, everything = sum(stores.values()), load.blocks + load.others
-            tries = (Slicer(groups, 0).free(0, moved) for groups in (load.blocks, everything))
+            tries = (PortionFinder(groups, 0).free(0, moved) for groups in (load.blocks, everything))
             slices = next((found for found in tries if found is not None), everything)
             for name, quota in stores.items():
                 last = name == next(reversed(stores)) and (self._mode != "fraction" or name == self._star)
@@ -171,3 +177,54 @@ class Allocation(Strategy):
         idle = [name for name in asked if name not in (self._compute, CPU, DISK, *homes.values())]
         notes += [Diagnostic("donor_idle", {"device": name, "reason": reason}) for name in idle]
         return Placement(table_of(spec, compute, homes, spec.blocks), notes=(*self._notes, *notes))
+
+
+def chain_shares(chain: Sequence[Any]) -> dict[str, float]:
+    """A device that is listed twice gets the sum."""
+    if not 0 < len(chain) <= values.MAX_DEVICES:
+        raise HookParallelError(f"A device chain needs 1 to {values.MAX_DEVICES} entries. Add a device to it.")
+    summed: dict[str, float] = {}
+    for index, entry in enumerate(chain):
+        percentage: Any = entry.get("percentage") if isinstance(entry, Mapping) and "device" in entry else None
+        if not isinstance(percentage, numbers.Real) or not 0 <= percentage <= 1e9:  # type: ignore[operator]
+            raise HookParallelError(
+                f"Entry {index} of the device chain is {quoted(entry)}. "
+                "Write it like {'device': 'cuda:0', 'percentage': 60}, with a percentage of zero or more."
+            )
+        name = values.device_name(entry["device"])
+        summed[name] = summed.get(name, 0.0) + float(percentage)
+    return {name: share for name, share in values.shares(summed).items() if share}
+
+
+class Chain(Strategy):
+    """A pipeline at batch 1. Above that, a batch split if every device can hold the model, or else micro-batches."""
+
+    def __init__(self, chain: Sequence[Any], *, per_row: Sequence[str] | None = None, adapt: bool = False) -> None:
+        self.shares = chain_shares(chain)
+        self.batch = 1
+        self._split = Replicate(self.shares, per_row=per_row, adapt=adapt)
+
+    def for_calls(self, batch: int) -> Chain:
+        changed = copy.copy(self)
+        changed.batch = batch
+        return changed
+
+    @property
+    def needs_speeds(self) -> bool:  # type: ignore[override]
+        return self.batch > 1
+
+    def device_names(self) -> list[str]:
+        return list(self.shares)
+
+    def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
+        if self.batch == 1 or len(self.shares) == 1:
+            return Pipeline(self.shares).build_plan(spec, machine)
+        room = machine.bytes_of(dict.fromkeys(self.shares, values.ALL))
+        if all(nbytes >= spec.nbytes for nbytes in room.values()):
+            return self._split.build_plan(spec, machine)
+        count = min(2 * len(self.shares), values.MAX_MICRO_BATCHES) if self.batch > 2 else 2
+        try:
+            return Pipeline(self.shares, micro_batches=count, per_row=self._split.per_row).build_plan(spec, machine)
+        except DoesNotFit as error:
+            note = Diagnostic("batch_not_split", {"reason": str(error).partition(". ")[0]})
+            return with_notes(self.for_calls(1).build_plan(spec, machine), [note])

@@ -3,8 +3,8 @@
 import copy
 
 import hookparallel as hp
-from tests.models import place
-from tests.rig import A, B, assert_same
+from tests.support.models import place
+from tests.support.rig import A, B, assert_same
 
 
 class Pair:

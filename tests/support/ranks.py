@@ -8,8 +8,8 @@ import torch
 from torch import distributed
 
 import hookparallel as hp
-from tests import denoisers, models
-from tests.rig import CARDS, assert_same, to, vgpu, weight_bytes
+from tests.support import denoisers, models
+from tests.support.rig import CARDS, assert_same, to, vgpu, weight_bytes
 
 
 @torch.no_grad()

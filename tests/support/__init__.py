@@ -1,0 +1,1 @@
+"""What tests share: devices, assertions, and small models of many kinds."""
