@@ -224,7 +224,8 @@ def plan(
     Returns:
         A ``Placement``, which can be printed, saved, and passed to ``install``. For a job, a dict of them.
     """
-    given, models = None if machine is None else described(machine), installing.models_of(model)
+    given = None if machine is None else described(machine)
+    models = installing.models_of(model)
     with _loaders(models, weights, LoadOptions(dtype, variant, rename, prefix, quantize)) as loaders:
         plans = installing.plan(
             models, placement, loaders, lambda name: Events(Listener(on_event, strict, model=name)), given

@@ -218,7 +218,9 @@ class Listener:
     ) -> None:
         if on_event is not None and not callable(on_event):
             raise HookParallelError(f"on_event is {quoted(on_event)}. Give a function, such as a list's append.")
-        self.strict, self.model, self.remedies = strict, model, remedies
+        self.strict = strict
+        self.model = model
+        self.remedies = remedies
         self.problems: list[Event] = []
         self._on_event = on_event
         self._log = log or os.environ.get(LOG_VARIABLE)

@@ -26,7 +26,8 @@ class Installation:
     """
 
     def __init__(self, engine: Engine, session: Session) -> None:
-        self._engine, self._session = engine, session
+        self._engine = engine
+        self._session = session
         self.extras: Mapping[str, Any] = {} if session.config.extras is None else session.config.extras
 
     @property
@@ -84,7 +85,8 @@ class JobInstallation(Installation):
 
     def __init__(self, engines: Mapping[str, Engine], config: Config, named: set[str]) -> None:
         self.extras = {} if config.extras is None else config.extras
-        self._events, self._named = Events(config.listener), named
+        self._events = Events(config.listener)
+        self._named = named
         self._engines = weakref.WeakValueDictionary(engines)
         for engine in engines.values():
             engine.runtime.session.job = self
@@ -130,7 +132,8 @@ def uninstall(engines: list[Engine], to: torch.device | None, is_a_job: bool) ->
     """A job leaves placed the models that it shares with another, whose other models stay."""
     for engine in engines:
         if is_a_job and (others := [job for job in engine.jobs if not job.members() <= set(engines)]):
-            engine.jobs, engine.runtime.session.job = others, others[-1]
+            engine.jobs = others
+            engine.runtime.session.job = others[-1]
             engine.runtime.events.emit("left_installed")
         else:
             engine.uninstall(to)

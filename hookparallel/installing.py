@@ -181,7 +181,8 @@ def strategies_for(
         groups.setdefault(id(request), (request, []))[1].append(name)
     found: dict[str, Strategy] = {}
     for request, names in groups.values():
-        strategy, group = resolve_strategy(request, described), {}
+        strategy = resolve_strategy(request, described)
+        group = {}
         for name in names:
             with naming(name):
                 group[name] = _describe(models[name], strategy, loaders.get(models[name]))
@@ -285,11 +286,13 @@ def share_if_crowded(
     group = {model: _describe(model, request, loader) for model, loader in loaders.items()}
     group |= {other.model: other.runtime.describe() for other in others}
     held: Counter[str] = sum((each.held for each in group.values()), Counter())
-    total, cached = sum(each.spec.nbytes for each in group.values()), MANAGER.cached_bytes()
+    total = sum(each.spec.nbytes for each in group.values())
+    cached = MANAGER.cached_bytes()
     free = sum(backend.memory(torch.device(card))[0] + cached[card] + held[card] for card in cards)
     if total - held[CPU] > backend.memory(backend.CPU)[0] or total <= _CROWDED * free:
         return strategy
-    machine, first = _machine_for(list(group.values()), request, Events(), None), next(iter(loaders))
+    machine = _machine_for(list(group.values()), request, Events(), None)
+    first = next(iter(loaders))
     dealt = deal_models({model: each.spec for model, each in group.items()}, request, dict.fromkeys(cards), machine)
     for other in others:
         assert other.session is not None

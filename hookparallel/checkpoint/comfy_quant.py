@@ -42,7 +42,8 @@ _SPELLINGS = {
     "pre_quant_scale": ("pre_quant_scale",),
     "description": ("comfy_quant",),
 }
-_HEADER, _OLD_MARKER = "_quantization_metadata", "scaled_fp8"
+_HEADER = "_quantization_metadata"
+_OLD_MARKER = "scaled_fp8"
 _LONGEST_DESCRIPTION = 64 << 10
 
 
@@ -76,7 +77,8 @@ class Packed(Source):
     def _has_whole_rows(self, window: Window) -> bool:
         if len(self.parts["payload"].shape) != 2 or len(window.shape) < 2 or 0 in window.shape:
             return False
-        width, steps = self.shape[-1], [window.offset // self.dtype.itemsize, *window.stride[:-1]]
+        width = self.shape[-1]
+        steps = [window.offset // self.dtype.itemsize, *window.stride[:-1]]
         is_a_row = (window.dtype, window.shape[-1], window.stride[-1]) == (self.dtype, width, 1)
         return is_a_row and not any(step % width for step in steps)
 
@@ -103,13 +105,16 @@ class Packed(Source):
         parts = dict(self.parts)
         if not self.rows:
             return self.format, parts
-        block, runs = kitchen.BLOCK.get(self.format.kind, 1), self.rows
+        block = kitchen.BLOCK.get(self.format.kind, 1)
+        runs = self.rows
         order: Runs = ()
         in_file = sorted(runs)
-        start, end = in_file[0][0], in_file[-1][1]
+        start = in_file[0][0]
+        end = in_file[-1][1]
         is_a_stretch = all(one[1] == other[0] for one, other in itertools.pairwise(in_file))
         if len(runs) > 1 and is_a_stretch and not (end - start) % block:
-            order, runs = tuple((first - start, last - start) for first, last in runs), ((start, end),)
+            order = tuple((first - start, last - start) for first, last in runs)
+            runs = ((start, end),)
         parts["payload"] = _rows_of(parts["payload"], runs, block)
         if block > 1:
             parts["scale"] = _rows_of_swizzled(parts["scale"], self.rows)
@@ -176,7 +181,9 @@ def quantized(source: Source, kind: str) -> Packed:
 
 class _Quantizer:
     def __init__(self, source: Source, kind: str, rotation: int) -> None:
-        self._source, self._kind, self._rotation = source, kind, rotation
+        self._source = source
+        self._kind = kind
+        self._rotation = rotation
         self._scale: Tensor | None = None  # known once the payload has been made
 
     def _pieces(self) -> Iterator[Tensor]:
@@ -192,7 +199,8 @@ class _Quantizer:
             yield from (kitchen.quantize_fp8(piece, self._scale) for piece in self._pieces())
             return
         # Small results that outlive their pieces would keep the heap from shrinking.
-        scales, start = torch.empty(self._source.shape[0], 1, dtype=torch.float32, device="cpu"), 0
+        scales = torch.empty(self._source.shape[0], 1, dtype=torch.float32, device="cpu")
+        start = 0
         for piece in self._pieces():
             payload, scales[start : start + len(piece)] = kitchen.quantize_int8(piece, self._rotation)
             start += len(piece)
@@ -221,7 +229,8 @@ class QuantizedLayer:
     """The tensors that a file has for one weight, and what it says about them."""
 
     def __init__(self, key: str, sources: Mapping[str, Source], header: Mapping[str, Any], where: str) -> None:
-        self.key, self.weight = key, sources[key]
+        self.key = key
+        self.weight = sources[key]
         stem = key.removesuffix("weight")
         self._where = f"{quoted(stem.rstrip('.') or key)} in {where}"
         names = [(part, stem + name) for part, names in _SPELLINGS.items() for name in names]
@@ -262,7 +271,8 @@ class QuantizedLayer:
                 f"{self._where} has the quantization format {quoted(name)}, which cannot be loaded. Use a file in one "
                 f"of: {', '.join(_FORMATS)}."
             )
-        kind, payload = _FORMATS[name][0], self._payload(*_FORMATS[name])
+        kind = _FORMATS[name][0]
+        payload = self._payload(*_FORMATS[name])
         shape = (payload.shape[0], 2 * payload.shape[1]) if kind == "nvfp4" else payload.shape
         rotation = description.get("convrot_groupsize", kitchen.ROTATION) if description.get("convrot") else 0
         is_valid = type(rotation) is int and rotation in (4, 16, 64, 256, 1024, 4096) and not shape[-1] % rotation
@@ -288,7 +298,8 @@ class QuantizedLayer:
     def _scales(self, kind: str, shape: tuple[int, ...]) -> Iterator[tuple[str, Source]]:
         if block := kitchen.BLOCK.get(kind):
             tiles = round_up(shape[0], kitchen.TILE_ROWS), round_up(shape[1] // block, kitchen.TILE_COLUMNS)
-            scale, dtype = self._scale("scale", tiles), torch.float8_e4m3fn if kind == "nvfp4" else torch.float8_e8m0fnu
+            scale = self._scale("scale", tiles)
+            dtype = torch.float8_e4m3fn if kind == "nvfp4" else torch.float8_e8m0fnu
             if scale.dtype not in (dtype, torch.uint8):
                 raise self._error(f"is {kind}, but its weight_scale is {scale.dtype}")
             yield "scale", _as(scale, tiles, dtype)
@@ -305,7 +316,8 @@ class QuantizedLayer:
             yield "pre_quant_scale", self._scale("pre_quant_scale", shape[-1:])
 
     def _scale(self, part: str, *shapes: tuple[int, ...]) -> Source:
-        source, name = self.companions.get(part), _SPELLINGS[part][0]
+        source = self.companions.get(part)
+        name = _SPELLINGS[part][0]
         if source is None:
             raise self._error(f"lacks its {name}")
         shape = next((shape for shape in shapes if math.prod(shape) == math.prod(source.shape)), None)

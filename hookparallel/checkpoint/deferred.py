@@ -78,7 +78,8 @@ class Deferred(Tensor):
 
 def _rows(func: Any, inputs: list[Source], args: Any) -> tuple[tuple[Source, ...], ...]:
     """As when experts are stacked, and the gates' stack is then joined to that of the layers beside them."""
-    axis, stacks = (*args, 0)[1], [getattr(source, "rows", ()) for source in inputs]
+    axis = (*args, 0)[1]
+    stacks = [getattr(source, "rows", ()) for source in inputs]
     if func is _aten.stack.default and axis == 0 and len(inputs) == len(args[0]):
         return tuple((source,) for source in inputs)
     if func is _aten.cat.default and axis == 1 and len(inputs) == len(args[0]) and all(stacks):
@@ -95,7 +96,8 @@ def _over(memory: _Memory, meta: Tensor) -> Deferred:
         dtype=meta.dtype,
         device="cpu",
     )
-    tensor.memory, tensor.meta = memory, meta
+    tensor.memory = memory
+    tensor.meta = meta
     return tensor
 
 
@@ -132,7 +134,9 @@ def _edit(func: Any, args: Any, kwargs: Any, written: list[Any], keys: tuple[str
     target: Deferred = args[0]
     if len(written) > 1 or written[0] is not target or torch.Tag.inplace_view in func.tags:
         raise NotImplementedError(f"{func} cannot be deferred")
-    before, window, run = target.memory.source, target.window, _recorded(func, args[1:], kwargs)
+    before = target.memory.source
+    window = target.window
+    run = _recorded(func, args[1:], kwargs)
 
     def edited() -> Tensor:
         memory = before.values()

@@ -28,7 +28,8 @@ from ..model.aliases import Window
 _SMALLEST_SHARE = 4 << 20  # of a read, for a thread of its own
 _LONGEST_READ = 1 << 30  # macOS refuses one of 2 GiB
 _READERS = min(4, os.cpu_count() or 1)
-_SAMPLES, _SAMPLE_BYTES = 64, 64 << 10
+_SAMPLES = 64
+_SAMPLE_BYTES = 64 << 10
 CHUNK = 16 << 20  # of RAM, for reading to a GPU, casting and comparing
 # Windows charges a private mapping to the commit limit, so only what is needed is mapped. Elsewhere each mapping holds
 # a file descriptor, so there is one.
@@ -93,7 +94,8 @@ class CheckpointFile:
         """A digest of evenly spaced stretches, from the first byte to the last. They cover a small file whole."""
         length = min(_SAMPLE_BYTES, self.size)
         starts = {(self.size - length) * index // (_SAMPLES - 1) for index in range(_SAMPLES)}
-        digest, buffer = hashlib.sha256(), memoryview(bytearray(length))
+        digest = hashlib.sha256()
+        buffer = memoryview(bytearray(length))
         for start in sorted(starts):
             self._read([(start, buffer)])
             digest.update(buffer)
@@ -132,7 +134,9 @@ class CheckpointFile:
             buffer = _bytes_of(target)
             while part := buffer[: quota - dealt % quota]:
                 runs[dealt // quota].append((offset, part))
-                offset, dealt, buffer = offset + len(part), dealt + len(part), buffer[len(part) :]
+                offset = offset + len(part)
+                dealt = dealt + len(part)
+                buffer = buffer[len(part) :]
         # A pool for each read costs little beside it, and leaves no thread for a dropped model to hold.
         with ThreadPoolExecutor(_READERS, "hookparallel reads") as pool:
             others = [pool.submit(self._read, run) for run in runs[1:] if run]
@@ -261,14 +265,16 @@ class Mappings:
     def tensor(self, info: TensorInfo) -> torch.Tensor:
         if not info.nbytes:
             return torch.empty(info.shape, dtype=info.dtype, device=CPU)
-        start, end = info.offset - info.offset % _WINDOW, info.offset + info.nbytes
+        start = info.offset - info.offset % _WINDOW
+        end = info.offset + info.nbytes
         if end > start + _WINDOW:
             start = info.offset - info.offset % mmap.ALLOCATIONGRANULARITY
         else:
             end = min(start + _WINDOW, info.file.size)
         if (info.file, start, end) not in self._made:
             self._made[info.file, start, end] = info.file.map(start, end)
-        mapping, count = self._made[info.file, start, end], math.prod(info.shape)
+        mapping = self._made[info.file, start, end]
+        count = math.prod(info.shape)
         return torch.frombuffer(mapping, dtype=info.dtype, count=count, offset=info.offset - start).view(info.shape)
 
 

@@ -151,7 +151,8 @@ def _apart(matched: Mapping[Region, Source]) -> dict[Region, Source]:
 
 def keys_of(slot: Slot) -> Iterator[list[str]]:
     """The names that each of a weight's tensors may have in a file."""
-    key, value = slot.full_name, slot.weight.value
+    key = slot.full_name
+    value = slot.weight.value
     own = value.state_dict(key) if formats.is_wrapper(value) and hasattr(type(value), "state_dict") else {}
     for inner, inner_tensor in formats.named_inner_tensors(value):
         saved_as = [name for name, tensor in own.items() if tensor.untyped_storage() is inner_tensor.untyped_storage()]
@@ -222,7 +223,8 @@ def overlap_error(region: Region) -> HookParallelError:
 
 def covers(weight: Weight, region: Region) -> bool:
     """Whether a weight is all of a region's memory, though perhaps in another shape, as beside a flat view of it."""
-    value, whole = weight.value, region.tensor
+    value = weight.value
+    whole = region.tensor
     is_alike = (value.dtype, value.numel()) == (whole.dtype, whole.numel())
     return is_alike and value.is_contiguous() and whole.is_contiguous()
 
@@ -232,14 +234,18 @@ class Fitting:
 
     def __init__(self, tensor_index: TensorIndex, dtype: torch.dtype | None, has_dtypes: bool, where: str) -> None:
         """``dtype`` is the user's. With ``has_dtypes``, the model's library has applied it already."""
-        self._dtype, self.has_dtypes, self._where = dtype, has_dtypes, where
+        self._dtype = dtype
+        self.has_dtypes = has_dtypes
+        self._where = where
         self._quantized = tensor_index.quantized
         self._kept_in_float32 = traits.kept_in_float32(tensor_index.modules[""])
         self._noted: dict[str, list[tuple[Region, Source]]] = defaultdict(list)
 
     def fit(self, region: Region, source: Source) -> Source:
         """The source in the region's shape, and in the dtype that it is loaded in."""
-        value, shape, declared = region.weights[0].value, tuple(region.tensor.shape), region.tensor.dtype
+        value = region.weights[0].value
+        shape = tuple(region.tensor.shape)
+        declared = region.tensor.dtype
         is_float = formats.is_plain(value) and declared.is_floating_point
         is_free = is_float and is_wide_float(declared) and not self._is_a_scale(region)
         if isinstance(source, Cast) and not is_free:

@@ -40,7 +40,9 @@ class Loader:
         """``built_in`` is the dtype in which the model's library built it for this load, perhaps with a ``reading``."""
         self.checkpoint = checkpoint
         self._dtype = built_in or parse_dtype(options.dtype)
-        self._options, self._reading, self._is_built = options, reading, built_in is not None
+        self._options = options
+        self._reading = reading
+        self._is_built = built_in is not None
         self._where = quoted(str(checkpoint.path))
         self._is_prepared = False
         self._replaced: list[tuple[dict[str, Any], str, Any]] = []  # in the model, with what was there
@@ -51,7 +53,8 @@ class Loader:
         """For ``weights=``. In a folder, the model's own library is the first to look."""
         if not isinstance(weights, (str, os.PathLike)):
             raise HookParallelError(f"weights= takes the path of a checkpoint's file or folder; got {quoted(weights)}.")
-        path, files = os.path.expanduser(weights), None
+        path = os.path.expanduser(weights)
+        files = None
         for library in (transformers, diffusers):
             if library.is_model_class(type(model)) and os.path.isdir(path):
                 with contextlib.suppress(Exception):  # weights= takes more names than the library does
@@ -90,7 +93,8 @@ class Loader:
 
     def match(self, tensor_index: TensorIndex) -> tuple[dict[Region, Source], list[Diagnostic]]:
         assert self._reading is not None
-        reading, keys = self._reading, self._keys_of(tensor_index)
+        reading = self._reading
+        keys = self._keys_of(tensor_index)
         fitting = Fitting(tensor_index, self._dtype, reading.has_dtypes, self._where)
         matched = keys.match(reading, self._where)
         unused = keys.unused(reading, self.checkpoint.sources, self._where)
@@ -166,7 +170,8 @@ class Loader:
 
     def _read(self, tensor_index: TensorIndex) -> Reading:
         """The first way of reading the checkpoint that finds every weight, or else the one that finds most."""
-        keys, tried = self._keys_of(tensor_index), []
+        keys = self._keys_of(tensor_index)
+        tried = []
         for reading in self._readings(tensor_index):
             if not keys.missing(reading):
                 return reading
@@ -194,12 +199,14 @@ class Loader:
 
     def _model_dtype(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> torch.dtype:
         """By the rule of ``Fitting``, for a library that takes one dtype for the whole model."""
-        declared, stored = tensor_index.usual_dtype(), usual_dtype(sources.values())
+        declared = tensor_index.usual_dtype()
+        stored = usual_dtype(sources.values())
         is_packed = any(source.packing is not None for source in sources.values())
         return self._dtype or (declared if is_packed or declared.itemsize == 2 < stored.itemsize else stored)
 
     def _by_transformers(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> Iterator[Reading]:
-        model, file = tensor_index.modules[""], self.checkpoint.files[0]
+        model = tensor_index.modules[""]
+        file = self.checkpoint.files[0]
         dtype = self._model_dtype(tensor_index, sources)
         notes = []
         try:
@@ -225,7 +232,9 @@ class Loader:
     def _by_diffusers(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> Iterator[Reading]:
         model: Any = tensor_index.modules[""]
         unsaved = [slot for slots in tensor_index.slots.values() for slot in slots if not slot.is_saved]
-        dtype, constants, notes = self._model_dtype(tensor_index, sources), {}, []
+        dtype = self._model_dtype(tensor_index, sources)
+        constants = {}
+        notes = []
         try:
             if not self._is_built and any(self._dtype or slot.weight.regions[0].tensor.is_meta for slot in unsaved):
                 constants = diffusers.constants(model, dtype)

@@ -49,10 +49,8 @@ class LoadOptions:
             self.dtype.get(name, self.dtype.get("default", default)) if isinstance(self.dtype, Mapping) else self.dtype
         )
         is_named = isinstance(self.quantize, Mapping)
-        quantize, variant = (
-            self.quantize.get(name) if is_named else self.quantize,
-            self.variant if has_variant else None,
-        )
+        quantize = self.quantize.get(name) if is_named else self.quantize
+        variant = self.variant if has_variant else None
         return dataclasses.replace(self, dtype=dtype, variant=variant, quantize=quantize, is_component=not is_named)
 
     def sources(

@@ -32,14 +32,17 @@ def pack(
     put: Callable[[Slot, Tensor], None],
 ) -> None:
     """``put`` gets each slot's new weight, on meta. The reading then has a source for each of that weight's tensors."""
-    sources, groups = reading.sources, _tied_groups(tensor_index)
+    sources = reading.sources
+    groups = _tied_groups(tensor_index)
     if options.quantize:
         reading.notes += _quantize(tensor_index, groups, sources, fitting, options)
     is_for_text = transformers.is_model_class(type(tensor_index.modules[""]))
-    kept, unpacked = [], []
+    kept = []
+    unpacked = []
     for slots in groups:
         name = next((slot.full_name for slot in slots if slot.full_name in sources), None)
-        source, weight = sources.get(name or ""), slots[0].weight
+        source = sources.get(name or "")
+        weight = slots[0].weight
         if isinstance(source, Packed) and _can_be_packed(slots[0]) and source.fits(weight.value.shape):
             format, parts = source.picked()
             if format.kind != "plain":

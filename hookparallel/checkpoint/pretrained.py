@@ -140,7 +140,8 @@ def _odd_sizes(config: Mapping[str, Any]) -> Iterator[str]:
 def _build_model(cls: Any, request: LoadRequest) -> Built:
     if getattr(cls, "__name__", "") == "AutoModel" and hasattr(cls, "load_config"):
         cls = _class_named(cls.load_config(request.source, **request.given(*_FOR_FINDING)))
-    is_class, path = isinstance(cls, type), Path(request.source)
+    is_class = isinstance(cls, type)
+    path = Path(request.source)
     try:
         if is_class and (transformers.is_model_class(cls) or transformers.is_auto_class(cls)):
             hf_compat.require("transformers")
@@ -163,9 +164,11 @@ def _build_model(cls: Any, request: LoadRequest) -> Built:
 
 def _class_named(config: Mapping[str, Any], given: str | None = None) -> Any:
     """The class that a model's config.json names. Only the two libraries are looked in."""
-    library, name = "diffusers", config.get(hf_compat.CLASS_NAME)
+    library = "diffusers"
+    name = config.get(hf_compat.CLASS_NAME)
     if name is None:
-        library, name = "transformers", next(iter(config.get("architectures") or ["AutoModel"]))
+        library = "transformers"
+        name = next(iter(config.get("architectures") or ["AutoModel"]))
     name = given or name
     found = getattr(importlib.import_module(library), str(name), None)
     if not isinstance(found, type):
@@ -175,7 +178,8 @@ def _class_named(config: Mapping[str, Any], given: str | None = None) -> Any:
 
 
 def _by_library(cls: Any, request: LoadRequest, reason: str) -> Built:
-    load, library = request.load, "diffusers" if diffusers.is_model_class(cls) else "transformers"
+    load = request.load
+    library = "diffusers" if diffusers.is_model_class(cls) else "transformers"
     if asked := [name for name in ("rename", "quantize") if getattr(load, name) is not None]:
         raise HookParallelError(f"{asked[0]}= cannot be applied, because {reason}. Leave it out.")
     dtype = {hf_compat.dtype_option(library): found} if (found := parse_dtype(load.dtype)) else {}
@@ -213,7 +217,8 @@ def _build_transformers(cls: Any, request: LoadRequest) -> Built:
     where = request.given(*_FOR_FINDING)
     if not os.path.isfile(request.source) and library.utils.find_adapter_config_file(home, **where):
         raise OnlyByLibrary("it adds the adapter")
-    config, options = request.options.get("config"), request.other_options()
+    config = request.options.get("config")
+    options = request.other_options()
     if not isinstance(config, library.PretrainedConfig):
         reader = getattr(cls, "config_class", None) or library.AutoConfig
         trust = {name: options.pop(name) for name in ["trust_remote_code"] if name in options}
@@ -245,7 +250,8 @@ def _build_transformers(cls: Any, request: LoadRequest) -> Built:
 
 def _build_by_name(cls: Any, config: Any, request: LoadRequest, reason: str) -> Built:
     """For an older transformers. Its own loader is used, unless that would drop scales or cannot do what is asked."""
-    load, path = request.load, Path(request.source)
+    load = request.load
+    path = Path(request.source)
     if not path.is_file():
         path /= request.options.get("subfolder") or ""
     try:
@@ -282,7 +288,8 @@ def _build_diffusers(cls: Any, request: LoadRequest) -> Built:
     if not is_gguf:
         _require_plain(request, config.get("quantization_config"))
     checkpoint = _open(request, diffusers.find_weights)
-    load, options = request.load, request.other_options("gguf_file")
+    load = request.load
+    options = request.other_options("gguf_file")
     stored = usual_dtype(load.sources(checkpoint, keeps_fp8=True).values()) if load.dtype == "auto" else torch.float32
     dtype = parse_dtype(load.dtype) or getattr(request.options.get("quantization_config"), "compute_dtype", stored)
     model: Any = diffusers.build(cls, config, dtype, **options)
@@ -333,7 +340,8 @@ def _build_pipeline(cls: Any, request: LoadRequest) -> tuple[Any, dict[str | Non
             "the pipeline to hp.install."
         )
     hf_compat.require("diffusers")
-    load, by_library = request.load, request.options.get("quantization_config")
+    load = request.load
+    by_library = request.options.get("quantization_config")
     if by_library and load.quantize:
         raise HookParallelError("quantize= and quantization_config= would both quantize the models. Leave one out.")
     if not os.path.isdir(folder):

@@ -62,7 +62,8 @@ class SafetensorsFile(CheckpointFile):
         self.metadata = header.pop("__metadata__", None) or {}
         infos = {}
         for key, entry in sorted(header.items(), key=lambda item: item[1]["data_offsets"]):
-            name, shape = entry["dtype"], entry["shape"]
+            name = entry["dtype"]
+            shape = entry["shape"]
             if name not in _DTYPES:
                 raise HookParallelError(f"{quoted(key)} has the dtype {name}, which torch lacks. Convert the file.")
             if name == "F4":
@@ -117,7 +118,8 @@ def _read_header(path: Path) -> Any:
                 note("fields", count)
                 return super()._get_field_parts(offset, raw_type)
             note("items", count)
-            end, data = offset + 12, memoryview(self.data)
+            end = offset + 12
+            data = memoryview(self.data)
             if kind == gguf.GGUFValueType.STRING:
                 for _ in range(count):
                     end += 8 + struct.unpack_from("<Q", data, end)[0]
@@ -276,7 +278,8 @@ class Checkpoint:
 
     def add_siblings(self) -> bool:
         """For a folder whose main file lacks keys. False if it has no other files."""
-        siblings, self._siblings = self._siblings, []
+        siblings = self._siblings
+        self._siblings = []
         self._add(siblings, self._found_in)
         return bool(siblings)
 
@@ -289,7 +292,8 @@ class Checkpoint:
                         "Name one file or index, not the folder."
                     )
                 if key not in self.sources or Path(index[key]).name == path.name:
-                    self.sources[key], self._found_in[key] = source, path.name
+                    self.sources[key] = source
+                    self._found_in[key] = path.name
 
     def _open(self, path: Path) -> Mapping[str, Source]:
         kind = _FORMATS.get(path.suffix.lower(), SafetensorsFile)

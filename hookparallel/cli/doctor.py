@@ -32,11 +32,13 @@ _PATH = re.compile(
     r"""(?<=['"])(?:[A-Za-z]:|~)?[\\/][^'"]+|(?<![\w/])(?:[A-Za-z]:|~)?[\\/]+(?:[^\\/:\n]+[\\/]+)+[^\s)]*"""
 )
 _STEP_SECONDS = 0.2  # at most; in a much shorter step, the time to launch kernels would be all that is measured
-_WARM_UP, _STEPS = 3, 5
+_WARM_UP = 3
+_STEPS = 5
 
 
 def run(with_benchmark: bool = False) -> Result:
-    events, cards = Events(), backend.accelerators()
+    events = Events()
+    cards = backend.accelerators()
     transfers = TransferEngine(events, {})
     dtype = torch.float16 if cards else torch.float32
     machine = probe.Prober({}, transfers, events).measure(probe.read_memory(cards, {}), dtype, True, None)
@@ -164,7 +166,8 @@ def _benchmark(machine: Machine, dtype: torch.dtype) -> list[dict[str, Any]]:
 
 def _width(machine: Machine, cards: list[str], dtype: torch.dtype) -> int:
     """The model has 144 width^2 weights, and is given twice its width in tokens."""
-    flops, free = min(machine[name].flops for name in cards), min(machine[name].free for name in [*cards, CPU])
+    flops = min(machine[name].flops for name in cards)
+    free = min(machine[name].free for name in [*cards, CPU])
     fitting = (w for w in (2048, 1024, 512, 256) if 4 * 144 * w**2 * dtype.itemsize < free)
     return next((width for width in fitting if 4 * 144 * width**3 / flops < _STEP_SECONDS), 128)
 

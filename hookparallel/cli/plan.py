@@ -125,7 +125,8 @@ def models_in(
     if is_pipeline:
         folders = [config.parent for config in sorted(path.glob("*/config.json"))]
         return {folder.name: models_in(request.for_component(folder))[None] for folder in folders}
-    checkpoint, load = Checkpoint(path, request.load.variant), dataclasses.replace(request.load, prefix=prefix or "")
+    checkpoint = Checkpoint(path, request.load.variant)
+    load = dataclasses.replace(request.load, prefix=prefix or "")
     sources = load.sources(checkpoint, keeps_fp8=load.dtype == "auto")
     if not sources:
         under = f" under {quoted(prefix)}" if prefix else ""

@@ -35,8 +35,10 @@ from ..sharding.rules.attention import Kernel
 from ..utils.sizes import readable
 from .result import Result
 
-_HEAD_WIDTH, _BLOCKS = 64, 12
-PASSED, FAILED = "passed", "FAILED"
+_HEAD_WIDTH = 64
+_BLOCKS = 12
+PASSED = "passed"
+FAILED = "FAILED"
 _KITCHEN = {"fp8": "TensorCoreFP8Layout", "nvfp4": "TensorCoreNVFP4Layout", "int8": "TensorWiseINT8Layout"}
 # Each package's module and function, and whether that takes heads before tokens.
 _ATTENTION = {
@@ -63,10 +65,13 @@ PLAIN = Variant()
 class _Block(nn.Module):
     def __init__(self, variant: Variant) -> None:
         super().__init__()
-        width, self.attention = variant.width, variant.attention
+        width = variant.width
+        self.attention = variant.attention
         self.norm = nn.LayerNorm(width, dtype=variant.dtype)
-        self.qkv, self.out = variant.linear(width, 3 * width), variant.linear(width, width)
-        self.up, self.down = variant.linear(width, 4 * width), variant.linear(4 * width, width)
+        self.qkv = variant.linear(width, 3 * width)
+        self.out = variant.linear(width, width)
+        self.up = variant.linear(width, 4 * width)
+        self.down = variant.linear(4 * width, width)
 
     def forward(self, x: Tensor) -> Tensor:
         query, key, value = self.qkv(self.norm(x)).unflatten(-1, (3, -1, _HEAD_WIDTH)).permute(2, 0, 3, 1, 4)
@@ -118,7 +123,8 @@ def check(
     timeline: Path | None = None,
 ) -> tuple[str | None, bool, Report]:
     """How the output differs from the unplaced model's, if it does; whether it has the same bits; and the report."""
-    model, x = build(variant), tokens(variant, str(expected.device))
+    model = build(variant)
+    x = tokens(variant, str(expected.device))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
         weights = Path(folder, "sample.safetensors") if from_disk else None
         if weights:
@@ -141,11 +147,14 @@ def difference(expected: Tensor, output: Tensor, variant: Variant = PLAIN) -> st
 
 def demo(timeline: Path | None) -> Result:
     """Place the transformer on this machine's cards, or else stream it from disk, and check its output."""
-    cards, total = backend.accelerators(), weight_bytes(build())
-    primary, budget = cards[0] if cards else CPU, total // 3
+    cards = backend.accelerators()
+    total = weight_bytes(build())
+    primary = cards[0] if cards else CPU
+    budget = total // 3
     strategy: Strategy
     if len(cards) > 1:
-        strategy, how = Pipeline(dict.fromkeys(cards[:4], 1)), f"as a pipeline over {', '.join(cards[:4])}"
+        strategy = Pipeline(dict.fromkeys(cards[:4], 1))
+        how = f"as a pipeline over {', '.join(cards[:4])}"
     else:
         store = CPU if cards else DISK
         strategy = Offload(primary, {primary: budget, store: "*"})
@@ -179,7 +188,8 @@ def run(cards: list[str]) -> dict[str, str]:
 
 
 def _modes(cards: list[str], variant: Variant) -> dict[str, object]:
-    primary, budget = cards[0] if cards else CPU, weight_bytes(build(variant)) // 3
+    primary = cards[0] if cards else CPU
+    budget = weight_bytes(build(variant)) // 3
     modes: dict[str, object] = {}
     if variant is PLAIN:
         modes["stream from disk"] = Offload(primary, {primary: budget, DISK: "*"})

@@ -68,7 +68,8 @@ def _in_parts(function: Attention, *args: Any, **kwargs: Any) -> Tensor:
         return function(*args, **kwargs)
     given = {**dict(zip(_ARGUMENTS, args)), **kwargs}
     query, key, value, heads = (given.pop(name) for name in _ARGUMENTS[:4])
-    mask, by_heads = given.pop("mask", None), given.pop("skip_output_reshape", False)
+    mask = given.pop("mask", None)
+    by_heads = given.pop("skip_output_reshape", False)
     if not given.pop("skip_reshape", False):
         width = query.shape[-1] // heads
         query, key, value = (each.unflatten(-1, (-1, width)).transpose(1, 2) for each in (query, key, value))

@@ -90,7 +90,8 @@ class HostedEngine(Engine):
     ) -> tuple[Session, Plan]:
         runtime = self.runtime
         if earlier := self.latest:
-            spec, usage = runtime.store.spec(tensor_index), Usage(runtime.transfers, runtime.events)
+            spec = runtime.store.spec(tensor_index)
+            usage = Usage(runtime.transfers, runtime.events)
             plan = earlier.planner.plan(self.strategy, tensor_index, spec, held, None, self.limits)
             return dataclasses.replace(earlier, config=config, usage=usage, placement=plan.placement), plan
         return super()._new_session(config, strategy, tensor_index, held, loading, checkpoint)

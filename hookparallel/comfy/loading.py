@@ -105,7 +105,8 @@ def prepare_layers(patcher: Any, device: torch.device) -> None:
         module.comfy_patched_weights = True  # or ComfyUI would patch the layer again when it saves the model
         module.comfy_force_cast_weights = patcher.force_cast_weights
         if patcher.force_cast_weights:
-            module.prev_comfy_cast_weights, module.comfy_cast_weights = module.comfy_cast_weights, True
+            module.prev_comfy_cast_weights = module.comfy_cast_weights
+            module.comfy_cast_weights = True
         for name in ("weight", "bias"):
             if wrappers := patcher.weight_wrapper_patches.get(f"{path}.{name}"):
                 setattr(module, f"{name}_function", list(wrappers))  # the default list belongs to the class

@@ -146,7 +146,8 @@ class _ForModel(_Node):
         return {cls.SUBJECT: described(cls.RETURN_TYPES[0], f"From a loader.{loras}")}
 
     def _placed(self, given: dict[str, Any], placement: object) -> tuple[Any]:
-        reserve, pin = int(given.get("reserve_gb", 0) * (1 << 30)), given.get("pin_memory", True)
+        reserve = int(given.get("reserve_gb", 0) * (1 << 30))
+        pin = given.get("pin_memory", True)
         return (place(given[self.SUBJECT], placement, reserve=reserve, pin=pin),)
 
 

@@ -50,7 +50,9 @@ def _with_donor(loaded: Any, device: str, amount: float, donor: str, expert: str
 class _LoaderNode(nodes.ChecksDevices):
     """``<loader>MultiGPU``. The host's loader is looked up at each use, since its pack may be loaded after this one."""
 
-    CATEGORY, FUNCTION, DEPRECATED = "hookparallel/older packs", "run", True
+    CATEGORY = "hookparallel/older packs"
+    FUNCTION = "run"
+    DEPRECATED = True
     DESCRIPTION = "Stands in for a node of ComfyUI-MultiGPU: loads as the stock loader does, and places the result."
     LOADER: ClassVar[str]
     RETURN_TYPES: ClassVar[tuple[str, ...]]
@@ -118,7 +120,8 @@ class _DisTorch1(_LoaderNode):
 
 
 class _CheckpointNode(_LoaderNode):
-    LOADER, RETURN_TYPES = "CheckpointLoaderSimple", ("MODEL", "CLIP", "VAE")
+    LOADER = "CheckpointLoaderSimple"
+    RETURN_TYPES = ("MODEL", "CLIP", "VAE")
 
     @classmethod
     def _own_inputs(cls) -> dict[str, Any]:
@@ -157,9 +160,12 @@ class _CheckpointDisTorch2(_CheckpointNode):
 
 
 class _DeviceSelector(nodes.ChecksDevices):
-    CATEGORY, FUNCTION, DEPRECATED = _LoaderNode.CATEGORY, "run", True
+    CATEGORY = _LoaderNode.CATEGORY
+    FUNCTION = "run"
+    DEPRECATED = True
     DESCRIPTION = "Stands in for a node of ComfyUI-MultiGPU: one device, for the inputs of several loaders."
-    RETURN_TYPES, RETURN_NAMES = ("*",), ("device",)
+    RETURN_TYPES = ("*",)
+    RETURN_NAMES = ("device",)
 
     @classmethod
     def INPUT_TYPES(cls) -> Inputs:

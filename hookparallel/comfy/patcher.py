@@ -186,7 +186,8 @@ def around_the_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def around_the_conds(executor: Any, model: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
-    found, placed = list(itertools.chain.from_iterable(filter(None, conds))), loaded_placement(model)
+    found = list(itertools.chain.from_iterable(filter(None, conds)))
+    placed = loaded_placement(model)
     if len(found) > 1 and placed and placed.is_loaded and not placed.is_in_a_call:
         placed.expect_a_pair()
     # A Control LoRA borrows the denoiser's weights wherever they rest, so its layers must fetch them.

@@ -51,7 +51,8 @@ class _DeferredPatches:
         self.set([])
 
     def set(self, patches: list[Any]) -> None:
-        self._patches, self._by_card = patches, dict[str, list[Any]]()
+        self._patches = patches
+        self._by_card = dict[str, list[Any]]()
 
     def __iter__(self) -> Iterator[Any]:
         """In a block's forward, whose card is the current one. An upload there each time would stall the prefetch."""
@@ -87,8 +88,11 @@ class MergedPatches:
     """
 
     def __init__(self, model: nn.Module, runtime: Runtime, grantee: Grantee) -> None:
-        self._model, self._runtime, self._grantee = model, runtime, grantee
-        self._store, self._transfers = runtime.store, runtime.transfers
+        self._model = model
+        self._runtime = runtime
+        self._grantee = grantee
+        self._store = runtime.store
+        self._transfers = runtime.transfers
         self._merged: dict[str, list[Any]] = {}
         self._shelf: dict[str, _Shelved] = {}
 
@@ -101,9 +105,11 @@ class MergedPatches:
         for weight in self._model.parameters():
             if isinstance(vars(weight).get("patches"), list):
                 vars(weight)["patches"] = _DeferredPatches()
-        shelf, self._shelf = self._shelf, {}
+        shelf = self._shelf
+        self._shelf = {}
         for key, patches in patcher.patches.items():
-            kept, live = shelf.pop(key, None), getattr(*self._slot(key))
+            kept = shelf.pop(key, None)
+            live = getattr(*self._slot(key))
             if kept and _same(kept.patches, patches) and kept.original == _identity(live):
                 patcher.backup.setdefault(key, Backup(live))
                 setattr(*self._slot(key), kept.merged)
@@ -152,7 +158,8 @@ class MergedPatches:
         if all(map(self._store.is_the_hosts, formats.inner_tensors(weight))):
             return formats.moved(weight, original)
         self._runtime.sync = None  # it refers to the weight's memory
-        heir, kept = formats.moved(weight, lambda tensor: tensor), formats.moved(weight, original)
+        heir = formats.moved(weight, lambda tensor: tensor)
+        kept = formats.moved(weight, original)
         for alias in self._store.handed_out(weight):
             formats.become(alias, formats.moved(alias, original))
         formats.become(weight, kept)
@@ -160,7 +167,8 @@ class MergedPatches:
 
     def _overwrite(self, weight: Any, new: Any) -> bool:
         """Give a weight new values where it is. False if it is mapped, or if the new one is laid out otherwise."""
-        old, fresh = _memory_of(weight), _memory_of(new)
+        old = _memory_of(weight)
+        fresh = _memory_of(new)
         is_alike = [(t.shape, t.dtype) for t in old] == [(t.shape, t.dtype) for t in fresh]
         if not is_alike or any(map(self._store.backings.is_mapped, old)):
             return False
@@ -189,7 +197,8 @@ class MergedPatches:
                 vars(live)["patches"] = deferred
                 setattr(layer, name, live)
             return live
-        in_place, patcher.weight_inplace_update = getattr(patcher, "weight_inplace_update", False), False
+        in_place = getattr(patcher, "weight_inplace_update", False)
+        patcher.weight_inplace_update = False
         try:
             original = patcher.backup[key].weight if key in patcher.backup else live
             _put(layer, name, original)
@@ -215,7 +224,8 @@ class MergedPatches:
         """Before the model is unloaded, so that no merged weight is downloaded only to be dropped."""
         free, total = backend.memory(backend.CPU)
         for key in [key for key in keys if not getattr(backup[key], "inplace_update", False)]:
-            merged, original = getattr(*self._slot(key)), backup.pop(key).weight
+            merged = getattr(*self._slot(key))
+            original = backup.pop(key).weight
             is_in_ram = all(each.is_cpu and not each.is_pinned() for each in _memory_of(merged))
             if key in self._merged and is_in_ram and free > _SPARE_RAM * total:
                 self._shelf[key] = _Shelved(

@@ -68,7 +68,8 @@ class Share:
 
     def __init__(self, holder: Holder, card: str) -> None:
         self.model = type("PlacedShare", (nn.Module,), {})()  # ComfyUI forgets the share when this is collected
-        self.load_device, self.clone_base_uuid = torch.device(card), uuid.uuid4()
+        self.load_device = torch.device(card)
+        self.clone_base_uuid = uuid.uuid4()
         self.share_of = id(holder.model)  # the same for every placement of one model
         self._holder = weakref.proxy(holder)
         self._card = card
@@ -135,13 +136,16 @@ class PlacedModel:
         self.model = patcher.model
         self.backup = patcher.backup
         self.home = home  # where a plain branch would be loaded
-        self.network, self.options = loading.network_of(self.model), options
+        self.network = loading.network_of(self.model)
+        self.options = options
         self.owner = 0  # the id of the patcher that ComfyUI has loaded
         self._offload_device = patcher.offload_device
         self.is_unlisted = False  # ComfyUI may have dropped it, or a share, in the middle of a call
         self.last_report: Report | None = None
-        self.run, self.name = WorkflowRun(), loading.file_name(patcher) or type(self.network).__name__
-        self._reserve, self._events = reserve, Events(Config(**options).listener)
+        self.run = WorkflowRun()
+        self.name = loading.file_name(patcher) or type(self.network).__name__
+        self._reserve = reserve
+        self._events = Events(Config(**options).listener)
         self.engine = HostedEngine(self.network, strategy, self._events.listener)
         self.patches = MergedPatches(self.model, self.engine.runtime, self.engine.grantee)
         self.engine.runtime.store.lend(loading.mapped_tensors(self.network))
@@ -158,7 +162,8 @@ class PlacedModel:
 
     def _estimate(self) -> None:
         """Plan for cards that ComfyUI has emptied, since it must be asked for memory before the real plan is made."""
-        strategy, (spec, machine) = self.engine.strategy, self.engine.look()
+        strategy = self.engine.strategy
+        (spec, machine) = self.engine.look()
         strategies = [strategy]
         if isinstance(strategy, Auto):
             # It plans again for the calls that come, which have one row or, with a negative prompt, two.
@@ -166,7 +171,8 @@ class PlacedModel:
             strategies = [strategy.for_calls(dataclasses.replace(strategy.workload, batch=n)) for n in batches]
         emptied = {name: dataclasses.replace(found, free=found.memory) for name, found in machine.devices.items()}
         left = {card: max(0, machine[card].memory - host.least_room() - self._reserve) for card in self._cards}
-        self._nbytes, self._totals = spec.nbytes, {card: machine[card].memory for card in self._cards}
+        self._nbytes = spec.nbytes
+        self._totals = {card: machine[card].memory for card in self._cards}
         self._footprint: Counter[str] = Counter()
         self._computing = set(self._cards)
         self.lead: str | None = None  # the device that takes the inputs
@@ -198,7 +204,8 @@ class PlacedModel:
 
     def shares(self, load_device: torch.device) -> list[Share]:
         """Those that a load should include. What it notes of the cards takes effect only if one follows."""
-        self._offers, self.asks = {}, Counter(self._footprint)
+        self._offers = {}
+        self.asks = Counter(self._footprint)
         others = [card for card in self._cards if card != str(load_device)]
         if self.is_in_a_call:
             return [self._shares[card] for card in others if self.held(card)]
@@ -238,7 +245,8 @@ class PlacedModel:
         if extra >= _NO_LIMIT and not self._reserve:
             self._offers[card] = None
             return
-        free, held = host.free_bytes(card), self.held(card) if held is None else held
+        free = host.free_bytes(card)
+        held = self.held(card) if held is None else held
         room = max(0, free - extra) if extra < _NO_LIMIT else host.least_room()
         neighbours = self._neighbours(card) if card in self._shares else []
         if card not in self._computing and not any(each.currently_used for each in neighbours):
@@ -281,18 +289,21 @@ class PlacedModel:
 
     def room_for_a_batch(self) -> int:
         """The activations that the cards can take together, or 0 if a batch would not be split."""
-        ranks, rooms = self._batch_ranks(), [self._rooms[card] for card in self._computing if self._rooms[card]]
+        ranks = self._batch_ranks()
+        rooms = [self._rooms[card] for card in self._computing if self._rooms[card]]
         return ranks * min(rooms) if ranks > 1 and rooms else 0
 
     def expect_a_pair(self) -> None:
         """A pair that cannot be split after all runs whole, so the room for its other rows must be easy to free."""
-        limits, ranks = self.engine.limits, self._batch_ranks()
+        limits = self.engine.limits
+        ranks = self._batch_ranks()
         lead = self.home if isinstance(self.engine.strategy, Auto) else next(iter(self._cards), CPU)
         if ranks < 2 or lead not in limits.caps:
             return
         most = max(0, limits.caps[lead] - (ranks - 1) * self._rooms[lead])
         if most < limits.resident.get(lead, math.inf):
-            limits.planned_caps, limits.resident[lead] = None, most
+            limits.planned_caps = None
+            limits.resident[lead] = most
             self.engine.grantee.settle(is_patched_otherwise=False)
 
     def _begin_run(self) -> None:
@@ -310,7 +321,8 @@ class PlacedModel:
     def figures(self) -> dict[str, Any]:
         """Of its latest run. Its cards show the most that they held in it, since a VAE may have emptied them."""
         found: dict[str, Any] = self.report() or {"devices": {}, "mode": "", "warnings": [], "moved_last_call": {}}
-        counts, (seconds, busy) = self.run.counts + self.engine.counts(), self.engine.activity.totals()
+        counts = self.run.counts + self.engine.counts()
+        (seconds, busy) = self.engine.activity.totals()
         is_shown = self.is_loaded or host.current_run() in (None, self.run.key)
         kinds = "weight_bytes", "copy_bytes", "buffer_bytes"
         held = {name: sum(row[kind] for kind in kinds) for name, row in found["devices"].items()}
@@ -380,7 +392,8 @@ class PlacedModel:
         strategy = self.engine.strategy
         if len(shares := getattr(strategy, "shares", ())) == 1 == getattr(strategy, "slices", 1):
             self.engine.runtime.events.emit("one_device", device=next(iter(shares)))
-        self.model.device, self.model.model_lowvram = device, False
+        self.model.device = device
+        self.model.model_lowvram = False
         for callback in patcher.get_all_callbacks("on_load_after"):
             callback(patcher, device, 0, False, True)
 

@@ -69,12 +69,14 @@ def _place(given: Any, placement: object, options: dict[str, Any]) -> Any:
     if hasattr(given, "first_stage_model") and hasattr(given, "patcher"):
         vae = copy.copy(given)
         vae.patcher = _place_patcher(vae.patcher, placement, options, "VAE")
-        vae.first_stage_model, vae.device = vae.patcher.model, vae.patcher.load_device
+        vae.first_stage_model = vae.patcher.model
+        vae.device = vae.patcher.load_device
         return vae
     if hasattr(given, "encode_image") and hasattr(given, "patcher"):
         vision = copy.copy(given)
         vision.patcher = _place_patcher(vision.patcher, placement, options, "Image encoder")
-        vision.model, vision.load_device = vision.patcher.model, vision.patcher.load_device
+        vision.model = vision.patcher.model
+        vision.load_device = vision.patcher.load_device
         return vision
     if not hasattr(given, "get_control"):
         return _place_patcher(given, placement, options)
@@ -86,7 +88,8 @@ def _place(given: Any, placement: object, options: dict[str, Any]) -> Any:
     control = given.copy()
     patcher = _place_patcher(given.control_model_wrapped, placement, options, "ControlNet")
     control.control_model_wrapped = patcher
-    control.control_model, control.load_device = patcher.model, patcher.load_device
+    control.control_model = patcher.model
+    control.load_device = patcher.load_device
     return control
 
 
@@ -102,7 +105,8 @@ def _place_patcher(patcher: Any, placement: object, options: dict[str, Any], nam
             "placement. Remove that node, and use the batch split mode instead."
         )
     options = dict(options)
-    reserve, strategy = parse_size(options.pop("reserve", 0), "room to reserve"), resolve_strategy(placement)
+    reserve = parse_size(options.pop("reserve", 0), "room to reserve")
+    strategy = resolve_strategy(placement)
     if problem := why_unseen(strategy.device_names()):
         raise HookParallelError(problem)
     if getattr(patcher, "is_dynamic", bool)():
@@ -151,7 +155,8 @@ def _led_by(strategy: Auto, card: str) -> Auto:
 
 def _on_a_card_of_its_own(strategy: Auto, patcher: Any) -> Strategy:
     """An encoder, VAE or ControlNet leaves the first card to the denoiser, unless a Select Device node has chosen."""
-    budgets, card = strategy.budgets or {}, str(patcher.load_device)
+    budgets = strategy.budgets or {}
+    card = str(patcher.load_device)
     totals = {name: backend.memory(torch.device(name))[1] for name in budgets if name not in (CPU, DISK)}
     if not totals or budgets.get(CPU) != ALL or any(budgets[name] != ALL for name in totals):
         return strategy

@@ -19,7 +19,8 @@ import torch
 from ..errors import HookParallelError
 from ..utils import torch_compat
 
-CGROUPS, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
+CGROUPS = Path("/sys/fs/cgroup")
+MEMBERSHIP = Path("/proc/self/cgroup")
 # For versions 2 and 1: the folder, the files with the limit and the usage, and the start of the statistics' names.
 _VERSIONS = [
     ("", "memory.max", "memory.current", ""),
@@ -72,7 +73,9 @@ class unless_full(contextlib.AbstractContextManager[None]):
 CPU = torch.device("cpu")
 # Windows, and so WSL, pages a card's memory out to RAM where Linux would fail, and does so before it is quite full.
 PAGES_OUT = platform.system() == "Windows" or "microsoft" in platform.release().lower()
-_PAGING_MARGIN, _PAGING_PART = 600 << 20, 0.08  # the lesser of these
+# The lesser of these.
+_PAGING_MARGIN = 600 << 20
+_PAGING_PART = 0.08
 
 
 def accelerators() -> list[str]:

@@ -18,7 +18,9 @@ from .backend import StreamEvent
 Pin = Callable[[int], Tensor | None]  # so many bytes of pinned RAM, if the cap allows
 
 _SLOTS = 4
-_SMALLEST, _LARGEST = 2 << 10, 64 << 20  # bytes of a ring
+# Bytes of a ring.
+_SMALLEST = 2 << 10
+_LARGEST = 64 << 20
 
 
 class StagingRing:
@@ -47,7 +49,8 @@ class StagingRing:
         """Of bytes, on the current streams of both cards. ``speed`` is the link's, in bytes a second."""
         most = int(min(len(self._slots[0]), max(speed * CHUNK_SECONDS, 1)))
         size = aligned(-(-len(source) // -(-len(source) // most)))
-        sending, receiving = backend.current_stream(source.device), backend.current_stream(target.device)
+        sending = backend.current_stream(source.device)
+        receiving = backend.current_stream(target.device)
         with self._lock:
             try:
                 for start in range(0, len(source), size):
@@ -60,7 +63,8 @@ class StagingRing:
     def _copy_chunk(
         self, source: Tensor, target: Tensor, sending: torch.Stream | None, receiving: torch.Stream | None
     ) -> None:
-        index, self._next = self._next, (self._next + 1) % _SLOTS
+        index = self._next
+        self._next = (self._next + 1) % _SLOTS
         slot = self._slots[index][: len(source)]
         self._free[index].make_wait(sending)
         slot.copy_(source, non_blocking=True)

@@ -18,7 +18,9 @@ from . import backend
 _meters: dict[torch.device, weakref.WeakSet[Meter]] = defaultdict(weakref.WeakSet)
 _moves: Counter[torch.device] = Counter()  # those in progress, since making room for one is another
 # torch's CUDA allocator serves requests up to the first size from pages of the second, and others from the third.
-_SMALL, _SMALL_PAGE, _LARGE_PAGE = 1 << 20, 2 << 20, 20 << 20
+_SMALL = 1 << 20
+_SMALL_PAGE = 2 << 20
+_LARGE_PAGE = 20 << 20
 
 
 class Meter:
@@ -61,7 +63,8 @@ def moving_weights(device: torch.device) -> Iterator[None]:
     if _moves[device] or not _meters[device]:
         yield
         return
-    meters, before = _note_peaks(device), backend.allocated(device)
+    meters = _note_peaks(device)
+    before = backend.allocated(device)
     try:
         _moves[device] = 1
         yield

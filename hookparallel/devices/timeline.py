@@ -72,7 +72,8 @@ class Timeline:
 
     def stop(self, spans: list[Span]) -> bool:
         """Returns whether they were being recorded."""
-        before, self.recordings = self.recordings, [other for other in self.recordings if other is not spans]
+        before = self.recordings
+        self.recordings = [other for other in self.recordings if other is not spans]
         return len(self.recordings) < len(before)
 
 

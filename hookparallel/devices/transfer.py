@@ -33,7 +33,8 @@ class TransferEngine:
         self.moved: Counter[Link] = Counter()
         self.any_staged = False
         self._probe_bytes = _PROBE_BYTES
-        self._events, self._links = events, known
+        self._events = events
+        self._links = known
         self._rings: dict[tuple[torch.device, torch.device], StagingRing] = {}  # for each direction that has one
         self._counting = threading.Lock()
 
@@ -109,7 +110,8 @@ class TransferEngine:
             self.moved[source, target] += nbytes
 
     def copy(self, source: torch.Tensor, target: torch.Tensor, non_blocking: bool = False) -> None:
-        origin, destination = source.device, target.device
+        origin = source.device
+        destination = target.device
         if self._rings and (ring := self._rings.get((origin, destination))) and _are_like_bytes(source, target):
             ring.copy(bytes_of(source), bytes_of(target), self.speed(origin, destination) or math.inf)
             self.count(origin, backend.CPU, target.nbytes)
@@ -142,7 +144,8 @@ class TransferEngine:
         elements = span(tensor)
         dense = _is_dense(tensor)
         if not dense and elements > SPAN_LIMIT * tensor.numel():
-            tensor, dense = tensor.contiguous(), True
+            tensor = tensor.contiguous()
+            dense = True
         source = tensor if dense else tensor.as_strided((elements,), (1,))
         with torch_compat.inference_mode(False):
             copy = torch.empty_strided(source.shape, source.stride(), dtype=tensor.dtype, device=device)

@@ -53,7 +53,9 @@ class Tuner:
 
     def __init__(self, strategy: Strategy, record: SplitRecord, timeline: Timeline, events: Events) -> None:
         self.strategy = strategy
-        self._record, self._timeline, self._events = record, timeline, events
+        self._record = record
+        self._timeline = timeline
+        self._events = events
         self._largest = 0  # the most tokens that a call has had
         self._peaks: dict[torch.device, int] = {}
 
@@ -100,7 +102,8 @@ class Tuner:
 
     def after(self, error: BaseException | None, plan: Plan, machine: Machine, is_telling: bool) -> str | None:
         """The call's peak ``is_telling`` unless the card was filled on purpose."""
-        peaks, self._peaks = self._peaks, {}
+        peaks = self._peaks
+        self._peaks = {}
         if not (is_telling or error):
             return None
         for device, before in peaks.items():
@@ -170,10 +173,13 @@ class AutoTuner(Tuner):
 
     def measure_again(self) -> None:
         if not (self._due or self._has_measured_again):
-            self._fitted, self._has_measured_again = 0, True
+            self._fitted = 0
+            self._has_measured_again = True
 
     def before(self, size: CallSize, least: int, survey: Survey, decoding: Decoding | None) -> str | None:
-        batch, tokens, self._least = size.batch, size.tokens, least
+        batch = size.batch
+        tokens = size.tokens
+        self._least = least
         self._kv_bytes = decoding.kv_bytes if decoding else Counter
         if decoding:
             return self._before_tokens(size, decoding, survey)
@@ -193,12 +199,14 @@ class AutoTuner(Tuner):
 
     def _before_tokens(self, size: CallSize, decoding: Decoding, survey: Survey) -> str | None:
         """Plan for decoding, with the room that this call needs. That room is taken back once it is no longer used."""
-        old, count = self._auto.workload, size.batch * size.tokens
+        old = self._auto.workload
+        count = size.batch * size.tokens
         is_new = count > 1.1 * self._fitted or not old.lead
         activations = None if is_new else int(self._per_token * count)
         # A cache is made anew in every call, which leaves gaps.
         cache = size.cache_bytes * 5 // 4 + count * decoding.per_token
-        needed, planned = cache + (activations or 0), old.cache + (old.activations or 0)
+        needed = cache + (activations or 0)
+        planned = old.cache + (old.activations or 0)
         ahead = _TOKENS_AHEAD * size.batch * decoding.per_token if size.cache_bytes else 0
         wanted = dataclasses.replace(old.scaled(size.batch, size.tokens), activations=activations, lead=decoding.lead)
         wanted = dataclasses.replace(wanted, cache=cache + min(ahead, 4 * cache))
@@ -211,7 +219,8 @@ class AutoTuner(Tuner):
             reason = "the room that a longer prompt needed is free again"
         else:
             return None
-        self._due, self._out_of_memory = is_new or wanted.after_oom, False
+        self._due = is_new or wanted.after_oom
+        self._out_of_memory = False
         self._fitted = count if is_new else self._fitted
         self._plan_for(wanted)
         return reason
@@ -228,7 +237,8 @@ class AutoTuner(Tuner):
     def _repays_a_move(self, batch: int, tokens: int, survey: Survey) -> bool:
         """Whether to plan for a call that fits the present plan: once the time lost to that would have paid for it."""
         self._streak = self._streak + 1 if batch == self._last_batch else 1
-        self._last_batch, workload = batch, self._auto.workload
+        self._last_batch = batch
+        workload = self._auto.workload
         if batch == workload.batch:
             return False
         if batch not in self._batches_planned:
@@ -246,7 +256,9 @@ class AutoTuner(Tuner):
 
     def is_faster_alone(self, size: CallSize, placement: Placement, survey: Survey) -> bool:
         """A smaller call than the plan was made for may be bound by the link, which exchanges then only add to."""
-        workload, key, split = self._auto.workload, (size.batch, size.tokens), placement.split
+        workload = self._auto.workload
+        key = (size.batch, size.tokens)
+        split = placement.split
         if not (split and split.kind == "tokens" and 1.1 * size.batch * size.tokens < workload.batch * workload.tokens):
             return False
         if key not in self._alone:
@@ -290,14 +302,17 @@ class AutoTuner(Tuner):
             self._out_of_memory = True
             self._events.emit("room_made", nbytes=left)
             return None
-        failed, waste = frozenset(self._record.unsplittable), self._waste(plan)
+        failed = frozenset(self._record.unsplittable)
+        waste = self._waste(plan)
         if failed == workload.unsplittable and (error or not (self._due or waste)):
             return None
         reason = "the split did not suit the call"
         workload = dataclasses.replace(workload, waste={**workload.waste, **waste})
         if self._due and not error:
-            self._due, reason = False, "a call was measured"
-            tally, sliced = self._record.tally, self._record.sliced_room
+            self._due = False
+            reason = "a call was measured"
+            tally = self._record.tally
+            sliced = self._record.sliced_room
             activations = max(self._activations, tally.peak_bytes if tally and not sliced else 0)
             workload = dataclasses.replace(
                 workload, flops=self._flops(plan, machine), activations=activations, after_oom=False
@@ -311,7 +326,9 @@ class AutoTuner(Tuner):
 
     def _waste(self, plan: Plan) -> dict[str, SplitOverhead]:
         """What the last call's split lost, if that is so much more than was priced that the choice may change."""
-        tally, split, workload = self._record.tally, plan.placement.split, self._auto.workload
+        tally = self._record.tally
+        split = plan.placement.split
+        workload = self._auto.workload
         if not (tally and split and len(split.shares) > 1) or self._due or split.kind in workload.waste:
             return {}
         waste = SplitOverhead(1 - tally.split_share, tally.gathered_bytes.total(), tally.operations)
@@ -329,7 +346,8 @@ class AutoTuner(Tuner):
                 inside = [
                     each for each in pauses if each.device == span.device and each.start.seconds_since(span.start) >= 0
                 ]
-                seconds, pauses = max(0.0, span.seconds - sum(each.seconds for each in inside)), []
+                seconds = max(0.0, span.seconds - sum(each.seconds for each in inside))
+                pauses = []
                 block = next(path for path in ancestors(span.name) if path in flops)
                 flops[block] += seconds * machine[str(span.device)].flops / self._auto.workload.batch
         # A first call also loads and compiles kernels, which shows in the first block of each kind.
@@ -366,7 +384,8 @@ class JobTuner(AutoTuner):
             self.strategy = self._shared
 
     def before(self, size: CallSize, least: int, survey: Survey, decoding: Decoding | None) -> str | None:
-        reason, key = super().before(size, least, survey, decoding), (size.batch, size.tokens)
+        reason = super().before(size, least, survey, decoding)
+        key = (size.batch, size.tokens)
         self._shared.turns.calls += 1
         if self.strategy is not self._shared:
             return reason

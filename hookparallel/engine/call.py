@@ -56,7 +56,8 @@ class Calls:
 
     def __init__(self, runtime: Runtime, grantee: Grantee) -> None:
         self.activity: Activity | None = None  # for a host that shows it
-        self._runtime, self._grantee = runtime, grantee
+        self._runtime = runtime
+        self._grantee = grantee
         self._room: CallRoom | None = None
         self._pictures = Pictures(runtime)
         self._sliced: tuple[CallProfile, CallSize, float, Meter] | None = None  # a call that may not fit, with its room
@@ -168,7 +169,8 @@ class Calls:
         runtime.catch_up()
 
     def _profile_of(self, module: nn.Module) -> CallProfile:
-        runtime, primary = self._runtime, self._runtime.executors[0]
+        runtime = self._runtime
+        primary = self._runtime.executors[0]
         path = primary.path_of(module)
         key = path, torch.is_grad_enabled(), torch.is_autocast_enabled(primary.root.device.type)
         if key not in runtime.session.profiles:
@@ -197,14 +199,19 @@ class Calls:
             call.peaks = peaks
 
     def _survey(self) -> tuple[Placement, ModelSpec, Machine]:
-        session, (tensor_index, spec, held) = self._runtime.session, self._runtime.describe()
+        session = self._runtime.session
+        (tensor_index, spec, held) = self._runtime.describe()
         machine = session.planner.look_at_machine(session.tuner.strategy, tensor_index, held, self._runtime.checkpoint)
         return session.placement, spec, machine
 
     def _slices_or_refusal(self, call: _SizedCall) -> int:
         """In how many slices to run the call. One that cannot fit even so is refused."""
-        runtime, session, self._sliced = self._runtime, self._runtime.session, None
-        primary, split, strategy = runtime.executors[0], session.placement.split, session.tuner.strategy
+        runtime = self._runtime
+        session = self._runtime.session
+        self._sliced = None
+        primary = runtime.executors[0]
+        split = session.placement.split
+        strategy = session.tuner.strategy
         slices = max(1, split.slices) if split else 1
         splits_rows = bool(split and split.kind != "tokens" and not session.tuner.is_measuring)
         may_slice = (strategy.may_slice and not call.is_compiled) or bool(split and split.slices != 1)
@@ -253,7 +260,9 @@ class Calls:
             self._runtime.sync.bring_new_attributes()
 
     def on_forward_end(self, call: ActiveForward, error: BaseException | None) -> None:
-        runtime, session, room = self._runtime, self._runtime.session, self._room
+        runtime = self._runtime
+        session = self._runtime.session
+        room = self._room
         ran_out = backend.is_out_of_memory(error)
         self._end_room(error is None, ran_out)
         if self.activity:

@@ -51,14 +51,17 @@ class Engine:
 
     def install(self, placement: object, config: Config) -> Session:
         """Plan, and then apply. A failure leaves the model as it was, under the earlier session if there was one."""
-        runtime, earlier = self.runtime, self.session
-        store, loader = runtime.store, config.loader
+        runtime = self.runtime
+        earlier = self.session
+        store = runtime.store
+        loader = config.loader
         runtime.events.listener = config.listener
         try:
             MANAGER.empty_caches()
             tensor_index = store.index()
             refuse_other_owners(tensor_index, self)
-            strategy, checkpoint = resolve_strategy(placement), loader.checkpoint if loader else None
+            strategy = resolve_strategy(placement)
+            checkpoint = loader.checkpoint if loader else None
             if DISK in strategy.device_names():
                 store.find_mapped(tensor_index)
             held = runtime.held(tensor_index)
@@ -85,7 +88,8 @@ class Engine:
         if not runtime.limits.is_hosted:
             runtime.limits = Limits()
         planner = Planner(runtime.events, runtime.transfers, runtime.measurements.speeds, config, config.pin_cap > 0)
-        source, spec = checkpoint or runtime.checkpoint, runtime.store.spec(tensor_index, loading)
+        source = checkpoint or runtime.checkpoint
+        spec = runtime.store.spec(tensor_index, loading)
         plan = planner.plan(strategy, tensor_index, spec, held, source, runtime.limits)
         has_file = bool(source or runtime.limits.is_hosted or spec.on_disk)
         require_sources(tensor_index, plan.placement, loading, has_file)
@@ -98,13 +102,16 @@ class Engine:
         return kind(strategy, split_record, self.runtime.services.timeline, self.runtime.events)
 
     def _begin(self, session: Session, plan: Plan, checkpoint: Checkpoint | None, loading: Loading) -> None:
-        runtime, earlier, moved = self.runtime, self.session, self.runtime.transfers.moved.total()
+        runtime = self.runtime
+        earlier = self.session
+        moved = self.runtime.transfers.moved.total()
         self._earlier_checkpoint = runtime.checkpoint
         try:
             runtime.stop()
             self._adopt(session)
             runtime.apply(plan, checkpoint, loading)
-            blocks, moved = sum(row.block for row in plan.placement.rows), runtime.transfers.moved.total() - moved
+            blocks = sum(row.block for row in plan.placement.rows)
+            moved = runtime.transfers.moved.total() - moved
             runtime.events.emit("installed", mode=session.placement.mode, blocks=blocks, nbytes=moved)
         except BaseException as error:
             self.revert(earlier, session.config.loader)
@@ -119,7 +126,8 @@ class Engine:
     def _adopt(self, session: Session) -> None:
         runtime = self.runtime
         self.session = runtime.session = session
-        runtime.events.listener, runtime.store.pins_weights = session.config.listener, session.config.pins_weights
+        runtime.events.listener = session.config.listener
+        runtime.store.pins_weights = session.config.pins_weights
         runtime.store.set_pin_cap(session.config.pin_cap)
         cards = set(session.tuner.strategy.device_names()) - {CPU, DISK}
         runtime.store.pinned.reserved = min(_FOR_STAGING, session.config.pin_cap // 64) * (len(cards) > 1)

@@ -32,7 +32,8 @@ _DOUBT = 0.9  # a call is refused only if even this part of its traced peak is t
 
 
 def guess_peak(module: nn.Module, size: CallSize, plan: Plan) -> int:
-    model, spec = plan.tensor_index.modules[""], plan.spec
+    model = plan.tensor_index.modules[""]
+    spec = plan.spec
     if size.is_picture and (module is not model or not spec.attention or traits.can_tile(model)):
         return _DECODING * (size.float_bytes + size.cache_bytes)
     hidden_state = size.batch * size.tokens * spec.width * spec.itemsize * (_PATCH if size.is_picture else 1)

@@ -29,10 +29,12 @@ from . import estimate
 from .runtime import Runtime
 
 _DECODING = 40_000  # times the bytes of its input: a generous guess, which only says whether a call is worth tracing
-_FEWEST_BANDS, _MOST_BANDS = 8, 64
+_FEWEST_BANDS = 8
+_MOST_BANDS = 64
 _BANDS_A_ROOM = 8  # for each time that the whole call would fill its room; about three are being worked on at once
 # A picture is cut once it takes this part of the room: in a call that is known not to fit, and in one that may not.
-_LARGE, _TOO_LARGE = 1 / 24, 1 / 6
+_LARGE = 1 / 24
+_TOO_LARGE = 1 / 6
 _LATER_FRAMES = 3  # times what a video's first frame needs
 
 Trace = Callable[[], Peaks | None]
@@ -59,7 +61,8 @@ class Pictures:
         self, module: nn.Module, arguments: Arguments, size: CallSize, profile: CallProfile
     ) -> SplitRequest | None:
         """None if the call is no such net's, or must be left as it is."""
-        runtime, split = self._runtime, self._runtime.session.placement.split
+        runtime = self._runtime
+        split = self._runtime.session.placement.split
         if profile.is_convolutional is None:
             profile.is_convolutional = profile.path in ("", *traits.CODERS) and traits.is_convolutional(module)
         is_picture = size.is_picture and profile.is_convolutional
@@ -84,12 +87,14 @@ class Pictures:
         return any(name in traits.CODERS for name, _ in model.named_children()) and traits.is_convolutional(model)
 
     def _may_band(self) -> bool:
-        session, split = self._runtime.session, self._runtime.session.placement.split
+        session = self._runtime.session
+        split = self._runtime.session.placement.split
         return session.tuner.strategy.may_slice or self._runtime.limits.is_hosted or bool(split and split.slices != 1)
 
     def _need(self, size: CallSize, profile: CallProfile, peaks: Trace) -> float | None:
         """The room that the whole call should have, as far as it matters. None if it is not known."""
-        runtime, card = self._runtime, self._runtime.executors[0].root.device
+        runtime = self._runtime
+        card = self._runtime.executors[0].root.device
         room = runtime.room_on(card)
         # What a kernel takes inside shows in no trace.
         least = 2 * room if size.shapes == profile.ran_out else 0
@@ -106,12 +111,14 @@ class Pictures:
 
     def _choose_cards(self, size: CallSize, profile: CallProfile, peaks: Trace, frames: float) -> None:
         """Under Auto, the model may share the call with another card, or move to one that has room for it."""
-        runtime, session = self._runtime, self._runtime.session
+        runtime = self._runtime
+        session = self._runtime.session
         own = runtime.executors[0].root.device
         others = [card for card in map(torch.device, session.tuner.free_cards) if card != own]
         if not others or session.placement.split or len(runtime.executors[0].computing) > 1:
             return
-        machine, need = session.planner.machine, self._need(size, profile, peaks) or 0
+        machine = session.planner.machine
+        need = self._need(size, profile, peaks) or 0
         roomiest = max(others, key=runtime.room_on)
         if runtime.room_on(own) < need and need + size.cache_bytes < runtime.room_on(roomiest):
             session.tuner.strategy = Shared(CardPool(str(roomiest), None), may_slice=True)
@@ -125,7 +132,8 @@ class Pictures:
         if size.cache_bytes or self._has_moved or not usable or (found := peaks()) is None:
             return
         helper = max(usable, key=lambda card: machine[str(card)].flops)
-        alone, shared = self._seconds(found, [str(own)]), self._seconds(found, [str(own), str(helper)])
+        alone = self._seconds(found, [str(own)])
+        shared = self._seconds(found, [str(own), str(helper)])
         # Other models' weights would leave the helper and come back, and a new plan empties their caches once.
         displaced = min(runtime.spare(helper), max(0, need / 2 - backend.memory(helper)[0]))
         nbytes = runtime.plan.spec.nbytes + 2 * displaced + MANAGER.cached_bytes().total() / 2
@@ -140,8 +148,10 @@ class Pictures:
         return seconds_in_bands(self._runtime.session.planner.machine, cards, peaks.work, peaks.halos, peaks.operations)
 
     def _plan(self, size: CallSize, profile: CallProfile, peaks: Trace, frames: float) -> SplitRequest:
-        runtime, session = self._runtime, self._runtime.session
-        split, cards = session.placement.split, [executor.root.device for executor in runtime.executors]
+        runtime = self._runtime
+        session = self._runtime.session
+        split = session.placement.split
+        cards = [executor.root.device for executor in runtime.executors]
         shares = list(split.shares) if split and len(cards) > 1 else [1.0]
         slices = max(1, split.slices) if split else 1
         least = 0 if slices > 1 or (split and len(split.shares) > 1) else None

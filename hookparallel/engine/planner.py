@@ -102,7 +102,8 @@ def prepare_load(
 def describe(model: nn.Module, strategy: Strategy, loader: Loader | None, events: Events | None) -> Description:
     """For a model that is not placed, or that is about to be loaded anew."""
     tensor_index = TensorIndex(model)
-    held, tensors = tensor_index.bytes_by_device(), [region.tensor for region in tensor_index.regions]
+    held = tensor_index.bytes_by_device()
+    tensors = [region.tensor for region in tensor_index.regions]
     mapped = {id(t): t.nbytes for t, _ in mapped_among(tensors)} if DISK in strategy.device_names() else {}
     held[CPU] -= sum(mapped.values())
     tensor_index, loading = prepare_load(loader, strategy, tensor_index, lambda: TensorIndex(model), events)
@@ -125,8 +126,11 @@ class Planner:
         described: Machine | None = None,
     ) -> None:
         self.machine = described or Machine({})  # as of the last plan
-        self._events, self._transfers, self._speeds = events, transfers, speeds
-        self._options, self._may_pin = options, may_pin
+        self._events = events
+        self._transfers = transfers
+        self._speeds = speeds
+        self._options = options
+        self._may_pin = may_pin
         self._is_described = self._has_speeds = described is not None
 
     @staticmethod

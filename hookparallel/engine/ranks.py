@@ -70,7 +70,10 @@ def build_team(
     plan: Plan, machine: Machine, options: Options, record: SplitRecord, services: Services, spill: Spill | None
 ) -> RankGroup:
     """Other ranks get modules and threads of their own only if replicas are wanted. Sharded tensors need neither."""
-    placement, tensor_index, layout, split = plan.placement, plan.tensor_index, plan.layout, plan.placement.split
+    placement = plan.placement
+    tensor_index = plan.tensor_index
+    layout = plan.layout
+    split = plan.placement.split
     capabilities = {name: device.capability for name, device in machine.devices.items()}
     caches = traits.declared_caches(tensor_index.modules.values())
     count = len(layout.hook_points)
@@ -96,7 +99,8 @@ def build_team(
         )
 
     with contextlib.ExitStack() as undo:
-        team, replicas = RankGroup([build(0, tensor_index.modules)]), []
+        team = RankGroup([build(0, tensor_index.modules)])
+        replicas = []
         for rank in range(1, count):
             try:
                 if vouched:

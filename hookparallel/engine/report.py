@@ -37,7 +37,8 @@ class Usage:
         self.calls = 0
         self.has_split = False  # a call, since a host last cleared this
         self.earlier_block_calls: Counter[str] = Counter()  # by device, under earlier plans
-        self._transfers, self._events = transfers, events
+        self._transfers = transfers
+        self._events = events
         self._ran: set[str] = set()  # the blocks that ran under those
         self._moved_before: dict[Link, int] = {}  # the totals when the present call began
         self._last_call: tuple[dict[Link, int], dict[Link, int]] = {}, {}  # and before and after the last one
@@ -68,7 +69,8 @@ class Usage:
         self._has_completed_a_call = self._has_reset_compiler = False
 
     def begin(self, executor: Executor) -> None:
-        self._moved_before, self._entries_before = dict(self._transfers.moved), executor.entries
+        self._moved_before = dict(self._transfers.moved)
+        self._entries_before = executor.entries
 
     def warn_of_bypassed_root(self, module: nn.Module, executor: Executor, is_split: bool) -> None:
         hooked = executor.hooked.get(module)
@@ -133,11 +135,14 @@ class Activity:
         self._begun: tuple[torch.device, StreamEvent] | None = None
 
     def clear(self) -> None:
-        self._unread, self._busy, self._seconds = deque(), Counter(), 0.0
+        self._unread = deque()
+        self._busy = Counter()
+        self._seconds = 0.0
 
     def begin(self, device: torch.device) -> None:
         self._timeline.stop(self._spans)
-        self._spans, self._begun = [], (device, backend.now(device, timed=True))
+        self._spans = []
+        self._begun = (device, backend.now(device, timed=True))
         self._timeline.recordings.append(self._spans)
 
     def end(self, counts: bool) -> None:
@@ -213,7 +218,8 @@ def build(
     splitter: Splitter | None,
     store: WeightStore,
 ) -> Report:
-    weights, calls = store.weight_bytes(store.index()), usage.earlier_block_calls.copy()
+    weights = store.weight_bytes(store.index())
+    calls = usage.earlier_block_calls.copy()
     buffers: Counter[str] = Counter()
     copies: Counter[str] = Counter()
     waits: dict[str, float] = {}
@@ -223,7 +229,8 @@ def build(
         copies += executor.weights.copy_bytes()
         waits |= executor.weights.wait_seconds()
     shares, busy = (splitter.shares(), splitter.busy_seconds()) if splitter else ({}, {})
-    refusals, tally = usage.refusals, splitter and splitter.tally
+    refusals = usage.refusals
+    tally = splitter and splitter.tally
     return Report(
         mode=mode,
         calls=usage.calls,

@@ -34,12 +34,14 @@ class Grantee:
     """One model, as those who hand out memory see it: the ``MemoryManager`` for other models' calls, or a host."""
 
     def __init__(self, runtime: Runtime) -> None:
-        self.model, self._runtime = runtime.model, runtime
+        self.model = runtime.model
+        self._runtime = runtime
         self._left_over: Counter[str] = Counter()  # on each device, while no plan is applied
 
     def grant(self, caps: Mapping[str, int], rooms: Mapping[str, int]) -> None:
         """Say what each card may hold in the calls to come, and what their activations should need."""
-        self._runtime.limits.caps, self._runtime.limits.announced = dict(caps), Counter(rooms)
+        self._runtime.limits.caps = dict(caps)
+        self._runtime.limits.announced = Counter(rooms)
 
     def keep_free(self, card: str, nbytes: int) -> None:
         self._runtime.limits.for_others |= Counter({card: nbytes})
@@ -76,7 +78,8 @@ class Grantee:
 
     def keep_weights(self, card: torch.device, need: float) -> int:
         """Before a call: keep as much as the host grants and the call leaves. Returns the bytes more that are kept."""
-        limits, name = self._runtime.limits, str(card)
+        limits = self._runtime.limits
+        name = str(card)
         before = self.held_on(name)
         for keeper in self._runtime.keepers(card) if limits.is_hosted else ():
             # The host may since have given the memory to something else.
@@ -101,11 +104,13 @@ class Grantee:
         """
         self._runtime.root.require_idle("unloaded")
         self.recover()
-        limits, before = self._runtime.limits, self.held_on(card)
+        limits = self._runtime.limits
+        before = self.held_on(card)
         target = max(0, before - nbytes)
         self.drop_kept(torch.device(card), nbytes)
         if self.held_on(card) > target:
-            limits.planned_caps, limits.resident[card] = None, min(target, limits.resident.get(card, target))
+            limits.planned_caps = None
+            limits.resident[card] = min(target, limits.resident.get(card, target))
             if at_once or not self._shrink(card, target):
                 reason = "another model needed it" if at_once else "the host asked for it"
                 self._evict(torch.device(card), self.held_on(card) - target, reason)
@@ -126,7 +131,8 @@ class Grantee:
 
     def _evict(self, card: torch.device, nbytes: int, reason: str) -> None:
         """Nothing serves the model after this, until it is planned again."""
-        runtime, before = self._runtime, backend.allocated(card)
+        runtime = self._runtime
+        before = backend.allocated(card)
         if runtime.spill is None:
             return
         runtime.stop()
@@ -173,7 +179,10 @@ class CallRoom:
     """
 
     def __init__(self, runtime: Runtime, grantee: Grantee, profile: CallProfile, size: CallSize) -> None:
-        self._runtime, self._grantee, self._profile, self._size = runtime, grantee, profile, size
+        self._runtime = runtime
+        self._grantee = grantee
+        self._profile = profile
+        self._size = size
         self._cards: dict[torch.device, _Card] = {}
         self._paging: dict[torch.device, tuple[Meter, int, int]] = {}  # each with the most, and what is allocated now
         self._spans: list[Span] = []
@@ -218,7 +227,8 @@ class CallRoom:
 
     def _is_ample(self, card: torch.device) -> bool:
         """Whether to spare the call the mode, which slows each launch. That shows in decoding, and in small models."""
-        room, cache_bytes = self._cards[card].room, self._size.cache_bytes
+        room = self._cards[card].room
+        cache_bytes = self._size.cache_bytes
         if not self._need.is_sure or room < _AMPLE * (self._need.on(card) - cache_bytes / 4) + cache_bytes:
             return False
         return cache_bytes > 0 or self._runtime.spare(card) <= room
@@ -246,7 +256,8 @@ class CallRoom:
         return is_made
 
     def _give_way(self, card: torch.device, part: _Card, lack: int, operands: list[Tensor]) -> bool:
-        runtime, spill = self._runtime, self._spill
+        runtime = self._runtime
+        spill = self._spill
         taken = part.freed + (spill.most[card] if spill else 0)
         step = int(max(1, lack, _FIRST_STEP * backend.untaken_memory(card)[1], taken / 4))
         freed = MANAGER.card(card).give_way(step) or self._grantee.drop_kept(card, step)
@@ -257,7 +268,9 @@ class CallRoom:
         if freed or spill is None:
             return freed > 0
         executor = runtime.executors[0]
-        runtime.sync, runtime.wants_room = None, True  # the first refers to the memory that is about to be freed
+        # The first refers to the memory that is about to be freed.
+        runtime.sync = None
+        runtime.wants_room = True
         busy = {each.hooked.path for each in executor.calls}
         if copied := sum(other.weights.give_way(card, step, busy) for other in runtime.executors[1:]):
             spill.most[card] += copied
@@ -293,7 +306,8 @@ class CallRoom:
 
     def _learn_from(self, card: torch.device, part: _Card) -> int:
         """Have later plans leave the room that the call lacked. Returns what it needed."""
-        runtime, name = self._runtime, str(card)
+        runtime = self._runtime
+        name = str(card)
         assert runtime.plan is not None
         spilled = self._spill.most[card] if self._spill else 0
         if part.meter:

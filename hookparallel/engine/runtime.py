@@ -102,16 +102,21 @@ class Runtime:
 
     def apply(self, plan: Plan, checkpoint: Checkpoint | None = None, loading: Loading | None = None) -> None:
         """Bring every weight to its place, reading those in ``loading`` from ``checkpoint``, and start to serve."""
-        session, tensor_index, spec = self.session, plan.tensor_index, plan.spec
+        session = self.session
+        tensor_index = plan.tensor_index
+        spec = plan.spec
         self.stop()
-        self.spill, self.movable, self.wants_room = None, Counter(), False
+        self.spill = None
+        self.movable = Counter()
+        self.wants_room = False
         session.invalidate_needs(model_changed=False)
         self._clear_cards(plan)
         staged = self.transfers.verify(_memories_of(plan.placement), spec.nbytes)
         computing = dict.fromkeys(torch.device(row.compute) for rows in plan.placement._tables for row in rows)
         self.transfers.choose_routes(computing, spec.nbytes, self.store.pinned.slab)
         placement, layout = within_budgets(spec, plan.placement, plan.layout, staged)
-        plan, self.checkpoint = Plan(placement, tensor_index, spec, layout), checkpoint or self.checkpoint
+        plan = Plan(placement, tensor_index, spec, layout)
+        self.checkpoint = checkpoint or self.checkpoint
         ram = dict(placement.budgets).get(CPU, math.inf)
         yields = [
             name for name in layout.footprint if self.limits.is_hosted or session.tuner.strategy.can_give_way(name)
@@ -132,22 +137,26 @@ class Runtime:
             self.movable = Counter({name: layout.footprint[name] for name in yields if spill})
             return
         except ReplicaDoesNotFit as failure:
-            device, placement = failure.device, failure.remaining
+            device = failure.device
+            placement = failure.remaining
         # Outside the handler, whose traceback holds the replica's memory.
         self.events.emit("replica_dropped", device=device, reason="it ran out of memory")
         self.apply(Plan(placement, tensor_index, spec, Layout(spec, placement)))
 
     def _clear_cards(self, plan: Plan) -> None:
         """Weights must not be cut from what activations have left cached. See Note [Slabs]."""
-        pool, layout = plan.placement.pool, plan.layout
+        pool = plan.placement.pool
+        layout = plan.layout
         fixed = layout.footprint - layout.rings
         if not pool or fixed[pool.card] > backend.memory(torch.device(pool.card))[0]:
             MANAGER.empty_caches()
             backend.release_card_caches()
 
     def _serve(self, plan: Plan) -> None:
-        primary, ranks = self.executors[0], [executor.weights for executor in self.executors]
-        self.plan, self.session.placement = plan, plan.placement
+        primary = self.executors[0]
+        ranks = [executor.weights for executor in self.executors]
+        self.plan = plan
+        self.session.placement = plan.placement
         self.split_by(self.team.replicated or self.team.sharded)
         self.root.refuse_forks(plan.placement.devices != [CPU])
         # The modules above the hooked ones are hooked too, since a user may call any of them by itself.
@@ -188,8 +197,12 @@ class Runtime:
 
     def stop(self) -> None:
         """Stop serving, and free the buffers and second copies. The weights stay where they are."""
-        plan, team = self.plan, self.team
-        self.plan, self.sync, self.team, self.splitter = None, None, RankGroup(), None
+        plan = self.plan
+        team = self.team
+        self.plan = None
+        self.sync = None
+        self.team = RankGroup()
+        self.splitter = None
         self.root.serve(None, None)
         if plan:
             self.session.usage.retire(team.executors)
@@ -217,7 +230,8 @@ class Runtime:
 
     def _apply_again(self, tensor_index: TensorIndex) -> None:
         """Apply the placement in force. If a card has filled up meanwhile, fewer weights stay on it."""
-        placement, strategy = self.session.placement, self.session.tuner.strategy
+        placement = self.session.placement
+        strategy = self.session.tuner.strategy
         cards = [card for card in computing_cards(placement) if strategy.can_give_way(card)]
         with backend.unless_full() if cards else contextlib.nullcontext():
             return self.apply_placement(placement, None, tensor_index)

@@ -28,9 +28,12 @@ def slices_for(whole: float | None, room: float) -> int:
 
 
 def choose_splitter(runtime: Runtime, arguments: Arguments, request: SplitRequest) -> Splitter | None:
-    session, team, plan = runtime.session, runtime.team, runtime.plan
+    session = runtime.session
+    team = runtime.team
+    plan = runtime.plan
     assert plan is not None
-    split, record = plan.placement.split, session.split_record
+    split = plan.placement.split
+    record = session.split_record
     record.tally = None
     is_compiled = request.is_compiled or request.is_inside_compiled
     if record.is_chosen and is_compiled:
@@ -56,7 +59,8 @@ def choose_splitter(runtime: Runtime, arguments: Arguments, request: SplitReques
 def _suits_replicas(runtime: Runtime, split: Split, arguments: Arguments, is_needed: bool) -> bool:
     """The table's replicas are used only where that ``is_needed``: for compiled blocks, or a short step."""
     assert runtime.plan is not None
-    classes, session = runtime.plan.spec.classes, runtime.session
+    classes = runtime.plan.spec.classes
+    session = runtime.session
     is_users_own = vouching.is_users_own(split, classes)
     if session.split_record.refuses_replicas or not (is_users_own or is_needed):
         return False

@@ -91,7 +91,10 @@ class ModelSync:
         self._samples = Samples(region for region in lasting if not store.is_on_disk(region))
         self._lasting = [weight for region in lasting for weight in region.weights]
         self._on_change = on_change  # a setting of the model has changed
-        self._placement, self._tensor_index, self._ranks, self._store = plan.placement, plan.tensor_index, ranks, store
+        self._placement = plan.placement
+        self._tensor_index = plan.tensor_index
+        self._ranks = ranks
+        self._store = store
         self._paths = {module: path for path, module in reversed(self._tensor_index.modules.items())}
         self._tracker = ChangeTracker(self._tensor_index)
         copied = {id(value): value for weights in ranks for value in weights.values()}

@@ -71,7 +71,8 @@ class ActivationCache:
     def __init__(self, transfers: TransferEngine, weights_in_ram: bool, cpu_computes: bool) -> None:
         self.sources: set[torch.device] = set()  # where the originals are
         self.sharded_call: ShardedCall | None = None
-        self._transfers, self._cpu_computes = transfers, cpu_computes
+        self._transfers = transfers
+        self._cpu_computes = cpu_computes
         self._weights_in_ram = weights_in_ram  # code that asks for a weight's device then makes tensors there too
         # By the original's storage. Not a WeakKeyDictionary, whose lookups and iteration run in Python.
         self._copies: dict[ref[UntypedStorage], dict[object, CachedCopy]] = {}
@@ -82,8 +83,11 @@ class ActivationCache:
 
     def clear(self) -> None:
         self._copies.clear()
-        self._latest, self._all = {}, []
-        self._on_cpu, self._declared_caches, self.sources = {}, {}, set()
+        self._latest = {}
+        self._all = []
+        self._on_cpu = {}
+        self._declared_caches = {}
+        self.sources = set()
 
     def keep_on_cpu(self, tensors: Iterable[Tensor]) -> None:
         """Lengths and the like are on the CPU on purpose. Where the CPU computes, being there means nothing."""
@@ -113,7 +117,8 @@ class ActivationCache:
 
     def move_inputs(self, nodes: Collection[Any], visit: BlockInputs, depth: int = 0) -> list[Any] | None:
         """What the block gets for each node, or None if that is the nodes themselves."""
-        lent, device = None, visit.device
+        lent = None
+        device = visit.device
         for index, node in enumerate(nodes):
             kind = TENSOR if type(node) is Tensor else kind_of(type(node))
             if kind is TENSOR:
@@ -242,7 +247,8 @@ class ActivationCache:
         return copy if copy and copy.matches(tensor) else None
 
     def _remember(self, tensor: Tensor, moved: Tensor) -> None:
-        key, version = _key(tensor, moved.device), None if tensor.is_inference() else tensor._version
+        key = _key(tensor, moved.device)
+        version = None if tensor.is_inference() else tensor._version
         copy = CachedCopy(moved, moved._version, version, key[1], moved.untyped_storage(), key[0], ref(tensor))
         self._copies.setdefault(ref(tensor.untyped_storage(), self._forget), {})[key] = copy
         self._latest[id(tensor)] = copy
@@ -251,7 +257,8 @@ class ActivationCache:
 
     def _forget(self, original: ref[UntypedStorage]) -> None:
         self._copies.pop(original, None)
-        self._latest, self._all = {}, []
+        self._latest = {}
+        self._all = []
 
     def write_back(self, exposed: list[Tensor], output: Any = None, surely: bool = False) -> None:
         """After a block or an in-place operation: carry edits of copies home, and edits of originals out.
@@ -283,7 +290,8 @@ class ActivationCache:
     def _spread(self, storage: UntypedStorage, homeward: bool, source: CachedCopy | None = None) -> None:
         """Some memory has changed. Update its copies and, if it is itself one, its original."""
         known = self._copies.get(ref(storage), _NONE)
-        self._latest, self._all = {}, []
+        self._latest = {}
+        self._all = []
         for key, copy in list(known.items()):
             copy.source = lambda: None  # the edit may have been one of shape
             has_own_edit = copy.tensor._version != copy.version  # which it has yet to bring home
@@ -291,7 +299,8 @@ class ActivationCache:
                 continue
             if copy.escaped or ref(copy.storage) in self._copies:
                 self._transfers.overwrite(copy.original(storage), copy.tensor)
-                copy.version, copy.original_version = copy.tensor._version, None
+                copy.version = copy.tensor._version
+                copy.original_version = None
                 self._spread(copy.storage, homeward=False)
             else:
                 del known[key]

@@ -35,7 +35,9 @@ class Executor:
         self.weights = plan.weights
         self.entries = 0  # calls of hooked modules, so far
         self.is_retried = False  # in this call, its weights may give way
-        self._options, self._services, self._cache_arguments = plan.options, plan.services, plan.cache_arguments
+        self._options = plan.options
+        self._services = plan.services
+        self._cache_arguments = plan.cache_arguments
         self._timeline = plan.services.timeline
         by_path = self.hooked_at = _hooked_modules(plan)
         self.root = by_path[""]
@@ -91,7 +93,8 @@ class Executor:
         written = [name for name in inputs if trees.is_container(arguments[name])]
         containers = [arguments[name] for name in written]
         given = {id(tensor): tensor for name in written for tensor in tensors[name]}
-        spec, is_spread = self._options.batch_spec, len(self.computing | {io_device}) > 1
+        spec = self._options.batch_spec
+        is_spread = len(self.computing | {io_device}) > 1
         in_blocks = is_spread and spec is not None and spec.brings_code(arguments)
         self._state = ForwardState(
             calls, is_live, activations, align_mode, io_device, containers, given, in_blocks, watches
@@ -117,13 +120,15 @@ class Executor:
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """As a forward pre-hook: returns the arguments that the module is to get, if they are others."""
-        state, hooked = self._state, self.hooked.get(module)
+        state = self._state
+        hooked = self.hooked.get(module)
         if state is None or (hooked is None and state.calls):
             return None
         hooked = hooked or self.root  # for a module above the blocks, such as an encoder, that is called by itself
         steps = hooked.measured_steps if self._timeline.recordings or self.is_retried else hooked.steps
         if state.sharding:
-            steps, state.sharding.call.is_paused = hooked.sharded_steps, True
+            steps = hooked.sharded_steps
+            state.sharding.call.is_paused = True
         align_mode = state.align_mode
         if align_mode.entered:
             align_mode.switch(False)
@@ -152,7 +157,8 @@ class Executor:
                 return output
             while calls[-1].module is not module:  # the model caught an interrupt from one of its blocks
                 self._release(state)
-        call, align_mode = calls[-1], state.align_mode
+        call = calls[-1]
+        align_mode = state.align_mode
         if align_mode.entered:
             align_mode.switch(False)
         call.output = output
@@ -175,7 +181,8 @@ class Executor:
 
     def _release(self, state: ForwardState) -> None:
         """End the innermost call. If one hook fails, the others are released all the same."""
-        call, failure = state.calls[-1], None
+        call = state.calls[-1]
+        failure = None
         for step in call.steps.release:
             try:
                 step(call, state)
@@ -210,7 +217,8 @@ class Executor:
             state.activations.clear()
             self.weights.end(learn=completed)
             remove_dead_modes()
-        self._state, self.is_retried = None, False
+        self._state = None
+        self.is_retried = False
 
     def _unwind(self, state: ForwardState, depth: int = 0) -> None:
         state.align_mode.switch(False)
@@ -230,7 +238,8 @@ class Executor:
     def shard(self, sharding: Sharding | None) -> None:
         """Inside the root's call: from here on it has sharded tensors, or with None has them no more."""
         if state := self._state:
-            state.sharding, state.activations.sharded_call = sharding, sharding.call if sharding else None
+            state.sharding = sharding
+            state.activations.sharded_call = sharding.call if sharding else None
 
     def start_aligning(self) -> None:
         """Some weights have just left their card, so from here on the parents' code may meet two devices."""
@@ -289,11 +298,15 @@ class Executor:
     def close(self) -> None:
         self.weights.close()
         self.root = HookedModule("", self.root.module, self.root.device, is_block=False, encloses=False)
-        self.hooked, self.hooked_at, self._paths, self._state = {}, {}, {}, None
+        self.hooked = {}
+        self.hooked_at = {}
+        self._paths = {}
+        self._state = None
 
 
 def _hooked_modules(plan: RankPlan) -> dict[str, HookedModule]:
-    layout, slots = plan.layout, plan.tensor_index.slots
+    layout = plan.layout
+    slots = plan.tensor_index.slots
     device_of = functools.cache(torch.device)
     by_path = {
         path: HookedModule(path, plan.modules[path], device_of(point.device), point.is_block, point.encloses)

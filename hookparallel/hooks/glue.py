@@ -40,8 +40,11 @@ class AlignDevicesMode(HookMode):
     ) -> None:
         super().__init__(is_live)
         self.focus = backend.CPU  # where the latest block ran
-        self._cache, self._transfers, self._events = cache, services.transfers, services.events
-        self._computing, self._borrowed = computing, borrowed
+        self._cache = cache
+        self._transfers = services.transfers
+        self._events = services.events
+        self._computing = computing
+        self._borrowed = borrowed
         self._before_write = before_write
 
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

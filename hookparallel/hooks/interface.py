@@ -86,12 +86,19 @@ class BlockCall(BlockInputs):
     def __init__(
         self, hooked: HookedModule, steps: Steps, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
-        self.steps, self.hooked, self.module = steps, hooked, module
-        self.args, self.kwargs = args, kwargs
+        self.steps = steps
+        self.hooked = hooked
+        self.module = module
+        self.args = args
+        self.kwargs = kwargs
         self.output: Any = None
         self.saved: dict[BlockHook, Any] = {}
-        self.device, self.layer, self.aligns = hooked.device, None, False
-        self.swaps, self.originals, self.seen = [], [], set()
+        self.device = hooked.device
+        self.layer = None
+        self.aligns = False
+        self.swaps = []
+        self.originals = []
+        self.seen = set()
 
 
 class Sharding(Protocol):

@@ -122,7 +122,8 @@ class RetryMode(HookDispatchMode):
         self._make_room = make_room
 
     def stop(self) -> None:
-        self._make_room, self._headrooms = lambda *_: False, {}
+        self._make_room = lambda *_: False
+        self._headrooms = {}
         super().stop()
 
     @torch.compiler.disable

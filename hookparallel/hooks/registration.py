@@ -39,7 +39,10 @@ class Hook:
     __slots__ = ("function", "inner", "owner", "path")
 
     def __init__(self, function: Callable[..., Any], path: str, owner: object, inner: bool = False) -> None:
-        self.function, self.path, self.owner, self.inner = function, path, owner, inner
+        self.function = function
+        self.path = path
+        self.owner = owner
+        self.inner = inner
 
     @torch_compat.never_compile
     def call(self, module: nn.Module, args: Any, other: Any) -> Any:
@@ -84,7 +87,8 @@ class Hooks:
         inner: bool = False,
     ) -> None:
         """Outside the user's own hooks, or with ``inner`` inside them. ``after`` runs on an error too."""
-        first, last = Hook(before, path, self._owner, inner), Hook(after, path, self._owner, inner)
+        first = Hook(before, path, self._owner, inner)
+        last = Hook(after, path, self._owner, inner)
         self._handles += [
             module.register_forward_pre_hook(first.call, prepend=not inner, with_kwargs=True),
             module.register_forward_hook(last.call, prepend=inner, always_call=True),
@@ -129,7 +133,8 @@ def is_inner(hook: object) -> bool:
 
 def make_innermost(module: nn.Module) -> bool:
     """Move the inner hooks inside those that were added since. False if it is too late for the call in progress."""
-    pre_hooks, post_hooks = module._forward_pre_hooks, module._forward_hooks
+    pre_hooks = module._forward_pre_hooks
+    post_hooks = module._forward_hooks
     last = next(reversed(pre_hooks))
     for table in (pre_hooks, post_hooks):
         for key in [key for key, hook in table.items() if is_inner(hook)]:

@@ -106,7 +106,9 @@ class RootHooks:
     listener: ForwardListener  # set before the first ``attach``
 
     def __init__(self, model: nn.Module, owner: object, store: WeightStore) -> None:
-        self._model, self._owner, self._store = model, owner, store
+        self._model = model
+        self._owner = owner
+        self._store = store
         self._guard = ReentrancyGuard()
         self._hooks: dict[nn.Module, Hooks] = {}
         self._executor: Executor | None = None
@@ -117,7 +119,8 @@ class RootHooks:
 
     def serve(self, executor: Executor | None, splitter: Splitter | None) -> None:
         self._unwatch()
-        self._executor, self._splitter = executor, splitter
+        self._executor = executor
+        self._splitter = splitter
 
     def _unwatch(self) -> None:
         formats.unwatch(self._watching.shown or ())
@@ -127,7 +130,8 @@ class RootHooks:
     def attach(self, wanted: Mapping[nn.Module, str]) -> None:
         """Hook these modules, and no others. Hooks that are still wanted stay as they are, since one may be running."""
         changed = self._hooks.keys() ^ wanted.keys()
-        enter, leave = self._enter, self._leave
+        enter = self._enter
+        leave = self._leave
         for module in changed:
             if module in self._hooks:
                 self._hooks.pop(module).remove()
@@ -199,7 +203,8 @@ class RootHooks:
         executor.begin(call.module, arguments, self._guard.is_inside, watching.shown is not None)
 
     def _leave(self, module: nn.Module, args: Any, output: Any) -> Any:
-        call, executor = self._guard.call, self._executor
+        call = self._guard.call
+        executor = self._executor
         if call is None or call.thread != threading.get_ident():
             return None
         # Only the module that opened the call ends it, and not when it has called itself.

@@ -33,7 +33,8 @@ class _Slab:
         self.taken: weakref.WeakKeyDictionary[torch.UntypedStorage, tuple[int, int]] = weakref.WeakKeyDictionary()
 
     def holes(self, leaving: Collection[torch.UntypedStorage] = ()) -> Iterator[Extent]:
-        start, taken = 0, sorted(stretch for storage, stretch in self.taken.items() if storage not in leaving)
+        start = 0
+        taken = sorted(stretch for storage, stretch in self.taken.items() if storage not in leaving)
         for first, end in [*taken, (len(self.memory), 0)]:
             if first > start:
                 yield Extent(first - start, self, start)
@@ -78,7 +79,8 @@ class Arena:
         """Places for tensors that would otherwise lie side by side, were some pieces gone. None if there are none."""
         storages = {piece.flat.untyped_storage() for piece in leaving}
         holes = sorted((hole for slab in self._slabs for hole in slab.holes(storages)), key=lambda hole: -hole.nbytes)
-        total, left = sum(sizes), [hole.nbytes for hole in holes]
+        total = sum(sizes)
+        left = [hole.nbytes for hole in holes]
         if sum(left) < total:
             return None
         if whole := [hole for hole in holes if hole.nbytes >= total]:
@@ -92,7 +94,8 @@ class Arena:
             chosen[index] = number
             left[number] -= sizes[index]
         # Neighbours in one hole share a place, and so take one copy.
-        places, starts = [], [hole.start for hole in holes]
+        places = []
+        starts = [hole.start for hole in holes]
         for number, run in itertools.groupby(zip(chosen, sizes), key=lambda pair: pair[0]):
             if nbytes := sum(size for _, size in run):
                 places.append(Extent(nbytes, holes[number].slab, starts[number]))

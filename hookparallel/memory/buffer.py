@@ -23,7 +23,8 @@ from ..utils.sizes import aligned
 
 def offsets_of(tensors: Sequence[Tensor]) -> tuple[list[int], int]:
     """Where each tensor starts in a flat buffer, and the buffer's size."""
-    offsets, end = [], 0
+    offsets = []
+    end = 0
     for tensor in tensors:
         offsets.append(end)
         end += aligned(tensor.nbytes)
@@ -39,10 +40,12 @@ def strides_of(tensor: Tensor) -> tuple[int, ...]:
 def view_in(flat: Tensor, offset: int, like: Tensor) -> Tensor:
     """A tensor like ``like`` inside a flat buffer. It has a version counter of its own, and is no inference tensor."""
     with torch.inference_mode(False):
-        storage, start = flat.untyped_storage(), int(flat.storage_offset()) + offset
+        storage = flat.untyped_storage()
+        start = int(flat.storage_offset()) + offset
         if flat.is_cpu:
             # With a storage to itself, it can be saved without the rest of the buffer.
-            storage, start = storage[start : start + like.nbytes], 0
+            storage = storage[start : start + like.nbytes]
+            start = 0
         empty = torch.empty(0, dtype=like.dtype, device=flat.device)
         return empty.set_(storage, start // like.element_size(), like.shape, strides_of(like))
 
@@ -79,7 +82,8 @@ class FlatBuffer:
     def holds(self, tensors: Sequence[Tensor]) -> bool:
         if offsets_of(tensors) != (self.offsets, len(self.flat)):
             return False
-        start, device = self.flat.data_ptr(), self.flat.device
+        start = self.flat.data_ptr()
+        device = self.flat.device
         return all(
             (tensor.device, tensor.data_ptr(), tensor.stride()) == (device, start + offset, strides_of(tensor))
             for tensor, offset in zip(tensors, self.offsets)
@@ -134,7 +138,8 @@ class CopyPlan:
         found: dict[int | None, list[CopySource]] = defaultdict(list)
         for source in self.sources:
             for offset, region in source.regions:
-                tensor, whole = region.tensor, source.flat_buffer
+                tensor = region.tensor
+                whole = source.flat_buffer
                 has_all = region not in owners and tensor.shape[:1] == (self.experts,) and tensor.is_contiguous()
                 experts: Sequence[int | None] = range(self.experts) if has_all else [owners.get(region)]
                 nbytes = tensor.nbytes // len(experts)
@@ -166,12 +171,14 @@ class PrefetchBuffer:
         return self.pieces[0].flat
 
     def join(self) -> None:
-        pending, self.pending = self.pending, None
+        pending = self.pending
+        self.pending = None
         if pending:
             try:
                 pending.result()
             except BaseException:
-                self.copy_plan, self.pending = None, None if pending.done() else pending
+                self.copy_plan = None
+                self.pending = None if pending.done() else pending
                 raise
 
     def view(self, offset: int, like: Tensor) -> Tensor:
@@ -190,7 +197,8 @@ class PrefetchBuffer:
     def pairs(self, source: Tensor, offset: int) -> Iterator[tuple[Tensor, Tensor]]:
         """Parts of some bytes that belong at this offset, each with its place."""
         for start, flat in self.pieces:
-            first, end = max(start, offset), min(start + len(flat), offset + len(source))
+            first = max(start, offset)
+            end = min(start + len(flat), offset + len(source))
             if first < end:
                 yield source[first - offset : end - offset], flat[first - start : end - start]
 
@@ -200,6 +208,7 @@ class PrefetchBuffer:
         for start, flat in self.pieces:
             for source, target in copy.pairs(flat, start):
                 transfers.overwrite(source, target)
-        copy.copy_plan, copy.version = self.copy_plan, self.version
+        copy.copy_plan = self.copy_plan
+        copy.version = self.version
         copy.ready = backend.now(self.flat.device, timed=True)
         return copy

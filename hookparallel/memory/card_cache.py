@@ -61,8 +61,11 @@ class CardCache:
     """
 
     def __init__(self, device: torch.device, limit: float, link: float) -> None:
-        self.device, self.lock, self.arena = device, threading.RLock(), Arena(device)
-        self._limit, self._link = limit, link
+        self.device = device
+        self.lock = threading.RLock()
+        self.arena = Arena(device)
+        self._limit = limit
+        self._link = link
         self._total = backend.untaken_memory(device)[1]
         self._clients: weakref.WeakValueDictionary[int, Prefetcher] = weakref.WeakValueDictionary()
         self._fixed: dict[int, int] = {}  # what each has on the card besides
@@ -73,7 +76,8 @@ class CardCache:
 
     def join(self, client: Prefetcher, fixed_bytes: int) -> None:
         with self.lock:
-            self._clients[client.owner], self._fixed[client.owner] = client, fixed_bytes
+            self._clients[client.owner] = client
+            self._fixed[client.owner] = fixed_bytes
             self.shrink(self._most)
         weakref.finalize(client, _trim, weakref.ref(self))
 
@@ -106,7 +110,8 @@ class CardCache:
     def begin(self, profile: CallProfile, need: Need) -> bool:
         """A model begins a call on the card, with weights in the cache or not. Returns whether any are missing."""
         self._history.add(profile)
-        upcoming, own = self._history.upcoming(), self._uses(profile)
+        upcoming = self._history.upcoming()
+        own = self._uses(profile)
         future = own + [use for later in upcoming for use in self._uses(later)]
         next_need = upcoming[0].latest.nbytes.get(self.device, 0)
         call = self._calls[profile.owner] = _CachedCall(need, future, len(own), next_need)
@@ -212,7 +217,8 @@ class CardCache:
     def advance(self, client: Prefetcher, finished: CopyPlan | None) -> None:
         """A block has been queued, or the call has begun. See Note [Filling the card]."""
         call = self._calls[client.owner]
-        call.position, seconds = client.position, call.need.seconds
+        call.position = client.position
+        seconds = call.need.seconds
         self._card_clock += seconds.get(finished.path, 0.0) if finished else 0.0
         ahead = [copy_plan for _, copy_plan in call.future[call.position : call.own]]
         # The next block cannot begin before its weights have landed.
@@ -247,7 +253,8 @@ class CardCache:
         """Find holes for a block, by evicting weights that are used later than ``needed_at``."""
         if pieces := self.arena.take(copy_plan.sizes):
             return pieces
-        later, leaving = self._evictable(call, needed_at)[::-1], []
+        later = self._evictable(call, needed_at)[::-1]
+        leaving = []
         for count, (client, plan) in enumerate(later, 1):
             leaving += client.kept[plan].pieces
             if places := self.arena.find(copy_plan.sizes, leaving):

@@ -69,7 +69,8 @@ class ExpertCache:
             yield from ((expert, None, False) for expert in chosen)
             return
         if layer.version != copy_plan.version():  # see Note [Lasting copies]
-            layer.kept, layer.version = OrderedDict(), copy_plan.version()
+            layer.kept = OrderedDict()
+            layer.version = copy_plan.version()
         for expert in sorted(chosen, key=lambda expert: expert not in layer.kept):  # before a miss can evict them
             is_kept = expert in layer.kept
             if is_kept:

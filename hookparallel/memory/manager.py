@@ -59,7 +59,8 @@ class CardMemory:
                 wants_more |= cache.begin(profile, need)
         # What torch has cached is in pieces that suit the last call. Only a like one can count on them.
         is_repeat = need.is_sure and self._latest == (profile, size.shapes)
-        self._latest, spare = (profile, size.shapes), spare_memory(self.device)
+        self._latest = (profile, size.shapes)
+        spare = spare_memory(self.device)
         if spare < 0 or not (is_repeat or (need.is_sure and spare >= need.on(self.device) and not wants_more)):
             release_cache(self.device)
         reusable = backend.cached(self.device) if is_repeat else 0

@@ -79,7 +79,8 @@ class Origins:
     def loaded(self, tensor_index: TensorIndex, sources: Mapping[Region, Source]) -> Origins:
         """The origins after loading a checkpoint, whose weights come from the CPU."""
         after = Origins(tensor_index.modules[""])
-        after.from_a_card, after._is_recorded = False, True
+        after.from_a_card = False
+        after._is_recorded = True
         for weight in tensor_index.weights:
             loaded = [sources.get(region) for region in weight.regions]
             found = [source if isinstance(source, TensorInfo) else None for source in loaded]
@@ -134,6 +135,7 @@ def _derived_weights(tensor_index: TensorIndex) -> Iterator[tuple[nn.Module, str
 
 
 def _move_attribute(module: nn.Module, name: str, to: torch.device | None) -> None:
-    tensor, device = vars(module)[name], to or next(module.parameters()).device
+    tensor = vars(module)[name]
+    device = to or next(module.parameters()).device
     if tensor.device != device:
         vars(module)[name] = tensor.detach().cpu().to(device)  # through RAM, since the link may not be tested

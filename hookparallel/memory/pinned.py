@@ -71,7 +71,8 @@ def _can_register() -> bool:
 
 
 def _registered(nbytes: int) -> Tensor:
-    runtime, card = torch.cuda.cudart(), torch_compat.card_with_a_context()
+    runtime = torch.cuda.cudart()
+    card = torch_compat.card_with_a_context()
     memory = allocate(nbytes, backend.CPU)
     with torch.cuda.device(card):
         if code := int(runtime.cudaHostRegister(memory.data_ptr(), nbytes, _FOR_ALL_CARDS)):
@@ -92,9 +93,11 @@ class PinnedAllocator:
     """One model's way into the pool. Where only powers of two can be pinned, flat buffers share slabs of such sizes."""
 
     def __init__(self, pool: PinnedPool, events: Events) -> None:
-        self.cap, self.failed = 0, False
+        self.cap = 0
+        self.failed = False
         self.reserved = 0  # of the cap, for the small slabs that copies between cards pass through
-        self._pool, self._events = pool, events
+        self._pool = pool
+        self._events = events
         self._key = object()  # not the allocator itself, which the pool would keep alive
         self._spare: Tensor | None = None
 
@@ -104,7 +107,8 @@ class PinnedAllocator:
 
     def beyond_cap(self) -> set[torch.UntypedStorage]:
         """The slabs that this model must give up."""
-        excess, found = self._pool.used() - self.cap, set()
+        excess = self._pool.used() - self.cap
+        found = set()
         for slab in self._pool.slabs(self._key):
             if excess > 0:
                 found.add(slab)
@@ -125,11 +129,13 @@ class PinnedAllocator:
             self._spare, unused = self._new_slab(sizes, waste, self.cap - self.reserved * (not from_reserve))
         if self._spare is None:
             return None, 0
-        taken, self._spare = self._spare[: sizes[0]], self._spare[sizes[0] :]
+        taken = self._spare[: sizes[0]]
+        self._spare = self._spare[sizes[0] :]
         return taken, unused
 
     def _new_slab(self, sizes: Sequence[int], waste: float, cap: int) -> tuple[Tensor | None, int]:
-        room, sizes = cap - self._pool.used(), list(itertools.islice(sizes, _MOST_IN_A_SLAB))
+        room = cap - self._pool.used()
+        sizes = list(itertools.islice(sizes, _MOST_IN_A_SLAB))
         lengths = [sizes[0]] if _can_register() else _powers(sizes[0], _filled(_LARGEST_SLAB, sizes))
         options = [(size, _filled(size, sizes)) for size in lengths if size <= room and not self.failed]
         options = [(size, full) for size, full in options if size - full <= waste]

@@ -71,7 +71,8 @@ class Prefetcher:
         timeline: Timeline,
         policy: KeepPolicy | None,
     ) -> None:
-        self.device, self.owner = device, id(store)
+        self.device = device
+        self.owner = id(store)
         self.kept: dict[CopyPlan, PrefetchBuffer] = {}
         self.experts = ExpertCache(device, copy_plans)
         self._chosen: Sequence[int] | None = None  # of the experts that are being acquired
@@ -81,7 +82,10 @@ class Prefetcher:
         self._lock = policy.lock if policy else contextlib.nullcontext()
         self.is_deferred = False
         self.has_exchanges = False
-        self._store, self._transfers, self._events, self._timeline = store, store.transfers, store.events, timeline
+        self._store = store
+        self._transfers = store.transfers
+        self._events = store.events
+        self._timeline = timeline
         self._spare_ram = spare_ram
         self._waits: list[tuple[StreamEvent, StreamEvent]] = []  # when a block was due, and when its weights landed
         self._size = max(copy_plan.nbytes for copy_plan in copy_plans)
@@ -226,9 +230,12 @@ class Prefetcher:
 
     def begin(self, entry: str) -> None:
         """The ring holds nothing across calls: tools edit weights between them in ways that no counter shows."""
-        self._entry, self._order = entry, self.order_of(entry)
-        self.position, self._is_prefetching = 0, True
-        self._taken, self._waits = [], []
+        self._entry = entry
+        self._order = self.order_of(entry)
+        self.position = 0
+        self._is_prefetching = True
+        self._taken = []
+        self._waits = []
         self._follow_edits()
         if self.has_exchanges:
             self.prefetch(1)
@@ -300,7 +307,9 @@ class Prefetcher:
         """Leave the buffer's memory to a view of it. See Note [References that outlive a block]."""
         if stream := backend.current_stream(self.device):
             buffer.flat.record_stream(stream)  # it may be freed while this stream still reads it
-        buffer.copy_plan, buffer.stand_ins, buffer.pieces = None, {}, [Piece(0, allocate(0, self.device))]
+        buffer.copy_plan = None
+        buffer.stand_ins = {}
+        buffer.pieces = [Piece(0, allocate(0, self.device))]
         self._events.emit("buffer_given_up", once=self.device, device=str(self.device), nbytes=self._size)
 
     def stop_prefetching(self) -> None:
@@ -314,7 +323,8 @@ class Prefetcher:
             self.drain()
             self._is_dense = False
             for buffer in self._ring:
-                buffer.copy_plan, buffer.pending = None, None
+                buffer.copy_plan = None
+                buffer.pending = None
             for buffer in [*self._ring, *self.kept.values()]:
                 buffer.users = 0
         if learn and self._taken and self._taken != self._order:
@@ -332,7 +342,9 @@ class Prefetcher:
         if self._copier:
             self._copier.shutdown()
         with self._lock:
-            self._ring, self.kept, self._stagings = [], {}, deque()
+            self._ring = []
+            self.kept = {}
+            self._stagings = deque()
             self.experts.keep_at_most(0)
             if self._policy:
                 self._policy.leave(self)
@@ -369,7 +381,8 @@ class Prefetcher:
 
     def prefetch(self, most: float = math.inf) -> None:
         """Fill at most so many buffers."""
-        finished, self._finished = self._finished, None
+        finished = self._finished
+        self._finished = None
         if not self._is_prefetching:
             return
         if self._policy:
@@ -385,7 +398,9 @@ class Prefetcher:
     def _fetch(self, buffer: PrefetchBuffer, copy_plan: CopyPlan) -> None:
         if buffer.pending:
             buffer.pending.exception()
-        buffer.copy_plan, buffer.pending, buffer.version = None, None, copy_plan.version()
+        buffer.copy_plan = None
+        buffer.pending = None
+        buffer.version = copy_plan.version()
         if not len(buffer.flat):  # it was given up
             buffer.pieces = [Piece(0, allocate(self._size, self.device))]
             buffer.free = backend.now(self.device)
@@ -417,7 +432,8 @@ class Prefetcher:
             finally:
                 buffer.ready = StreamEvent(self._stream, timed=True)
                 if borrows and buffer.staging is not None:
-                    self._stagings[0], buffer.staging = (buffer.staging, buffer.ready), None
+                    self._stagings[0] = (buffer.staging, buffer.ready)
+                    buffer.staging = None
                     self._stagings.rotate()
         if start:
             origins = {str(each.flat_buffer.flat.device) if each.flat_buffer else DISK for each in copy_plan.sources}

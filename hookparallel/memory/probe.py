@@ -51,12 +51,15 @@ class Prober:
     """Measures what ``known`` lacks, and adds it there."""
 
     def __init__(self, known: Speeds, transfers: TransferEngine, events: Events) -> None:
-        self._known, self._transfers, self._events = known, transfers, events
+        self._known = known
+        self._transfers = transfers
+        self._events = events
 
     def measure(self, machine: Machine, dtype: torch.dtype, pin: bool, checkpoint: Checkpoint | None) -> Machine:
         found = dict(machine.devices)
         for name in machine.cards or ["cpu"]:
-            device, link = torch.device(name), machine[name].link
+            device = torch.device(name)
+            link = machine[name].link
             flops = self._speed(f"the speed of {name}", dtype, machine[name].flops, partial(_flops, device, dtype))
             if name != "cpu":
                 link = self._speed(f"the link to {name}", pin, link / 2, partial(_upload, device, pin))
@@ -95,7 +98,8 @@ class Prober:
 def _run(device: torch.device, work: Callable[[], object]) -> tuple[float, float]:
     """The seconds that it takes the device, and those on the wall clock."""
     backend.synchronize(device)
-    began, start = time.perf_counter(), backend.now(device, timed=True)
+    began = time.perf_counter()
+    start = backend.now(device, timed=True)
     work()
     if not backend.has_streams(device):
         backend.synchronize(device)
@@ -108,7 +112,8 @@ def _seconds(device: torch.device, work: Callable[[], object]) -> float:
 
 
 def _flops(device: torch.device, dtype: torch.dtype) -> float:
-    room, side = backend.memory(device)[0] // 4, 32
+    room = backend.memory(device)[0] // 4
+    side = 32
     while True:
         matrix = torch.full((side, side), 0.01, dtype=dtype, device=device)
         # Each size may need another kernel, whose first launch stalls. So only the quicker run tries the patience.
@@ -149,7 +154,8 @@ def _between(first: torch.device, second: torch.device, transfers: TransferEngin
     if not transfers.is_direct(first, second):
         return 0.0
     nbytes = _copy_bytes(first, second)
-    source, target = allocate(nbytes, first), allocate(nbytes, second)
+    source = allocate(nbytes, first)
+    target = allocate(nbytes, second)
     backend.synchronize(first)
     return len(target) / _seconds(second, lambda: target.copy_(source, non_blocking=True))
 

@@ -45,7 +45,9 @@ class CallProfile:
     """What is known about one entry point of one model. It stores needs, and never whether they fit."""
 
     def __init__(self, owner: int, path: str) -> None:
-        self.owner, self.path = owner, path  # the id of the model's store, and the module that is called
+        # The id of the model's store, and the module that is called.
+        self.owner = owner
+        self.path = path
         self.latest = UNKNOWN  # of its last call
         self.traces: dict[CallSize, Peaks | None] = {}  # None for a call whose shapes cannot be traced
         self.is_convolutional: bool | None = None  # the module, once someone has looked
@@ -96,7 +98,9 @@ class CallProfile:
 
     def forget(self) -> None:
         """After a call that ran out of memory."""
-        self._samples, self.traces, self.latest = {}, {}, UNKNOWN
+        self._samples = {}
+        self.traces = {}
+        self.latest = UNKNOWN
 
 
 class CallHistory(Generic[Kind]):

@@ -23,7 +23,9 @@ class Spill:
         self.most: Counter[torch.device] = Counter()  # the most bytes that were away from each card at once
         self.latest = ""  # the hooked module that began last
         self.on_leaving: dict[str, list[Callable[[], object]]] = defaultdict(list)
-        self._tensor_index, self._layout, self._store = tensor_index, layout, store
+        self._tensor_index = tensor_index
+        self._layout = layout
+        self._store = store
 
     @functools.cached_property
     def _movable(self) -> dict[str, list[Region]]:

@@ -37,11 +37,13 @@ class WeightStore:
 
     def __init__(self, model: nn.Module, transfers: TransferEngine, pool: PinnedPool, events: Events) -> None:
         self.turns: dict[str, int] = {}  # in which order streamed blocks were seen to run. It outlasts a plan.
-        self.transfers, self.events = transfers, events
+        self.transfers = transfers
+        self.events = events
         self.pinned = PinnedAllocator(pool, events)
         self.backings = FileBacking()
         self.pins_weights = True
-        self._model, self._origins = model, Origins(model)
+        self._model = model
+        self._origins = Origins(model)
         self._flat_buffers: dict[tuple[torch.device, int], FlatBuffer] = {}  # by the address of their first tensor
         self._packed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # each keeps a whole buffer alive
         self._put_in_ram: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -134,7 +136,8 @@ class WeightStore:
         if cap > self.pinned.cap:  # what is pageable is packed again
             kept = self._flat_buffers.items()
             self._flat_buffers = {key: each for key, each in kept if each.pinned or not each.flat.is_cpu}
-        self.pinned.cap, self.pinned.failed = cap, False
+        self.pinned.cap = cap
+        self.pinned.failed = False
 
     def check_files(self) -> None:
         self.backings.require_unchanged(lambda: [region.tensor for region in self.index().regions])
@@ -144,7 +147,8 @@ class WeightStore:
 
     def say_what_rests_where(self, tensor_index: TensorIndex, layout: Layout) -> None:
         if in_ram := [each for each in self._flat_buffers.values() if each.flat.is_cpu]:
-            pageable, reason = sum(len(each.flat) for each in in_ram if not each.pinned), self.pinned.why_not_more()
+            pageable = sum(len(each.flat) for each in in_ram if not each.pinned)
+            reason = self.pinned.why_not_more()
             self.events.emit("pinned", once=pageable, nbytes=self.pinned.used, pageable=pageable, reason=reason)
         self.warn_of_weights_kept_in_ram(tensor_index, layout)
 
@@ -249,7 +253,8 @@ class WeightStore:
 
     def _restore(self, tensor_index: TensorIndex, to: torch.device | None) -> None:
         self._abandon_changed_files(tensor_index)
-        stores, parked = {}, tensor_index.parked_regions()
+        stores = {}
+        parked = tensor_index.parked_regions()
         for region in tensor_index.regions:
             device = to or (backend.CPU if region in parked else self._origins.device(region, tensor_index))
             if not region.tensor.is_meta:
@@ -274,7 +279,8 @@ class WeightStore:
             self.events.emit("weights_lost", count=len(lost), path=str(file.path))
 
     def _run(self, tensor_index: TensorIndex, moves: list[Move], loading: Loading) -> None:
-        self._loading, self._has_moved = loading, True
+        self._loading = loading
+        self._has_moved = True
         kept = self._keep_flat_buffers(moves)
         due = [move for move in moves if move.regions[0] not in kept and not self._is_settled(move)]
         due = list(within_memory(due))
@@ -386,9 +392,11 @@ class WeightStore:
 
     def _map(self, move: Move) -> None:
         """Whatever still equals the file is mapped from it, and the rest goes to RAM."""
-        fresh, infos = [], {}
+        fresh = []
+        infos = {}
         for region in move.regions:
-            tensor, is_loading = region.tensor, region in self._loading
+            tensor = region.tensor
+            is_loading = region in self._loading
             mapped = None if is_loading else self.backings.own(tensor)
             info = self._loading.get(region) or self._origins.info(region)
             if mapped:

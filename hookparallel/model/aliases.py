@@ -53,7 +53,8 @@ def overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
 
 def covering(tensors: Sequence[Tensor]) -> Tensor:
     """One of the tensors if it holds all the others, or else a flat one that does."""
-    start, end = min(map(_start, tensors)), max(map(_end, tensors))
+    start = min(map(_start, tensors))
+    end = max(map(_end, tensors))
     for tensor in tensors:
         if (_start(tensor), _end(tensor)) == (start, end) and tensor.is_contiguous():
             return tensor

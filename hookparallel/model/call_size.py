@@ -121,7 +121,8 @@ def size_of_call(arguments: Mapping[Any, Any], rows: BatchSpec) -> CallSize:
     cache_bytes = sum(tensor.nbytes for tensor in trees.tensors([arguments[name] for name in caches]))
     given = {name: value for name, value in arguments.items() if name not in caches}
     data = trees.tensors([value for name, value in given.items() if not traits.describes_tokens(str(name))])
-    batch, tokens = max(rows.batch(given), 1), 0
+    batch = max(rows.batch(given), 1)
+    tokens = 0
     for tensor in data:
         if tensor.dim() > 1 and tensor.shape[0] == batch:
             is_sequence = tensor.dim() == 3 or (tensor.dim() == 2 and not tensor.is_floating_point())

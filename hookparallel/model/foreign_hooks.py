@@ -84,7 +84,8 @@ def parked_adapters(model: nn.Module, adapters: Iterable[Adapter]) -> set[nn.Mod
     """Those that are in RAM, and not merely because they stream from there with their layer."""
     found = set()
     for module, base in adapters:
-        own, weight = next(module.parameters(), None), next(base.parameters(), None)
+        own = next(module.parameters(), None)
+        weight = next(base.parameters(), None)
         if own is None or weight is None or not own.is_cpu:
             continue
         # One that was added after install has not streamed yet. But a PeftModel's call may name any adapter.

@@ -149,8 +149,11 @@ class TensorIndex:
     def __del__(self) -> None:
         """Regions, weights and slots refer to each other, and would hold old memory until the next collection."""
         for weight in self._weights.values():
-            weight.regions, weight.slots = [], []
-        self.slots, self.regions, self._weights = {}, [], {}
+            weight.regions = []
+            weight.slots = []
+        self.slots = {}
+        self.regions = []
+        self._weights = {}
 
     @property
     def weights(self) -> list[Weight]:
@@ -162,7 +165,8 @@ class TensorIndex:
     def let_go_of_state(self, copied: Collection[int]) -> None:
         """Stop holding the attributes that are in place for good, so that the model can free them."""
         for weight in self._weights.values():
-            slot, region = weight.slots[0], weight.regions[0]
+            slot = weight.slots[0]
+            region = weight.regions[0]
             is_alone = len(region.weights) == 1 and _is_one_tensor(weight) and region.key not in copied
             if is_alone and weight.is_attribute and slot.path not in self.quantized:
                 weight.value = region.tensor = torch.empty_like(region.tensor, device="meta")
@@ -263,7 +267,8 @@ class TensorIndex:
             joined = Region(0, aliases.covering([region.tensor for region in group]))
             for region in group:
                 for weight in region.weights:
-                    weight.regions, weight.window = [joined], aliases.window_of(region.tensor, joined.tensor)
+                    weight.regions = [joined]
+                    weight.window = aliases.window_of(region.tensor, joined.tensor)
                 joined.weights += region.weights
             joined.weights.sort(key=lambda weight: (weight.window is not None, weight.is_attribute))
         self.regions = list(dict.fromkeys(region for weight in self._weights.values() for region in weight.regions))
@@ -287,7 +292,8 @@ class TensorIndex:
                 self.slots[owner.path].append(slot)
                 if not self.slots[slot.path]:
                     del self.slots[slot.path]
-                slot.path, slot.streams = owner.path, owner.streams
+                slot.path = owner.path
+                slot.streams = owner.streams
 
     def _classify(self, path: str, slots: list[Slot]) -> None:
         """Buffers and attributes are state, which stays where it is used, unless they are a layer's weights."""

@@ -29,10 +29,13 @@ PARTS = ("payload", "scale", "scale_2", "input_scale", "pre_quant_scale")
 BLOCK = {"nvfp4": 16, "mxfp8": 32}  # the columns that share a scale. Rows and columns are padded to this.
 UNITS = {"int8": "int8", "fp8": "fp8", "nvfp4": "fp4", "mxfp8": "fp4"}  # which a card needs for the kernel
 ROTATION = 256  # the usual number of columns that are rotated together
-TILE_ROWS, TILE_COLUMNS = 128, 4  # of a swizzled scale
+# Of a swizzled scale.
+TILE_ROWS = 128
+TILE_COLUMNS = 4
 
 _ALIGNMENT = 16  # of a matrix's sides, for the kernels
-_FP8_MAX, _FP4_MAX = 448.0, 6.0
+_FP8_MAX = 448.0
+_FP4_MAX = 6.0
 
 Parts = Mapping[str, Tensor]
 
@@ -57,7 +60,8 @@ def dequantize(kind: str, rotation: int, parts: Parts, shape: tuple[int, ...], d
     payload = parts["payload"]
     if kind == "plain":
         return payload.to(dtype).contiguous()
-    kitchen, scale = package(), parts["scale"]
+    kitchen = package()
+    scale = parts["scale"]
     with _on(payload.device):
         if kind == "int8":
             layout = kitchen.tensor.TensorWiseINT8Layout
@@ -92,7 +96,8 @@ def packed_linear(
     With ``is_exact``, or without a kernel, the weight is unpacked for this product. A kernel quantizes ``x`` too.
     """
     given = zip(PARTS, (payload, scale, scale_2, input_scale))
-    parts, shape = {name: part for name, part in given if part is not None}, (outputs, x.shape[-1])
+    parts = {name: part for name, part in given if part is not None}
+    shape = (outputs, x.shape[-1])
     if is_exact or not (x.numel() and _has_kernel(kind, parts, shape, x.device)):
         return functional.linear(x, dequantize(kind, rotation, parts, shape, x.dtype), bias).contiguous()
     rows = x.reshape(-1, shape[1]).contiguous()
@@ -118,7 +123,10 @@ def _has_kernel(kind: str, parts: Parts, shape: tuple[int, int], device: torch.d
 
 
 def _multiply(kind: str, rotation: int, parts: Parts, rows: Tensor, bias: Tensor | None) -> Tensor:
-    kitchen, payload, scale, dtype = package(), parts["payload"], parts["scale"], rows.dtype
+    kitchen = package()
+    payload = parts["payload"]
+    scale = parts["scale"]
+    dtype = rows.dtype
     result: Tensor
     if kind == "int8":
         result = kitchen.int8_linear(rows, payload, scale, bias, dtype, bool(rotation), rotation or ROTATION)

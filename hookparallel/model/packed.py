@@ -122,7 +122,8 @@ class PackedWeight(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        kwargs, first = kwargs or {}, args[0] if args else None
+        kwargs = kwargs or {}
+        first = args[0] if args else None
         if isinstance(first, PackedWeight) and (result := first._without_unpacking(func, args, kwargs)) is not None:
             return result
         written = torch_compat.tree_leaves(torch_compat.written_arguments(func, args, kwargs))
@@ -141,7 +142,8 @@ class PackedWeight(Tensor):
             with torch.inference_mode(self.is_inference()):
                 return self._with_parts(Tensor.detach)
         if func is _aten.select.int and self.format == STACKED and args[1] == 0:
-            parts, index = list(self.parts.values()), range(len(self))[args[2]]
+            parts = list(self.parts.values())
+            index = range(len(self))[args[2]]
             count = len(parts) // len(self)
             with torch.inference_mode(self.is_inference()):
                 return _as_read_only(_joined(parts[index * count :][:count], self.shape[1:]))
@@ -198,12 +200,14 @@ def _as_read_only(view: Tensor) -> PackedWeight:
 
 
 def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    x, bias = _unpacked(input), _unpacked(bias)
+    x = _unpacked(input)
+    bias = _unpacked(bias)
     if not isinstance(weight, PackedWeight) or weight.dim() != 2:
         return functional.linear(x, _unpacked(weight), bias)
     if torch_compat.has_autocast() and torch.is_autocast_enabled(x.device.type):
         x = x.to(torch.get_autocast_dtype(x.device.type))
-    parts, format = weight.parts, weight.format
+    parts = weight.parts
+    format = weight.format
     if "pre_quant_scale" in parts:
         x = x * parts["pre_quant_scale"].to(x.dtype)
     bias = None if bias is None else bias.to(x.dtype)
@@ -219,7 +223,8 @@ def _can_pick_rows(table: object) -> bool:
 
 def _embedding(ids: Tensor, table: PackedWeight) -> Tensor:
     """Only the rows that are asked for are unpacked."""
-    flat, parts = ids.reshape(-1), table.parts
+    flat = ids.reshape(-1)
+    parts = table.parts
     parts["payload"] = functional.embedding(flat, table._payload_in_order().view(torch.uint8)).view(table.payload.dtype)
     if "scale" in parts and parts["scale"].dim():
         parts["scale"] = functional.embedding(flat, parts["scale"])

@@ -45,7 +45,8 @@ class Counting(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self.ledger, self.sliced = Ledger(), 0
+        self.ledger = Ledger()
+        self.sliced = 0
         self.work = self.operations = 0
         self.halos: list[int] = []
         self._given = 0  # the bytes of the largest argument of the latest block
@@ -79,7 +80,8 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: 
 def trace(module: nn.Module, blocks: Collection[nn.Module], args: Any, kwargs: Any) -> Peaks:
     """Raises whatever the model does if it needs its tensors' values. The twin has none of the model's hooks."""
     twins: dict[int, Any] = {}
-    twin, counting = _twin(module, twins), Counting()
+    twin = _twin(module, twins)
+    counting = Counting()
     for block in blocks:
         if id(block) in twins:
             twins[id(block)].register_forward_pre_hook(counting.enter_block, with_kwargs=True)
@@ -135,7 +137,8 @@ class _Form(NamedTuple):
 def _result_bytes(operator: Any, args: Any, kwargs: Any) -> int:
     # Other modes, such as a user's that counts operations, must not see this run.
     with contextlib.suppress(Exception), torch_compat.without_subclass_dispatch(), torch_compat.without_functions():
-        args, kwargs = _Form.on_meta(args), {name: _Form.on_meta(value) for name, value in kwargs}
+        args = _Form.on_meta(args)
+        kwargs = {name: _Form.on_meta(value) for name, value in kwargs}
         made = set(formats.storages_of(trees.tensors(operator(*args, **kwargs))))
         return sum(storage.nbytes() for storage in made.difference(formats.storages_of(trees.tensors([args, kwargs]))))
     return 0

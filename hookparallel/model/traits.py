@@ -203,7 +203,8 @@ def find_blocks(spec: ModelSpec, modules: Mapping[str, nn.Module]) -> list[str]:
 
 
 def _guess(spec: ModelSpec, modules: Mapping[str, nn.Module]) -> list[str]:
-    sizes, tree = spec.subtree_bytes, _Tree(spec, modules)
+    sizes = spec.subtree_bytes
+    tree = _Tree(spec, modules)
     lists = list(tree.lists_below("")) if sizes else []
     heaviest = max((sizes[path] for path in lists), default=0)
     main = [path for path in lists if tree.is_stack(path) or 4 * sizes[path] >= heaviest]
@@ -217,7 +218,9 @@ class _Tree:
     """The modules that have weights in or below them."""
 
     def __init__(self, spec: ModelSpec, modules: Mapping[str, nn.Module]) -> None:
-        self._spec, self._modules, self._sizes = spec, modules, spec.subtree_bytes
+        self._spec = spec
+        self._modules = modules
+        self._sizes = spec.subtree_bytes
 
     def children(self, path: str) -> list[str]:
         return [child for child in self._spec.children[path] if child in self._sizes]

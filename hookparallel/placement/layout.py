@@ -79,7 +79,8 @@ class Layout:
 
     def __init__(self, spec: ModelSpec, placement: Placement, staged: Collection[tuple[str, str]] = ()) -> None:
         """``staged`` are the pairs of cards, in both orders, whose copies go through RAM."""
-        self._staged, self.buffers = staged, placement.buffers
+        self._staged = staged
+        self.buffers = placement.buffers
         self.staging = 0  # the RAM that streamed weights pass through
         self.notes: list[Diagnostic] = []
         self.hook_points: list[dict[str, HookPoint]] = []
@@ -155,12 +156,14 @@ class Layout:
 
     def _use(self, path: str, point: HookPoint, unit: Unit, compute: str, store: str) -> Use:
         if store != compute and point.encloses:
-            actual, reason = compute, f"it is in use for as long as {display_name(path)} runs"
+            actual = compute
+            reason = f"it is in use for as long as {display_name(path)} runs"
         elif store == DISK and unit.converted:
             self._converted.append(unit.path)
             return Use(path, unit, compute, store if unit.on_disk else CPU)
         elif store == DISK and not unit.on_disk and unit.streamed_bytes:
-            actual, reason = CPU, "the checkpoint does not have it"
+            actual = CPU
+            reason = "the checkpoint does not have it"
         else:
             return Use(path, unit, compute, store)
         fields = {"block": display_name(unit.path), "device": actual, "store": store, "reason": reason}

@@ -74,7 +74,8 @@ class Limits:
             return (new.rows, new.split, new.pool) == (old.rows, old.split, old.pool)
         if _work(old) != _work(new):
             return False
-        held, wanted = Layout(spec, old).footprint, Layout(spec, new).footprint
+        held = Layout(spec, old).footprint
+        wanted = Layout(spec, new).footprint
         for card in {*held, *wanted} - {CPU, DISK}:
             most = max(wanted[card], min(self.granted[card], self.resident.get(card, held[card])))
             is_donor = card not in computing_cards(new)
@@ -92,7 +93,8 @@ class Limits:
         except DoesNotFit:  # a host guesses at activations, so its figure is no reason to refuse
             caps = {card: max(cap, min(spec.least_bytes, machine[card].free)) for card, cap in caps.items()}
             wanted = self._wanted(strategy, spec, machine, caps)
-        layout, budgets = Layout(spec, wanted), {**caps, **dict(wanted.budgets)}
+        layout = Layout(spec, wanted)
+        budgets = {**caps, **dict(wanted.budgets)}
         self.granted = Counter({name: size for name, size in layout.footprint.items() if name not in (CPU, DISK)})
         for card in computing_cards(wanted):
             if not layout.rings[card]:  # a plan that does stream there needs its buffers too

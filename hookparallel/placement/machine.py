@@ -119,7 +119,8 @@ def _device(name: str, figures: Any) -> DeviceSpec:
         return number
 
     memory = parse_size(figures.get("memory", MAX_BYTES), f"memory of {name}")
-    peers, capability = figures.get("peers", {}), figures.get("capability")
+    peers = figures.get("peers", {})
+    capability = figures.get("capability")
     if not isinstance(peers, Mapping):
         raise HookParallelError(f"The peers of {name} must map cards to speeds, like {{'cuda:1': '10GB'}}.")
     if capability is not None and not (

@@ -104,7 +104,8 @@ class ModelSpec:
 
     def bundled(self, units: list[Unit]) -> list[Unit]:
         """These units, with each whole bundle among them as one, under the path of its first."""
-        paths, found = {unit.path for unit in units}, []
+        paths = {unit.path for unit in units}
+        found = []
         for unit in units:
             bundle = self.bundles.get(unit.path, ())
             if not (bundle and paths.issuperset(bundle)):

@@ -93,7 +93,8 @@ def resolve(spec: ModelSpec, rows: Iterable[Row]) -> dict[str, Where]:
 def tabulate(spec: ModelSpec, where: Mapping[str, Where], blocks: Iterable[str]) -> tuple[Row, ...]:
     """The shortest table for a place per module: the root, the blocks, and whatever differs from its parent."""
     is_block = set(blocks)
-    governor, sizes = {"": ""}, {"": 0}
+    governor = {"": ""}
+    sizes = {"": 0}
     for path in spec.children:
         has_row = path in is_block or where[path] != where[parent(path)]
         row = governor[path] = path if has_row else governor[parent(path)]
@@ -265,7 +266,8 @@ def _checked_rows(rows: tuple[Row, ...]) -> tuple[Row, ...]:
     for row in rows:
         if row.module in by_module:
             raise HookParallelError(f"The placement has two rows for {quoted(row.module)}. Remove one.")
-        compute, store = values.device_name(row.compute), values.device_name(row.store, storage=True)
+        compute = values.device_name(row.compute)
+        store = values.device_name(row.store, storage=True)
         by_module[row.module] = Row(row.module, compute, store, parse_size(row.nbytes), row.block)
     if "" not in by_module:
         raise HookParallelError('The placement has no row for the whole model. Add one with "module": "".')
@@ -333,6 +335,7 @@ def _lines(rows: Sequence[Row]) -> Iterable[tuple[str, str, str]]:
 
     for _, group in itertools.groupby(heads.values(), likeness):
         run = list(group)
-        first, last = run[0][0], run[-1][0]
+        first = run[0][0]
+        last = run[-1][0]
         name = first.module + ("-" + last.module.rpartition(".")[2] if len(run) > 1 else "")
         yield name or "(the rest)", first.compute, by_device(sum((sizes for _, sizes in run), Counter()))

@@ -11,7 +11,9 @@ from typing import Any
 from ..errors import HookParallelError, quoted
 from ..utils.sizes import MAX_BYTES, parse_size
 
-CPU, DISK, ALL = "cpu", "disk", "*"
+CPU = "cpu"
+DISK = "disk"
+ALL = "*"
 MAX_BUFFERS = MAX_MICRO_BATCHES = 16
 MAX_DEVICES = MAX_SLICES = 1024
 AS_NEEDED = 0  # slices: none while a call fits whole, and otherwise as many as it takes

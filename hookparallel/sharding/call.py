@@ -47,9 +47,14 @@ class ShardedCall:
         pager: Pager | None = None,
     ) -> None:
         """Without ``held``, nothing runs beside an exchange. With a ``pager``, deferred parts may rest in RAM."""
-        self.mesh, self.seeds, self.transfers = mesh, seeds, transfers
-        self.overlap, self.held = held is not None, held or HeldBack(set())
-        self.mirrors, self.tape, self.tally = Mirrors(transfers), Tape(pager), Tally()
+        self.mesh = mesh
+        self.seeds = seeds
+        self.transfers = transfers
+        self.overlap = held is not None
+        self.held = held or HeldBack(set())
+        self.mirrors = Mirrors(transfers)
+        self.tape = Tape(pager)
+        self.tally = Tally()
         self.stages = Stages(self.tape, transfers, timeline)
         self.tensors: list[weakref.ref[Tensor]] = []  # every sharded one that may still be alive
         self.is_paused = False  # the library's own operations on plain tensors are running
@@ -72,7 +77,8 @@ class ShardedCall:
     @contextlib.contextmanager
     def direct(self) -> Iterator[None]:
         """For work on parts that does not begin in the dispatcher. As there, no mode or autocast applies to it."""
-        was_paused, self.is_paused = self.is_paused, True
+        was_paused = self.is_paused
+        self.is_paused = True
         try:
             with torch_compat.like_a_handler(self.mode):
                 yield
@@ -84,7 +90,8 @@ class ShardedCall:
     @contextlib.contextmanager
     def unseeded(self) -> Iterator[None]:
         """For code whose results must be plain if its operands are."""
-        before, self.may_seed = self.may_seed, False
+        before = self.may_seed
+        self.may_seed = False
         try:
             yield
         finally:
@@ -123,7 +130,8 @@ class ShardedCall:
         self, tensor: Tensor, axis: int | None, partition: Partition, home: torch.device, name: str | None
     ) -> Parts:
         """For each part, its own indices of one axis of the tensor or, with no axis, all of it."""
-        shard, mesh = shard_of(tensor), self.mesh
+        shard = shard_of(tensor)
+        mesh = self.mesh
         if shard is None:
             return self._plain_pieces(tensor, axis, partition, home)
         cut = shard.layout.cut
@@ -149,17 +157,23 @@ class ShardedCall:
 
     def runs(self, tensor: Tensor, axis: int, wanted: Mapping[int, Ranges]) -> dict[int, list[Any]]:
         """For each part, tensors that together have these indices of the axis, which other parts may want too."""
-        shard, mesh = shard_of(tensor), self.mesh
+        shard = shard_of(tensor)
+        mesh = self.mesh
         if shard and shard.store.whole is None and shard.layout.cut and shard.layout.cut.axis == axis:
             return runs_for(mesh, self.tape, shard, wanted)
         partition = partition_of(tuple(wanted.get(part, ()) for part in range(mesh.size * mesh.slices)))
         return {part: [piece] for part, piece in self.pieces(tensor, axis, partition, tensor.device, None).items()}
 
     def _plain_pieces(self, tensor: Tensor, axis: int | None, partition: Partition, home: torch.device) -> Parts:
-        mesh, mirrors, pieces, lent = self.mesh, self.mirrors, {}, None
-        memory, device = mirrors.of(tensor), tensor.device
+        mesh = self.mesh
+        mirrors = self.mirrors
+        pieces = {}
+        lent = None
+        memory = mirrors.of(tensor)
+        device = tensor.device
         for part in self.local_parts(partition):
-            site, is_deferred = mesh.site_of(part), self._defers_all or part % mesh.slices
+            site = mesh.site_of(part)
+            is_deferred = self._defers_all or part % mesh.slices
             card = mesh.cards[site] if site != mesh.home and device == home else device
             if is_deferred and lent is None:
                 lent = mirrors.lend(tensor, home, self.stages.turn)
@@ -256,7 +270,8 @@ class ShardedCall:
         home = next(iter(targets.values())).device
         buffers = {shard.store: shard.buffers() for shard in targets.values()}
         for store, own in buffers.items():
-            store.buffers, store.turn = {home: own}, self.stages.turn
+            store.buffers = {home: own}
+            store.turn = self.stages.turn
         stores = list(buffers)
         for part, row in rows.items():
             if not part % self.mesh.slices:
@@ -339,7 +354,8 @@ class ShardedCall:
         """Gather the store for good. The result shares its memory, unless that is on another card of a pipeline."""
         store = shard.store
         if store.whole is None:
-            store.whole, store.buffers = self.gathered(Shard(store, store.layout, shard.device)), {}
+            store.whole = self.gathered(Shard(store, store.layout, shard.device))
+            store.buffers = {}
         whole = store.whole if store.whole.device == shard.device else self.transfers.move(store.whole, shard.device)
         return view_of(whole, shard.layout.geometry)
 
@@ -379,7 +395,9 @@ class ShardedCall:
         for tensor in tensors:
             store = vars(tensor)[torch_compat.SHARD].store
             if (store.call.mesh.cards, store.call.mesh.slices) == (self.mesh.cards, self.mesh.slices):
-                store.call, store.serial, store.gathers = self, self.count_store(), 0
+                store.call = self
+                store.serial = self.count_store()
+                store.gathers = 0
                 self.tensors.append(weakref.ref(tensor))
 
     def finish(self, home: torch.device, lasting: Collection[Tensor] = ()) -> None:
@@ -403,7 +421,8 @@ class ShardedCall:
         self.stages.close(completed)
         if self.tape.pager:
             self.tape.pager.finish()
-        self.after_exchange, self.mode = lambda: None, None
+        self.after_exchange = lambda: None
+        self.mode = None
         self.is_splitting = self.may_seed = False
         self.end_loans()
         self.mirrors.close()

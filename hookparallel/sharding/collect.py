@@ -19,21 +19,25 @@ Wanted = tuple[int, Ranges]  # a site, and the indices that it needs
 
 def collect(mesh: Mesh, shard: Shard, wanted: Sequence[Wanted]) -> list[Any]:
     """New tensors with some indices of the shard's own axis. Those for sites in other processes are None."""
-    geometry, home = shard.layout.geometry, shard.device
+    geometry = shard.layout.geometry
+    home = shard.device
     assert shard.layout.cut is not None
-    (axis, partition), parts = shard.layout.cut, shard.parts()
+    (axis, partition) = shard.layout.cut
+    parts = shard.parts()
     messages: list[Message] = []
     plans: list[list[tuple[int, int, Run]]] = [[] for _ in wanted]  # each run's message, and its position there
     for (site, ranges), plan in zip(wanted, plans):
         runs = runs_of(partition, ranges)
         for part in dict.fromkeys(run.part for run in runs):
             own = [run for run in runs if run.part == part]
-            start, count = own[0].position, own[-1].position + own[-1].length - own[0].position
+            start = own[0].position
+            count = own[-1].position + own[-1].length - own[0].position
             tensor = now(parts[part]).narrow(axis, start, count) if part in parts else None
             size = _resized(geometry.size, axis, count)
             plan += [(len(messages), run.position - start, run) for run in own]
             messages.append(Message(tensor, mesh.site_of(part), site, size, geometry.dtype))
-    arrived, stride = mesh.send(messages, home)(), _dense_stride(geometry)
+    arrived = mesh.send(messages, home)()
+    stride = _dense_stride(geometry)
 
     def assemble(site: int, plan: list[tuple[int, int, Run]]) -> Tensor:
         size = _resized(geometry.size, axis, sum(run.length for *_, run in plan))
@@ -49,12 +53,16 @@ def collect(mesh: Mesh, shard: Shard, wanted: Sequence[Wanted]) -> list[Any]:
 def runs_for(mesh: Mesh, tape: Tape, shard: Shard, wanted: Mapping[int, Ranges]) -> dict[int, list[Any]]:
     """Unlike ``collect``, this joins nothing, and computes only what must go to another site."""
     assert shard.layout.cut is not None
-    (axis, partition), parts, geometry = shard.layout.cut, shard.parts(), shard.layout.geometry
+    (axis, partition) = shard.layout.cut
+    parts = shard.parts()
+    geometry = shard.layout.geometry
     pieces: dict[int, list[Any]] = {part: [] for part in wanted}
-    messages, places = [], []
+    messages = []
+    places = []
     for part, ranges in wanted.items():
         for run in runs_of(partition, ranges):
-            source, target = mesh.site_of(run.part), mesh.site_of(part)
+            source = mesh.site_of(run.part)
+            target = mesh.site_of(part)
             piece = then(parts[run.part], Tensor.narrow, axis, run.position, run.length) if run.part in parts else None
             if source != target:
                 size = _resized(geometry.size, axis, run.length)

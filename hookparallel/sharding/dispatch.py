@@ -48,13 +48,15 @@ class Dispatcher:
     def __init__(self, call: ShardedCall, steps: Steps, decompose: Decompose) -> None:
         self.call = call
         self.full_card: torch.device | None = None  # the fullest, when an operation ran out of memory
-        self.steps, self._decompose = steps, decompose
+        self.steps = steps
+        self._decompose = decompose
         self.leaves: list[Leaf] | None = None  # while someone wants to know
         self._ran: Step | None = None
         self._entry_for = functools.cache(entry_for)
 
     def run(self, func: Any, has_sharded: bool, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        op, call = op_of(func), self.call
+        op = op_of(func)
+        call = self.call
         call.tally.operations += 1
         if op.is_composite:
             torch_compat.allow_lazy_conjugates()
@@ -72,7 +74,8 @@ class Dispatcher:
         return self.run(func, has_sharded, args, kwargs)
 
     def _noting(self, leaves: list[Leaf], op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        before, self._ran = len(leaves), None
+        before = len(leaves)
+        self._ran = None
         leaves.append(Leaf(args, kwargs, None, None, False))  # in case it raises, and the function goes on
         result = self._with_sharded(op, args, kwargs)
         if len(leaves) > before + 1:
@@ -108,7 +111,8 @@ class Dispatcher:
             return self._with_plain(op, [torch.empty(0, dtype=args[0].dtype, device=args[0].device), *args[1:]], kwargs)
         card = _indexed(kwargs.get("device") or shards[0].device)
         if op.name == "_to_copy" and card != shards[0].device and (moved := call.on_card(shards[0], card)) is not None:
-            result, self._ran = self._with_sharded(op, [moved], {**kwargs, "device": card}), None
+            result = self._with_sharded(op, [moved], {**kwargs, "device": card})
+            self._ran = None
             return result
         if op.is_composite and not (self._entry_for(op) and op.name != "to" and op.name != "matmul"):
             return self._decompose(op, args, kwargs)
@@ -173,8 +177,11 @@ class Dispatcher:
 
     def _seed(self, op: Op, entry: RuleEntry, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """Run the operation on each part of one plain operand. Its fresh result is the first thing to be sharded."""
-        call, seeds = self.call, self.call.seeds
-        position, size, seeding = entry.position, None, entry.seeding
+        call = self.call
+        seeds = self.call.seeds
+        position = entry.position
+        size = None
+        seeding = entry.seeding
         if seeds.by_bands or seeding == "picture":
             return self._seed_bands(op, entry, args, kwargs) if seeds.by_bands else None
         if entry.broadcasts:  # such as a modulation for each token, which a mask picks from two
@@ -241,7 +248,8 @@ class Dispatcher:
 
     def _new_hidden_state(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         """A blank that the model is about to fill with its tokens must be split from the start, or it never can be."""
-        call, at = self.call, op.positions["size"]
+        call = self.call
+        at = op.positions["size"]
         if call.depth or not (call.seeds.longest and call.seeds.is_hidden_state(size := args[at])):
             return None
         home = _indexed(kwargs.get("device") or (args[0].device if at else backend.CPU))
@@ -253,7 +261,8 @@ class Dispatcher:
             own = [length if dim - len(size) == cut.axis else each for dim, each in enumerate(size)]
             return op.call(*args[:at], own, *args[at + 1 :], **{**kwargs, "device": card})
 
-        mesh, parts = call.mesh, call.local_parts(cut.partition)
+        mesh = call.mesh
+        parts = call.local_parts(cut.partition)
         rows = {part: [mesh.card(mesh.site_of(part), home), cut.partition.counts[part]] for part in parts}
         return call.launch(make, rows, cut, home)
 
@@ -273,12 +282,14 @@ class Dispatcher:
             used[whole] = tensor, shard
             return whole
 
-        args, kwargs = with_tensors(args, plain), dict(zip(kwargs, with_tensors(kwargs.values(), plain)))
+        args = with_tensors(args, plain)
+        kwargs = dict(zip(kwargs, with_tensors(kwargs.values(), plain)))
         return self._as_given(op, args, kwargs, self._with_sharded(op, args, kwargs), used)
 
     def _gather(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
         """What the operator may write to or return a view of is gathered for good, and the rest is copied."""
-        call, used = self.call, {}
+        call = self.call
+        used = {}
         names = op.written(args, kwargs)
         for_good = args if op.may_view or not op.is_aten else [op.get(args, kwargs, name) for name in names]
         for tensor in tensors_in((*args, *kwargs.values())):
@@ -294,7 +305,8 @@ class Dispatcher:
             used[whole] = tensor, shard
             return whole
 
-        args, kwargs = with_tensors(args, plain), dict(zip(kwargs, with_tensors(kwargs.values(), plain)))
+        args = with_tensors(args, plain)
+        kwargs = dict(zip(kwargs, with_tensors(kwargs.values(), plain)))
         result = op.func(*args, **kwargs) if op.is_view else run_plain(call, op, args, kwargs, may_repeat=False)
         return self._as_given(op, args, kwargs, result, used)
 
@@ -321,7 +333,8 @@ class Dispatcher:
 
     def _may_retreat(self, error: BaseException, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> bool:
         """Whether a card is full, the operation can run again, and the first card might have room for the rest."""
-        call, mesh = self.call, self.call.mesh
+        call = self.call
+        mesh = self.call.mesh
         if not (backend.is_out_of_memory(error) and call.is_splitting and len(mesh.local) > 1 and mesh.slices == 1):
             return False
         self.full_card = min(reversed(mesh.cards), key=lambda card: backend.memory(card)[0])

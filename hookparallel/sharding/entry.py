@@ -32,7 +32,8 @@ def attend_in_parts(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, m
 
 def by_tokens(layer: Callable[..., Tensor], tokens: Tensor, *weights: Tensor | None) -> Tensor:
     """The result of a linear layer, whatever kernel it uses."""
-    shard, given = shard_of(tokens), (tokens, *weights)
+    shard = shard_of(tokens)
+    given = (tokens, *weights)
     cut = shard.layout.cut if shard and shard.store.whole is None else None
     if not (shard and cut and cut.axis < -1 and (call := shard.store.call).can_run(cut.partition)):
         gather_all([each for each in given if each is not None], "linear")

@@ -43,7 +43,8 @@ def copy_aside(
 
     Such a copy is a barrier between the cards' current streams, so each direction has a pair of streams of its own.
     """
-    origin, card = source.device, target.device
+    origin = source.device
+    card = target.device
     sending, receiving = (backend.side_stream(end, f"{origin} to {card}") for end in (origin, card))
     with labelled(f"activations to {card}"), backend.using(sending, receiving):
         written.make_wait(sending)
@@ -53,7 +54,8 @@ def copy_aside(
             written.make_wait(receiving)
             start = StreamEvent(receiving, timed=True)
         transfers.copy(source, target, non_blocking=CPU not in (origin, card))
-        read, landed = StreamEvent(sending), StreamEvent(receiving, timed=start is not None)
+        read = StreamEvent(sending)
+        landed = StreamEvent(receiving, timed=start is not None)
     if start:
         timeline.add(Span(f"activations from {origin}", "activations", card, start, landed))
     return read, landed
@@ -65,11 +67,14 @@ class Mesh:
     def __init__(
         self, cards: Sequence[torch.device], slices: int, transfers: TransferEngine, timeline: Timeline
     ) -> None:
-        self.cards, self.slices, self.size = list(cards), slices, len(cards)
+        self.cards = list(cards)
+        self.slices = slices
+        self.size = len(cards)
         self.home = 0  # the site of plain tensors
         self.local: Sequence[int] = range(self.size)  # the sites of this process
         self.homes: Sequence[int] = (0,)  # those of all processes
-        self._transfers, self._timeline = transfers, timeline
+        self._transfers = transfers
+        self._timeline = timeline
         self._in_flight: dict[int, object] = {}
 
     def site_of(self, part: int) -> int:
@@ -135,8 +140,10 @@ class ProcessMesh(Mesh):
     ) -> None:
         super().__init__([card] * group.size(), slices, transfers, timeline)
         self.home = group.rank()
-        self.local, self.homes = (self.home,), range(self.size)
-        self._group, self._timeout = group, timeout
+        self.local = (self.home,)
+        self.homes = range(self.size)
+        self._group = group
+        self._timeout = timeout
         self._through_ram = distributed.get_backend(group) == "gloo"
 
     @property

@@ -85,7 +85,9 @@ class Mirrors:
             elif memory.is_read_later:
                 raise _unseen_write()
             else:
-                memory.copies, memory.pieces, memory.is_marked = {}, {}, False
+                memory.copies = {}
+                memory.pieces = {}
+                memory.is_marked = False
         return memory
 
     def guard(self, tensor: Tensor, memory: PlainStorage) -> bool:
@@ -105,7 +107,9 @@ class Mirrors:
 
     def forget(self, tensor: Tensor, memory: PlainStorage) -> None:
         """It is about to be written, and its copies are not."""
-        memory.copies, memory.pieces, memory.turn = {}, {}, math.inf
+        memory.copies = {}
+        memory.pieces = {}
+        memory.turn = math.inf
         start = _start(tensor)
         for weight in memory.weights.values():
             if weight.start < start + span(tensor) * tensor.itemsize and start < weight.stop:
@@ -124,7 +128,8 @@ class Mirrors:
         """Say that these weights on the first card equal those on the others, until ``unpair``."""
         paired = []
         for key, tensor, copies in weights:
-            memory, start = self.of(tensor), _start(tensor)
+            memory = self.of(tensor)
+            start = _start(tensor)
             if memory.is_marked or memory.pieces:
                 self.forget(tensor, memory)
             weight = MirroredWeights(key, start, start + span(tensor) * tensor.itemsize, _form(tensor), copies)
@@ -180,7 +185,8 @@ class Mirrors:
         if tensor.is_conj() or tensor.is_neg():
             return None
         if not memory.weights:
-            copy, shift = memory.copies.get(card), 0
+            copy = memory.copies.get(card)
+            shift = 0
         elif (weight := _weight_at(tensor, memory)) and (copy := weight.copies.get(card)) is not None:
             if weight.form == _form(tensor) and weight.form[2] == copy.stride():  # so it is all of the weight
                 return copy
@@ -223,7 +229,8 @@ class Mirrors:
         for memory in list(self._memories.values()):
             self.unmark(memory)
         self._memories.clear()
-        self.used, self._read_later = {}, {}
+        self.used = {}
+        self._read_later = {}
 
 
 def _start(tensor: Tensor) -> int:

@@ -28,8 +28,10 @@ CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution", "cudnn_convolution"
 
 class Op:
     def __init__(self, func: Any) -> None:
-        schema, tags = torch_compat.schema_of(func), func.tags
-        self.func, self.name = func, schema.name.removeprefix("aten::")
+        schema = torch_compat.schema_of(func)
+        tags = func.tags
+        self.func = func
+        self.name = schema.name.removeprefix("aten::")
         self.is_aten = func.namespace == "aten"
         self.positions = {argument.name: index for index, argument in enumerate(schema.arguments)}
         self._defaults = {argument.name: argument.default_value for argument in schema.arguments}

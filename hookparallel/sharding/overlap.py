@@ -25,7 +25,8 @@ class HeldBack:
         self.is_worthwhile = False  # the last exchange took the link a noticeable time
         self.is_exchanging = False
         self.stores: weakref.WeakSet[Store] = weakref.WeakSet()
-        self._needed_sooner, self._layers = needed_sooner, 0
+        self._needed_sooner = needed_sooner
+        self._layers = 0
 
     def layer(self, step: Hashable, function: Callable[..., Any]) -> Callable[..., Any] | None:
         """What to defer for a linear layer, or None if it is to run at once."""

@@ -29,7 +29,9 @@ class Page:
     __slots__ = ("__weakref__", "arrival", "card", "form", "host", "nbytes", "pager", "tensor", "usable")
 
     def __init__(self, pager: Pager, tensor: Tensor) -> None:
-        self.pager, self.card, self.nbytes = pager, tensor.device, tensor.nbytes
+        self.pager = pager
+        self.card = tensor.device
+        self.nbytes = tensor.nbytes
         self.form = tensor.dtype, tensor.shape, tensor.stride()
         self.tensor: Tensor | None = tensor
         self.host: Tensor | None = None  # its bytes, once it has left the card
@@ -44,7 +46,8 @@ class Pager:
         """``allocate`` gives so many bytes of RAM, pinned if it can."""
         self.budgets: Mapping[torch.device, float] = {}
         self.moved: Counter[torch.device] = Counter()  # the bytes that have left each card
-        self._transfers, self._allocate = transfers, allocate
+        self._transfers = transfers
+        self._allocate = allocate
         self._on_card: dict[torch.device, dict[weakref.ref[Page], int]] = defaultdict(dict)  # the oldest first
         self._in_flight: dict[torch.device, deque[tuple[Tensor, StreamEvent]]] = defaultdict(deque)
         self._buffers: list[tuple[Tensor, torch.device, weakref.ref[Page]]] = []  # each with the last page to use it
@@ -152,7 +155,9 @@ class Pager:
             self._keep_to_budget(page.card, page.nbytes)
             dtype, shape, stride = page.form
             tensor = torch.empty_strided(shape, stride, dtype=dtype, device=page.card)
-            page.usable, page.arrival, page.tensor = backend.now(page.card), False, tensor
+            page.usable = backend.now(page.card)
+            page.arrival = False
+            page.tensor = tensor
             self._touch(page)
 
     def _upload(self, page: Page) -> None:

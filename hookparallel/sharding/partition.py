@@ -31,7 +31,8 @@ class Partition:
         owners, positions = np.empty((2, self.length), np.int64)
         for part in self.parts:
             indices = _indices(self.ranges[part])
-            owners[indices], positions[indices] = part, np.arange(len(indices))
+            owners[indices] = part
+            positions[indices] = np.arange(len(indices))
         return owners, positions
 
 
@@ -115,7 +116,11 @@ class ShardLayout:
     def __init__(
         self, period: Partition, unit: int, geometry: Geometry, cut: Cut | None, pieces: dict[int, Geometry]
     ) -> None:
-        self.period, self.unit, self.geometry, self.cut, self.pieces = period, unit, geometry, cut, pieces
+        self.period = period
+        self.unit = unit
+        self.geometry = geometry
+        self.cut = cut
+        self.pieces = pieces
 
 
 @functools.lru_cache(_CACHED)
@@ -124,10 +129,13 @@ def dense_layout(dtype: torch.dtype, size: tuple[int, ...], stride: tuple[int, .
     order = sorted(range(len(size)), key=lambda dim: (-stride[dim], size[dim] == 1, dim))
 
     def with_length(length: int) -> Geometry:
-        sizes, strides, step = list(size), list(stride), 1
+        sizes = list(size)
+        strides = list(stride)
+        step = 1
         sizes[cut.axis] = length
         for dim in reversed(order):
-            strides[dim], step = step, step * max(sizes[dim], 1)
+            strides[dim] = step
+            step = step * max(sizes[dim], 1)
         return Geometry(dtype, tuple(sizes), tuple(strides))
 
     whole = with_length(cut.partition.length)
@@ -160,7 +168,8 @@ def _locate(period: Partition, unit: int, geometry: Geometry) -> tuple[Cut, dict
         return owners, (addresses // lap * np.array(period.counts)[owners] + positions[index]) * unit + addresses % unit
 
     starts = offset + np.arange(size[axis]) * stride[axis]
-    (owners, first), (last_owners, last) = find(starts), find(starts + extent)
+    (owners, first) = find(starts)
+    (last_owners, last) = find(starts + extent)
     if (owners != last_owners).any() or (last - first != extent).any():
         return None
     pieces = {}
@@ -170,6 +179,7 @@ def _locate(period: Partition, unit: int, geometry: Geometry) -> tuple[Cut, dict
             return None
         sizes = list(size)
         strides = [step if step % lap else step // period.length * period.counts[part] for step in stride]
-        sizes[axis], strides[axis] = len(own), int(steps[0]) if len(steps) else strides[axis]
+        sizes[axis] = len(own)
+        strides[axis] = int(steps[0]) if len(steps) else strides[axis]
         pieces[part] = Geometry(dtype, tuple(sizes), tuple(strides), int(own[0]))
     return Cut(axis - len(size), by_owners(owners, len(period.ranges))), pieces

@@ -39,10 +39,12 @@ def run_plain(call: ShardedCall, op: Op, args: Sequence[Any], kwargs: dict[str, 
         return result
     is_activation = any(memory.is_activation for memory in memories)
     for memory in results:
-        memory.is_activation, memory.turn = is_activation, call.stages.turn
+        memory.is_activation = is_activation
+        memory.turn = call.stages.turn
     if op.is_random:
         _agree(call, made)
-    home, nbytes = call.mesh.cards[0], sum(each.nbytes for each in made)
+    home = call.mesh.cards[0]
+    nbytes = sum(each.nbytes for each in made)
     if not (may_repeat and made and all(each.device == home for each in made)):
         return result
     if _missing(call, given, memories) >= nbytes or ((is_activation or not given) and nbytes > _LARGEST_REPEATED):
@@ -88,7 +90,8 @@ def _write(
     targets: list[Tensor],
     may_repeat: bool,
 ) -> Any:
-    mirrors, others = call.mirrors, call.mesh.cards[1:]
+    mirrors = call.mirrors
+    others = call.mesh.cards[1:]
     memories = [given[each] for each in targets]
     if any(memory.is_read_later for memory in memories):
         call.flush()

@@ -26,11 +26,15 @@ class Seeds:
         least: int | None = None,
     ) -> None:
         """With ``least``, only pictures of at least so many bytes are split, into bands."""
-        self.by_rows, self.by_bands, self.least = rows is not None, least is not None, least or 0
+        self.by_rows = rows is not None
+        self.by_bands = least is not None
+        self.least = least or 0
         self.longest = 0  # of the axes that were dealt
         self.dealt = [0] * mesh.size  # by site, over all those axes
         self.widths = {width}  # of the model's tokens, and of those that layers have made
-        self._mesh, self._shares, self._rows = mesh, shares, rows
+        self._mesh = mesh
+        self._shares = shares
+        self._rows = rows
         self._known: dict[int, Partition] = {}
 
     def note(self, partition: Partition) -> None:
@@ -87,8 +91,10 @@ class Seeds:
         # What a site was given too much of one run, it gets less of the next: a prompt and a picture are later joined.
         least = [dealt + min(2, length // len(self.dealt)) for dealt in self.dealt]
         totals = apportion(sum(self.dealt) + length, self._shares, least)
-        counts, self.dealt = [total - dealt for total, dealt in zip(totals, self.dealt)], totals
-        slices, parts = self._mesh.slices, []
+        counts = [total - dealt for total, dealt in zip(totals, self.dealt)]
+        self.dealt = totals
+        slices = self._mesh.slices
+        parts = []
         for count in counts:
             used = 1 if _MINOR * length < self.longest else max(1, min(slices, count // 2))
             # The first slice's temporaries stay while the others' keys are computed, so it is smaller.

@@ -21,7 +21,9 @@ from .steps import Step
 from .tensor import with_tensors
 
 _BY_VALUE = {str, types.NoneType, types.EllipsisType, torch.dtype, torch.device, torch.layout, torch.memory_format}
-_NATIVE, _ITSELF, _UNKNOWN = object(), object(), object()
+_NATIVE = object()
+_ITSELF = object()
+_UNKNOWN = object()
 
 
 class _Replay(NamedTuple):

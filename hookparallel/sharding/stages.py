@@ -42,7 +42,9 @@ class Stages:
         self.turn = 0  # the stages so far
         self.card: torch.device | None = None  # of the present one
         self.wanted: list[weakref.ref[Tensor]] = []  # the tensors that have been moved to another card since it began
-        self._tape, self._transfers, self._timeline = tape, transfers, timeline
+        self._tape = tape
+        self._transfers = transfers
+        self._timeline = timeline
         self._behind: dict[int, deque[tuple[torch.device | None, int]]] = defaultdict(
             deque
         )  # each part's stages to run
@@ -58,7 +60,8 @@ class Stages:
             self._behind[part].append((self.card, self.turn))
             while len(self._behind[part]) > part * in_waves:
                 self.advance(part)
-        self.card, self.turn = card, self.turn + 1
+        self.card = card
+        self.turn = self.turn + 1
         self._landed.clear()
         return self.turn - 1 - len(self._behind[parts - 1])
 
@@ -77,20 +80,24 @@ class Stages:
             self._behind[part].popleft()
 
     def carry_wanted(self) -> None:
-        shards, self.wanted = [shard_of(reference()) for reference in self.wanted], []
+        shards = [shard_of(reference()) for reference in self.wanted]
+        self.wanted = []
         for shard in shards:
             if shard and shard.device == self.card and shard.store.buffers:
                 shard.buffers()
 
     def carry(self, store: Store, card: torch.device) -> None:
         """The first part goes at once, and each of the others when it has come this far."""
-        origin, copies = next(reversed(store.buffers)), {}  # the latest, whose card has the least queued
+        # The latest, whose card has the least queued.
+        origin = next(reversed(store.buffers))
+        copies = {}
         for part, piece in store.layout.pieces.items():
             landing = self._landing(card, part, math.prod(piece.size) * piece.dtype.itemsize)
             cross = functools.partial(self._cross, landing, part, piece, store.turn)
             source = store.buffers[origin][part]
             copies[part] = self._tape.record(part, cross, source, role=Role.ONCE) if part else cross(now(source))
-        store.buffers[card], store.turn = copies, self.turn
+        store.buffers[card] = copies
+        store.turn = self.turn
 
     def _landing(self, card: torch.device, part: int, nbytes: int) -> _Buffer:
         key = card, part, self._landed[card, part]
@@ -102,7 +109,8 @@ class Stages:
 
     def _cross(self, landing: _Buffer, part: int, geometry: Geometry, made: float, source: Tensor) -> Tensor:
         """The source was ``made`` in that turn."""
-        origin, card = source.device, landing.flat.device
+        origin = source.device
+        card = landing.flat.device
         if not (backend.has_streams(origin) and backend.has_streams(card)):
             return self._transfers.move(source, card)
         turn, written = self._left.get((origin, part), (-1, None))
@@ -136,4 +144,5 @@ class Stages:
                 backend.synchronize(card)
         for card, part in list(self._reads):
             self.finish_reads(card, part)
-        self._landings, self._left = {}, {}
+        self._landings = {}
+        self._left = {}

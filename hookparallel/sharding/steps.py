@@ -48,9 +48,11 @@ class Signature:
 
         None if one has another length there, so that torch judges the whole call.
         """
-        op, slots = self.op, []
+        op = self.op
+        slots = []
         for index, arg in enumerate(self.args):
-            tensors, axis = tensors_in([arg]), axes.get(index)
+            tensors = tensors_in([arg])
+            axis = axes.get(index)
             if not tensors:
                 continue
             lengths = {tensor.shape[axis] if axis and tensor.dim() >= -axis else 1 for tensor in tensors}
@@ -86,7 +88,8 @@ class Each:
     layout: ShardLayout | None = None  # of the result, once it has run
 
     def __call__(self, call: ShardedCall, args: Sequence[Any], kwargs: dict[str, Any], home: torch.device) -> Any:
-        op, function = self.op, self.function or self.op.call
+        op = self.op
+        function = self.function or self.op.call
         if kwargs:  # a device among them is the tensors' own, and each part has its own
             function = functools.partial(function, **{**kwargs, "device": None} if "device" in kwargs else kwargs)
         if self.written:
@@ -97,7 +100,8 @@ class Each:
             deal = functools.partial(call.rows, args, self.slots, self.cut, home, op.name)
             result = call.hold_back(later, deal, self.layout, home)
         else:
-            rows, role = call.rows(args, self.slots, self.cut, home, op.name), Role.SUM if op.adds else Role.CHEAP
+            rows = call.rows(args, self.slots, self.cut, home, op.name)
+            role = Role.SUM if op.adds else Role.CHEAP
             result = call.launch(function, rows, self.result_cut, home, self.stride, role)
             if self.layout is None and (shard := shard_of(result)):
                 self.layout = shard.layout

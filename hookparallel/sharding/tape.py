@@ -42,7 +42,8 @@ class Thunk:
 
     def __init__(self, function: Callable[..., Any], *args: Any, role: Role = Role.CHEAP) -> None:
         self.function: Callable[..., Any] | None = function
-        self.args, self.serial = args, next(_serials)
+        self.args = args
+        self.serial = next(_serials)
         self.role = role
         self.value: Any = None
         self.pager: Pager | None = None  # if its value may rest in RAM
@@ -56,7 +57,9 @@ class Thunk:
         return self.function(*[_resolved(arg, known) for arg in self.args])
 
     def keep(self, value: Any) -> None:
-        self.value, self.function, self.args = self.pager.page(value) if self.pager else value, None, ()
+        self.value = self.pager.page(value) if self.pager else value
+        self.function = None
+        self.args = ()
 
 
 def _resolved(arg: Any, known: Mapping[Thunk, Any]) -> Any:
@@ -220,7 +223,8 @@ class Tape:
     def prefetching_for(self, values: Iterable[Any]) -> AbstractContextManager[None]:
         if not (self.pager and self.pager.moved):
             return contextlib.nullcontext()
-        waiting, pages = list(values), []
+        waiting = list(values)
+        pages = []
         while waiting:
             arg = waiting.pop(0)
             if type(arg) is list:
@@ -234,7 +238,8 @@ class Tape:
     def discard(self) -> None:
         for reference in filter(None, itertools.chain(*self.pending.values())):
             if (node := reference()) and node.function:
-                node.function, node.args = _raise_lost, ()
+                node.function = _raise_lost
+                node.args = ()
         self.pending.clear()
 
 

@@ -33,7 +33,8 @@ class Store:
     __slots__ = ("__weakref__", "buffers", "call", "gathers", "layout", "serial", "turn", "whole")
 
     def __init__(self, call: ShardedCall, layout: ShardLayout, device: torch.device, parts: Parts) -> None:
-        self.call, self.layout = call, layout
+        self.call = call
+        self.layout = layout
         self.buffers = {device: parts}  # in a pipeline, each card that has been given the tensor has a copy
         self.whole: Tensor | None = None
         self.gathers = 0
@@ -47,7 +48,9 @@ class Shard:
     __slots__ = ("device", "layout", "store")
 
     def __init__(self, store: Store, layout: ShardLayout, device: torch.device) -> None:
-        self.store, self.layout, self.device = store, layout, device
+        self.store = store
+        self.layout = layout
+        self.device = device
 
     def buffers(self) -> Parts:
         store = self.store
@@ -57,7 +60,8 @@ class Shard:
 
     def parts(self) -> Parts:
         """Those that this process holds."""
-        buffers, layout = self.buffers(), self.layout
+        buffers = self.buffers()
+        layout = self.layout
         if layout is self.store.layout:
             return buffers
         return {part: then(buffers[part], view_of, piece) for part, piece in layout.pieces.items() if part in buffers}

@@ -58,9 +58,12 @@ def _attribute(module: str, name: str) -> str:
     return name
 
 
-_MODELS, _LOADING = "diffusers.models.modeling_utils", "diffusers.models.model_loading_utils"
-_SINGLE_FILE, _ATTENTION = "diffusers.loaders.single_file_model", "diffusers.models.attention_dispatch"
-_PRETRAINED, _AUTO = "transformers.modeling_utils", "transformers.models.auto.auto_factory"
+_MODELS = "diffusers.models.modeling_utils"
+_LOADING = "diffusers.models.model_loading_utils"
+_SINGLE_FILE = "diffusers.loaders.single_file_model"
+_ATTENTION = "diffusers.models.attention_dispatch"
+_PRETRAINED = "transformers.modeling_utils"
+_AUTO = "transformers.models.auto.auto_factory"
 
 # Loading a diffusers model.
 add_variant = _function("diffusers.utils", "_add_variant")

@@ -43,7 +43,8 @@ def apportion(count: int, speeds: Sequence[float], least: Sequence[int] = (1,), 
     floors = [*least, *[0] * (len(speeds) - len(least))]
     caps = [*most, *[count] * (len(speeds) - len(most))]
     caps[0] = max(caps[0], count - sum(caps[1:]))
-    spare, total = count - sum(floors), sum(speeds)
+    spare = count - sum(floors)
+    total = sum(speeds)
     dealt = [max(floor, min(cap, int(spare * speed / total))) for speed, floor, cap in zip(speeds, floors, caps)]
 
     def turn(rank: int) -> tuple[float, int, int]:

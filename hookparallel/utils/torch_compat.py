@@ -38,7 +38,9 @@ pop_mode = torch._C._pop_torch_function_stack
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 push_dispatch_mode = _python_dispatch._push_mode
 pop_dispatch_mode = _python_dispatch._pop_mode
-pop_innermost, push_innermost = torch._C._pop_torch_dispatch_stack, torch._C._push_on_torch_dispatch_stack  # faster
+# Faster.
+pop_innermost = torch._C._pop_torch_dispatch_stack
+push_innermost = torch._C._push_on_torch_dispatch_stack
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
 has_autocast = torch._C._is_any_autocast_enabled
 

@@ -234,7 +234,8 @@ def rebuild(node: Any, replace: Callable[[Path, Any], Any], *, fresh: bool = Fal
 
 def _rebuild(node: Any, path: Path, replace: Callable[[Path, Any], Any], fresh: bool, done: dict[int, Any]) -> Any:
     # Not a closure: one that calls itself is a cycle, and would keep activations alive until the next collection.
-    replacement, kind = replace(path, node), kind_of(type(node))
+    replacement = replace(path, node)
+    kind = kind_of(type(node))
     if replacement is not node or kind is OPAQUE or kind is TENSOR:
         return replacement
     if id(node) not in done:
@@ -323,7 +324,9 @@ class Snapshot:
             live for (_, live, ignored, _), _ in self._saved if isinstance(live, dict) and len(live) > 1 and not ignored
         ]
         self._order = list(itertools.chain.from_iterable(self._ordered))
-        self._holders, self._keys, self._values = [], [], []
+        self._holders = []
+        self._keys = []
+        self._values = []
         for (_, live, ignored, _), before in self._saved:
             if isinstance(live, dict):
                 keys = [key for key in before if key not in ignored]

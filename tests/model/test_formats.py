@@ -205,7 +205,7 @@ def test_safe_attention_serves_only_the_older_card(monkeypatch, events):
     seen, original = [], old_cards.math_attention
     monkeypatch.setattr(old_cards, "_SCORES_AT_ONCE", 16)
     monkeypatch.setattr(
-        safe_attention, "math_attention", lambda q, *a, **k: seen.append(str(q.device)) or original(q, *a, **k)
+        old_cards, "math_attention", lambda q, *a, **k: seen.append(str(q.device)) or original(q, *a, **k)
     )
     vgpu.configure(vgpu.Card(capability=(8, 9)), vgpu.Card(capability=(7, 5)))
     model, x = Toy(lambda: Attention(16, 16), count=4), torch.randn(6, 16).to(A)

@@ -14,7 +14,8 @@ from torch import Tensor, nn
 @contextlib.contextmanager
 def parameters_on_meta(dtype: torch.dtype) -> Iterator[None]:
     """Buffers keep their values, since some are never saved."""
-    thread, earlier = threading.get_ident(), torch.get_default_dtype()
+    thread = threading.get_ident()
+    earlier = torch.get_default_dtype()
 
     def to_meta(module: nn.Module, name: str, value: Tensor) -> Any:
         if threading.get_ident() != thread or value.is_meta:

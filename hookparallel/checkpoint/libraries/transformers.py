@@ -79,7 +79,8 @@ class _MissingWeightsTakeNoRam(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.empty_like and isinstance(args[0], nn.Parameter) and args[0].is_meta:
-            shape, dtype = tuple(args[0].shape), args[0].dtype
+            shape = tuple(args[0].shape)
+            dtype = args[0].dtype
             return Deferred.of(Computed((), shape, dtype, None, lambda: torch.zeros(shape, dtype=dtype, device="cpu")))
         return func(*args, **kwargs or {})
 
@@ -89,7 +90,8 @@ def _quietly() -> Iterator[None]:
     """Its progress bar and its report would describe a load that has not happened."""
     from transformers.utils import logging as its_logging
 
-    logger, earlier = logging.getLogger("transformers"), logging.getLogger("transformers").level
+    logger = logging.getLogger("transformers")
+    earlier = logging.getLogger("transformers").level
     set_hook = getattr(its_logging, "set_tqdm_hook", lambda hook: None)  # an older one has none, for GGUF files
     hook = set_hook(lambda factory, args, kwargs: factory(*args, **{**kwargs, "disable": True}))
     logger.setLevel(logging.ERROR)

@@ -17,7 +17,8 @@ _FEW = 2  # choices for each expert. With more, nearly all are chosen, and prefe
 
 class ChooseExperts(BlockHook):
     def __init__(self, group: OffloadedGroup, events: Events) -> None:
-        self._group, self._events = group, events
+        self._group = group
+        self._events = events
 
     @classmethod
     def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
@@ -25,7 +26,8 @@ class ChooseExperts(BlockHook):
         return [cls(group, plan.services.events) for group in streamed if group.copy_plan.experts]
 
     def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
-        count, arguments = self._group.copy_plan.experts, by_name(call.module, call.args, call.kwargs)
+        count = self._group.copy_plan.experts
+        arguments = by_name(call.module, call.args, call.kwargs)
         routing = arguments.get("top_k_index", arguments.get("router_indices"))
         if type(routing) is not Tensor or state.sharding or routing.numel() > _FEW * count:
             return

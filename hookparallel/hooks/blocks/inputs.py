@@ -16,7 +16,8 @@ class MoveInputs(BlockHook):
     """Every hooked module has this one. See Note [Keeping copies coherent]."""
 
     def __init__(self, cache_index: int | None, cache_arguments: tuple[str, ...]) -> None:
-        self._cache_index, self._cache_arguments = cache_index, cache_arguments
+        self._cache_index = cache_index
+        self._cache_arguments = cache_arguments
 
     @classmethod
     def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
@@ -24,7 +25,8 @@ class MoveInputs(BlockHook):
         return [_shared(index, tuple(name for name in plan.cache_arguments if accepts(hooked.module, name)))]
 
     def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
-        activations, call.layer = state.activations, self._cache_index
+        activations = state.activations
+        call.layer = self._cache_index
         if self._cache_arguments:
             arguments = by_name(call.module, call.args, call.kwargs)
             activations.declare_caches(arguments.get(name) for name in self._cache_arguments)

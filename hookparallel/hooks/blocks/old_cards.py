@@ -25,7 +25,8 @@ class Upcast(BlockHook):
 
     @classmethod
     def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
-        narrow, events = [], plan.services.events
+        narrow = []
+        events = plan.services.events
         for device, slots in hooked.units:
             if plan.options.widen_fp8 and plan.is_older(device, FP8_SINCE) and is_plain_fp8(slots):
                 narrow += [slot for slot in slots if is_fp8(slot.weight.value)]
@@ -78,7 +79,8 @@ def math_attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    queries, keys = query.shape[-2], key.shape[-2]
+    queries = query.shape[-2]
+    keys = key.shape[-2]
     if is_causal:
         attn_mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril()
     if attn_mask is not None and attn_mask.dtype is torch.bool:

@@ -42,4 +42,5 @@ class Mirror(BlockHook):
             state.sharding.release(call)
 
 
-_STAGE, _MIRROR = BeginStage(), Mirror()
+_STAGE = BeginStage()
+_MIRROR = Mirror()

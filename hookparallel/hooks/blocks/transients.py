@@ -50,7 +50,9 @@ class Derived(BlockHook):
     """weight_norm keeps the weight that it computes, as large as its parameters. Between calls that rests in RAM."""
 
     def __init__(self, layer: nn.Module, name: str, sources: list[Slot], is_replica: bool) -> None:
-        self._fields, self._name, self._is_replica = vars(layer), name, is_replica
+        self._fields = vars(layer)
+        self._name = name
+        self._is_replica = is_replica
         self._version_sources = [tensor for slot in sources for tensor in slot.weight.version_sources()]
         self._version: int | None = None  # of the parameters, when the resting weight was computed from them
 
@@ -68,10 +70,12 @@ class Derived(BlockHook):
         call.saved[self] = self._fields.get(self._name)
 
     def release(self, call: BlockCall, state: ForwardState) -> None:
-        resting, computed = call.saved.get(self), self._fields.get(self._name)
+        resting = call.saved.get(self)
+        computed = self._fields.get(self._name)
         if resting is None or computed is None or computed is resting:
             return
         version = formats.total_version(self._version_sources)
         if version != self._version and not (self._is_replica or resting.is_meta):
-            resting, self._version = computed.detach().cpu(), version
+            resting = computed.detach().cpu()
+            self._version = version
         self._fields[self._name] = call.saved[self] = resting

@@ -13,7 +13,8 @@ from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPl
 
 class UnitCheck(BlockHook):
     def __init__(self, tensors: list[Tensor]) -> None:
-        self._tensors, self._addresses = tensors, formats.addresses(tensors)
+        self._tensors = tensors
+        self._addresses = formats.addresses(tensors)
 
     @classmethod
     def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:

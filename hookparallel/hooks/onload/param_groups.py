@@ -29,7 +29,8 @@ class StandIns:
     """With ``watched``, the plain ones show every edit in their version, even one made through ``.data``."""
 
     def __init__(self, weights: Sequence[Weight], memory: Mapping[Region, Tensor], watched: bool) -> None:
-        self.watched, self.memory = watched, memory
+        self.watched = watched
+        self.memory = memory
         self.values = {weight: _stand_in(weight, memory, watched) for weight in weights}
         self._inner_tensors = [tensor for value in self.values.values() for tensor in formats.inner_tensors(value)]
         wrappers = [value for value in self.values.values() if isinstance(value, Tensor) and formats.is_wrapper(value)]
@@ -184,7 +185,8 @@ class ParamGroup:
             elif edited:
                 self._edited_on_replica()
         finally:
-            self._bound, self._depth = None, 0
+            self._bound = None
+            self._depth = 0
             self._give_back(edited)
 
     def _keep_edits(self, edited: bool, interrupted: bool) -> None:
@@ -241,7 +243,8 @@ class BoundSlot:
             self.module.__dict__[route[0]][route[1]] = value
 
     def swap_in(self, resting: Any, stand_in: Any) -> None:
-        self.resting, self.stand_in = resting, stand_in
+        self.resting = resting
+        self.stand_in = stand_in
         self.put(stand_in)
 
     def swap_out(self) -> bool:
@@ -358,7 +361,8 @@ class ReplicatedGroup(ParamGroup):
         self.stays_bound = True
 
     def unbind(self, free: bool) -> None:
-        self.stays_bound, self._lasting = False, not free
+        self.stays_bound = False
+        self._lasting = not free
         self.release()
 
     def _acquire(self, watches: bool) -> StandIns:
@@ -382,7 +386,8 @@ class OffloadedGroup(ParamGroup):
 
     def __init__(self, slots: list[BoundSlot], rank: Rank, copy_plan: CopyPlan, prefetcher: Prefetcher) -> None:
         super().__init__(slots, prefetcher.device, rank)
-        self.copy_plan, self._prefetcher = copy_plan, prefetcher
+        self.copy_plan = copy_plan
+        self._prefetcher = prefetcher
         self._held: tuple[PrefetchBuffer, RingStandIns] | None = None
         self.is_read_later = False  # by deferred operations, so its buffer is kept until ``hand_on``
         self._unreleased: list[tuple[PrefetchBuffer, RingStandIns | None]] = []

@@ -201,8 +201,12 @@ class RankWeights:
         self.unbind_copies(free=True)
         for prefetcher in self.prefetchers.values():
             prefetcher.close()
-        self.prefetchers, self._by_path, self._shared = {}, {}, set()
-        self._replicated, self._offloaded, self._unprepared = [], [], []
+        self.prefetchers = {}
+        self._by_path = {}
+        self._shared = set()
+        self._replicated = []
+        self._offloaded = []
+        self._unprepared = []
 
 
 def _copy_plans(rank: int, tensor_index: TensorIndex, layout: Layout, store: WeightStore) -> dict[str, CopyPlan]:

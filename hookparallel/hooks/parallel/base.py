@@ -29,7 +29,9 @@ class RowBalancer:
     """Deals rows by speed, and gives fewer to a device that is short of memory. ``shapes`` is a call's signature."""
 
     def __init__(self, devices: Sequence[torch.device], speeds: Sequence[float], events: Events) -> None:
-        self._devices, self._speeds, self._events = devices, list(speeds), events
+        self._devices = devices
+        self._speeds = list(speeds)
+        self._events = events
         self._caps: dict[Hashable, list[int]] = {}  # the most rows that each device can take
         self._measured: tuple[Hashable, list[int], list[int]] | None = None
 
@@ -54,7 +56,8 @@ class RowBalancer:
         if self._measured is None:
             return
         busy_seconds = read_busy_seconds()
-        (shapes, counts, floors), self._measured = self._measured, None
+        (shapes, counts, floors) = self._measured
+        self._measured = None
         seconds = {rank: busy_seconds.get(str(device), 0) for rank, device in enumerate(self._devices) if counts[rank]}
         if len(seconds) < 2 or min(seconds.values()) <= 0:
             return
@@ -116,16 +119,20 @@ class Splitter:
     """``scatter`` is the root's last pre-hook, and ``gather`` its first post-hook."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self.split, self.primary = ranks.split, ranks.executors[0]
+        self.split = ranks.split
+        self.primary = ranks.executors[0]
         self.splits = "tokens" if self.split.kind == "tokens" else "rows"  # as the report names it
-        self.model, self.device = self.primary.root.module, self.primary.root.device
+        self.model = self.primary.root.module
+        self.device = self.primary.root.device
         self.devices = [executor.root.device for executor in ranks.executors]
         self.batch_spec = ranks.options.batch_spec or BatchSpec(self.split.per_row)
         self.request = SplitRequest()
         self.tally: Tally | None = None  # of the last call, if it had sharded tensors
         self.dealt: Counter[torch.device] = Counter()  # rows or tokens, in the last call
         self.busy: dict[torch.device, tuple[StreamEvent, StreamEvent]] = {}
-        self._record, self._events, self._transfers = ranks.record, ranks.services.events, ranks.services.transfers
+        self._record = ranks.record
+        self._events = ranks.services.events
+        self._transfers = ranks.services.transfers
         self._balancer = RowBalancer(self.devices, self.split.shares, self._events)
 
     def shares(self) -> dict[str, int]:
@@ -163,7 +170,8 @@ class Splitter:
             if self.split.adapt:
                 self._balancer.measure(shapes, counts)
             return counts
-        self.dealt, self.busy = Counter({self.device: batch}), {}
+        self.dealt = Counter({self.device: batch})
+        self.busy = {}
         if batch > 1:
             self._not_split(f"{self.device} ends soonest alone, by the shares. Use a larger batch or other shares")
         elif self._record.is_chosen:  # Auto has kept the split for the larger batches

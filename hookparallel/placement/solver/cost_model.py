@@ -122,12 +122,14 @@ def _running_sums(blocks: Sequence[_Blocks]) -> list[list[_Blocks]]:
 
 def _portions(kinds: Sequence[_Blocks], overflow: float, buffers: int) -> list[float]:
     """The bytes that each kind streams: an equal portion of every block, which also makes room for the buffers."""
-    sharing, cap = sum(kind.number for kind in kinds) - buffers, math.inf
+    sharing = sum(kind.number for kind in kinds) - buffers
+    cap = math.inf
     for kind in kinds:
         if sharing > 0 and overflow / sharing <= kind.nbytes / kind.number:
             cap = overflow / sharing
             break
-        overflow, sharing = overflow - kind.nbytes, sharing - kind.number
+        overflow = overflow - kind.nbytes
+        sharing = sharing - kind.number
     return [min(kind.nbytes, cap * kind.number) for kind in kinds]
 
 
@@ -145,7 +147,10 @@ class Costs:
         """For a model that generates, a step is one token, and the budgets do not yet leave the cards' ``rooms``."""
         workload = replace(workload, tokens=1, flops=None) if workload.lead else workload
         self._rooms = rooms or {}
-        self.spec, self.machine, self.budgets, self.workload = spec, machine, budgets, workload
+        self.spec = spec
+        self.machine = machine
+        self.budgets = budgets
+        self.workload = workload
         sizes = {path: spec.subtree_bytes.get(path, 0) for path in spec.blocks}
         self.bytes = {"": spec.nbytes - sum(sizes.values()), **sizes}
         guess = {path: 2 * workload.tokens * nbytes / spec.itemsize for path, nbytes in self.bytes.items()}
@@ -164,7 +169,8 @@ class Costs:
         """With what a split leaves whole or gathers, and no faster than the host can dispatch its operations."""
         if candidate.kind == "single":
             return candidate
-        cards, parts = list(candidate.shares), max(len(candidate.shares), candidate.micro_batches)
+        cards = list(candidate.shares)
+        parts = max(len(candidate.shares), candidate.micro_batches)
         waste = self.workload.waste.get(candidate.kind) or SplitOverhead(0.0, 0, guess_operations(self.spec))
         alone = self.workload.batch * self.sample_flops / self.machine[cards[0]].flops
         gathering = waste.gathered / self.machine.bandwidth(cards[-1], cards[0]) if len(cards) > 1 else 0.0
@@ -173,7 +179,9 @@ class Costs:
         host = launching * (_LAUNCHES[0] + _LAUNCHES[1] * parts)
         may_replicate = candidate.kind == "batch" and "replicas" not in self.workload.unsplittable
         if host > candidate.seconds and may_replicate and token_plans.find_per_row(self.spec.classes):
-            candidate, host, lost = replace(candidate, by_replicas=True), launching * _LAUNCHES_A_REPLICA * parts, 0.0
+            candidate = replace(candidate, by_replicas=True)
+            host = launching * _LAUNCHES_A_REPLICA * parts
+            lost = 0.0
         if host > candidate.seconds + lost:
             return replace(
                 candidate, seconds=host, bottleneck="the host, which dispatches each operation to every part"
@@ -197,7 +205,8 @@ class Costs:
 
     def candidates(self) -> Iterator[Candidate]:
         """Those whose cards have room for the activations, if any card has."""
-        workload, free = self.workload, {name: self.machine[name].free for name in self._cards}
+        workload = self.workload
+        free = {name: self.machine[name].free for name in self._cards}
         able = {name for name in free if free[name] >= workload.least}
         for candidate in self._all():
             lead, *others = candidate.shares
@@ -320,7 +329,8 @@ class Costs:
 
     def _one_token(self, device: str, stores: Sequence[str], stage: _Blocks) -> StageTime:
         """It reads every weight once, but only some experts. Those are copied on demand, so nothing hides that."""
-        spec, card = self.spec, self.machine[device]
+        spec = self.spec
+        card = self.machine[device]
         budget, penalty = self.beside_the_cache(device, stage.number)
         experts = spec.experts_bytes * stage.number / max(1, len(spec.blocks))
         used = min(1.0, self.workload.batch * spec.experts_used)
@@ -347,7 +357,8 @@ class Costs:
         """Each rank computes its share of the samples, or of the tokens."""
         ranks = []
         for device, samples in shares.items():
-            everything, own = [(0, len(self.spec.blocks))], exchanging[device] if exchanging else None
+            everything = [(0, len(self.spec.blocks))]
+            own = exchanging[device] if exchanging else None
             stage = self.load(device, samples, self.stores_for(shares), everything, own)
             waits = stage.streaming > stage.computing
             ranks.append((stage, f"copies from {stage.store} to {device}" if waits else f"computing on {device}"))
@@ -373,7 +384,8 @@ class Costs:
         total = sum(speeds.values())
         pairs = list(itertools.permutations(team[:_SEARCHED_CARDS], 2))
         slowest = min(pairs, key=lambda pair: self.machine.bandwidth(*pair))
-        link, blocks = self.machine.bandwidth(*slowest), max(1, len(self.spec.blocks))
+        link = self.machine.bandwidth(*slowest)
+        blocks = max(1, len(self.spec.blocks))
         computing = self.workload.batch * self.sample_flops / total
         received = {name: 2 * (1 - speed / total) * self._activation for name, speed in speeds.items()}
         waiting = self._swap_wait(max(received.values()), slowest, computing / blocks)
@@ -391,7 +403,8 @@ class Costs:
 
     def _pipelines(self) -> Iterator[Candidate]:
         """The best order and cuts for each set of cards, by dynamic programming over (cards used, blocks done)."""
-        blocks, cards = self.spec.blocks, self._cards[:_SEARCHED_CARDS]
+        blocks = self.spec.blocks
+        cards = self._cards[:_SEARCHED_CARDS]
         if len(cards) < 2 or not blocks:
             return
         cuts = sorted({round(len(blocks) * step / _CUTS) for step in range(_CUTS + 1)})

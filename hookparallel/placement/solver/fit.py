@@ -115,7 +115,8 @@ def _fit(
 ) -> Placement:
     computes = [inherit(spec, rank) for rank in ranks]
     computing = {device for compute in computes for device in compute.values()}
-    given, budgets = tuple(budgets.items()), dict(budgets)
+    given = tuple(budgets.items())
+    budgets = dict(budgets)
     if DISK in budgets and CPU in budgets:
         # What was added to a layer on disk, such as a LoRA, stays in RAM.
         on_disk = [unit for unit in spec.units.values() if unit.on_disk and not unit.converted]
@@ -125,7 +126,9 @@ def _fit(
     blocks = spec.blocks
     if spec.experts and (ahead > 0 or _overflows(spec, computes, budgets)):
         blocks = spec.around(spec.experts, blocks)
-    cause, remedy = "", None  # not the error, whose traceback would hold the caller's weights until a collection
+    # Not the error, whose traceback would hold the caller's weights until a collection.
+    cause = ""
+    remedy = None
     # Overlap matters most, so blocks are cut finer before the second buffer is given up.
     for buffers in buffer_counts:
         finer: list[str] | None = blocks
@@ -141,7 +144,8 @@ def _fit(
                 chosen = _choose(loads, budgets, bool(stores), buffers, ahead, len(ranks) > 1, spec.experts)
                 homes, left = _house(chosen, stores, buffers)
             except DoesNotFit as error:
-                cause, remedy = error.cause, error.remedy
+                cause = error.cause
+                remedy = error.remedy
                 finer = _refine(spec, finer) if stores and buffers < 3 else None
                 continue
             if buffers > 2 and (left or not homes):
@@ -277,7 +281,8 @@ def _no_place(left: list[Unit], budgets: Mapping[str, int]) -> DoesNotFit:
 
 
 def _deal(portions: list[list[Unit]], stores: Mapping[str, int]) -> tuple[dict[str, str], list[Unit]]:
-    homes, room = {}, dict(stores)
+    homes = {}
+    room = dict(stores)
     batches = [(portions, list(stores))]
     if DISK in stores and CPU in stores and any(unit.converted for units in portions for unit in units):
         # What cannot rest on disk has the first claim on the other stores.

@@ -18,7 +18,9 @@ _MOST_STAGES = 48
 _STAGE_COST = 0.001  # of a step: each stage also costs the host a little
 _COPY_COST = 0.02  # of the time that weights stream for, even where that hides
 _FULL = 0.97  # of a budget; stages are made of whole blocks
-_REFINED, _ROUNDS = 3, 12  # how many first guesses are improved, and by how many moves of a cut
+# How many first guesses are improved, and by how many moves of a cut.
+_REFINED = 3
+_ROUNDS = 12
 
 Span = tuple[int, int]  # of blocks
 
@@ -40,7 +42,8 @@ class _Schedule(NamedTuple):
 
 def candidates(costs: Costs, teams: Sequence[Sequence[str]]) -> Iterator[Candidate]:
     """One for each team. Only the most promising is worked out in full."""
-    batch, options = costs.workload.batch, []
+    batch = costs.workload.batch
+    options = []
     for team in teams:
         counts = {min(batch, times * len(team), MAX_MICRO_BATCHES) for times in (1, 2)}
         ways = [Interleaver(costs, _even_shares(costs, team), count) for count in sorted(counts)]
@@ -52,14 +55,16 @@ def candidates(costs: Costs, teams: Sequence[Sequence[str]]) -> Iterator[Candida
 
 def _even_shares(costs: Costs, team: Sequence[str]) -> dict[str, float]:
     """The parts of the model that take each card equally long, to compute or else to stream."""
-    stores, machine = costs.stores_for(team), costs.machine
+    stores = costs.stores_for(team)
+    machine = costs.machine
 
     def part(name: str, seconds: float) -> float:
         streamed = seconds * machine.bandwidth(stores[0], name) / 2 if stores else 0.0
         computed = seconds * machine[name].flops / max(costs.workload.batch * costs.sample_flops, 1)
         return min(computed, (_FULL * costs.budgets[name] + streamed) / max(costs.spec.nbytes, 1))
 
-    low, high = 1e-12, 1e12
+    low = 1e-12
+    high = 1e12
     for _ in range(40):
         middle = math.sqrt(low * high)
         low, high = (middle, high) if sum(part(name, middle) for name in team) < 1 else (low, middle)
@@ -75,7 +80,9 @@ class Interleaver:
     """
 
     def __init__(self, costs: Costs, shares: Mapping[str, float], micro_batches: int) -> None:
-        self._costs, self._shares, self._root = costs, shares, next(iter(shares))
+        self._costs = costs
+        self._shares = shares
+        self._root = next(iter(shares))
         self._rows = apportion(costs.workload.batch, [1] * micro_batches)
         self._stores = costs.stores_for(shares)
         blocks = costs.spec.blocks
@@ -90,7 +97,8 @@ class Interleaver:
 
     def candidate(self, refine: bool, keep_shares: bool = False) -> Candidate:
         best = min(self._refined(each, keep_shares) for each in self.guesses[:_REFINED]) if refine else self.guesses[0]
-        used, blocks = dict.fromkeys([self._root, *(stage.card for stage in best.stages)]), self._costs.spec.blocks
+        used = dict.fromkeys([self._root, *(stage.card for stage in best.stages)])
+        blocks = self._costs.spec.blocks
         return Candidate(
             f"an interleaved pipeline over {' and '.join(used)}" + ", streaming the overflow" * bool(best.streaming),
             best.seconds,
@@ -105,7 +113,8 @@ class Interleaver:
 
     def _first_guesses(self) -> Iterator[tuple[Stage, ...]]:
         """The blocks are dealt round the cards once, twice, and so on."""
-        cards, before = list(self._shares), self._work_before
+        cards = list(self._shares)
+        before = self._work_before
         for count in range(len(cards), max(len(cards), min(len(before) - 1, _MOST_STAGES)) + 1):
             owners = [cards[index % len(cards)] for index in range(count)]
             sizes = [self._shares[card] / owners.count(card) for card in owners]
@@ -115,8 +124,10 @@ class Interleaver:
     def _refined(self, schedule: _Schedule, keep_shares: bool) -> _Schedule:
         """Whole blocks make stages uneven, so one cut is moved at a time, alone or with all those after it."""
         for _ in range(_ROUNDS):
-            owners, cuts = [stage.card for stage in schedule.stages], [0, *(stage.end for stage in schedule.stages)]
-            last, moved = len(cuts) - 1, []
+            owners = [stage.card for stage in schedule.stages]
+            cuts = [0, *(stage.end for stage in schedule.stages)]
+            last = len(cuts) - 1
+            moved = []
             for index, step in itertools.product(range(1, last), (-1, 1)):
                 for stop in {index + 1, last}:
                     new = [cut + step * (index <= at < stop) for at, cut in enumerate(cuts)]
@@ -129,7 +140,8 @@ class Interleaver:
 
     def _keeps_shares(self, stages: Sequence[Stage]) -> bool:
         """Within a block."""
-        blocks, total = len(self._work_before) - 1, sum(self._shares.values())
+        blocks = len(self._work_before) - 1
+        total = sum(self._shares.values())
         dealt = {card: sum(end - start for own, start, end in stages if own == card) for card in self._shares}
         return all(abs(dealt[card] - blocks * share / total) < 1 for card, share in self._shares.items())
 
@@ -172,7 +184,8 @@ class Interleaver:
 
     def _in_step(self, stages: tuple[Stage, ...], streaming: Mapping[Span, float]) -> float:
         """Without buffers for two stages, the micro-batches pass each block together, and the cards take turns."""
-        rows, before = sum(self._rows), self._work_before
+        rows = sum(self._rows)
+        before = self._work_before
         computing = [
             rows * (before[end] - before[start]) / self._costs.machine[card].flops for card, start, end in stages
         ]
@@ -183,7 +196,9 @@ class Interleaver:
 
     def _play(self, stages: tuple[Stage, ...], streaming: Mapping[Span, float], buffers: int) -> float:
         """The seconds of a step, in the order of Note [Waves]. ``streaming`` are the seconds that stages stream for."""
-        machine, rows, rest = self._costs.machine, self._rows, self._costs.flops[""]
+        machine = self._costs.machine
+        rows = self._rows
+        rest = self._costs.flops[""]
         if stages[-1].card != self._root:
             stages = (*stages, Stage(self._root, stages[-1].end, stages[-1].end))
         links = {card: _Link(buffers) for card in self._shares}
@@ -194,15 +209,19 @@ class Interleaver:
                 )
         for link in links.values():
             link.prefetch(buffers // 2)
-        free, ready = dict.fromkeys(links, 0.0), [0.0] * len(rows)
+        free = dict.fromkeys(links, 0.0)
+        ready = [0.0] * len(rows)
         for wave in range(len(stages) + len(rows) - 1):
             for batch in range(max(0, wave - len(stages) + 1), min(wave + 1, len(rows))):
                 index = wave - batch
                 card, start, end = stages[index]
-                device, link, blocks = machine[card], links[card], max(1, end - start)
+                device = machine[card]
+                link = links[card]
+                blocks = max(1, end - start)
                 work = self._work_before[end] - self._work_before[start] + (0.0 if index else rest)
                 reading = (self._bytes_before[end] - self._bytes_before[start]) / device.bandwidth
-                seconds, streams = max(rows[batch] * work / device.flops, reading), streaming.get((start, end), 0.0)
+                seconds = max(rows[batch] * work / device.flops, reading)
+                streams = streaming.get((start, end), 0.0)
                 if index:
                     crossing = self._costs.crossing(stages[index - 1].card, card, rows[batch])
                     ready[batch] = link.free = max(ready[batch], link.free) + crossing

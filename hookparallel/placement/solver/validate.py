@@ -24,7 +24,8 @@ _FEATURES = {  # the compute capability that brought it, and its name
 }
 _INT8_SINCE = (7, 5)
 
-FP8_SINCE, FLASH_SINCE = _FEATURES["fp8"][0], _FEATURES["attention"][0]
+FP8_SINCE = _FEATURES["fp8"][0]
+FLASH_SINCE = _FEATURES["attention"][0]
 
 
 def capability_for(units: str) -> tuple[int, int]:
@@ -101,7 +102,8 @@ def within_budgets(
     spec: ModelSpec, placement: Placement, unstaged: Layout, staged: Collection[tuple[str, str]]
 ) -> tuple[Placement, Layout]:
     """The placement, fitted again if it has outgrown its budgets, as when a LoRA adds layers or a link is staged."""
-    layout, budgets = Layout(spec, placement, staged) if staged else unstaged, dict(placement.budgets)
+    layout = Layout(spec, placement, staged) if staged else unstaged
+    budgets = dict(placement.budgets)
     if placement.pool or all(layout.footprint[name] <= budget for name, budget in budgets.items()):
         return placement, layout
     if staged and budgets.get(CPU):

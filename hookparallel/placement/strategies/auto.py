@@ -60,7 +60,9 @@ class Auto(Strategy):
             if hint is not None and not (type(hint) is int and 0 < hint <= 1 << 30):
                 raise HookParallelError(f"{name} is {quoted(hint)}. Give a whole number from 1 to {1 << 30}.")
         self.budgets = None if budgets is None else values.budgets(budgets)
-        self.batch, self.tokens, self._example = batch, tokens, example
+        self.batch = batch
+        self.tokens = tokens
+        self._example = example
         self.per_row = row_names(per_row)
         self.workload = Workload(batch or 1, tokens or DEFAULT_TOKENS)
 
@@ -85,7 +87,8 @@ class Auto(Strategy):
         return bool(self.budgets and card in self.budgets and self.budgets.get(CPU) == ALL)
 
     def _room(self, spec: ModelSpec, machine: Machine, name: str) -> int:
-        device, workload = machine[name], self.workload
+        device = machine[name]
+        workload = self.workload
         if workload.activations is not None:
             room = max(_SAFETY * workload.activations + driver_room(device.memory), LOW_HEADROOM * device.memory + 1)
         elif name in machine.caps:
@@ -144,7 +147,8 @@ class Auto(Strategy):
         except DoesNotFit:
             return math.inf
         assert best.prediction is not None
-        old, new = Layout(spec, present), Layout(spec, best)
+        old = Layout(spec, present)
+        new = Layout(spec, best)
         kind = present.split.kind if present.split else "single"
         cards = {use.compute for uses in old.uses for use in uses}
         seconds = {(each.kind, frozenset(each.shares)): each.seconds for each in self.candidates(spec, machine)}
@@ -219,7 +223,8 @@ class Auto(Strategy):
 
 
 def _candidates(costs: Costs) -> list[Candidate]:
-    found, workload = list(costs.candidates()), costs.workload
+    found = list(costs.candidates())
+    workload = costs.workload
     may_interleave = workload.unsplittable.isdisjoint(("batch", "micro-batches")) and not (
         workload.sliced or workload.lead
     )

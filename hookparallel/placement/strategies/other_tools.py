@@ -45,11 +45,13 @@ class Allocation(Strategy):
     def __init__(self, text: str, first_card: str | None = None) -> None:
         if len(text) > MAX_LENGTH:
             raise HookParallelError(f"An allocation string has at most {MAX_LENGTH} characters. {_FORM}")
-        self.text, self._first_card = text, first_card
+        self.text = text
+        self._first_card = first_card
         self._notes: list[Diagnostic] = []
         expert, _, tail = text.strip().lower().partition("#")
         self._entries = [self._entry(piece.strip()) for piece in expert.split(";") if piece.strip()]
-        self._compute, self._moved = first_card or CPU, 0.0
+        self._compute = first_card or CPU
+        self._moved = 0.0
         self._donors: list[str] = []
         self._read_tail(tail.strip())
         self._check_entries()
@@ -73,7 +75,8 @@ class Allocation(Strategy):
         if len(rest) != 1:
             hint = "decimals take a point, and entries are parted by ';'" if rest else "the comma is missing"
             raise self._refuse(text, f"an entry is a device, a comma and an amount; {hint}")
-        device, value = self._device(name), rest[0]
+        device = self._device(name)
+        value = rest[0]
         match = _VALUE.fullmatch(value.strip("* "))
         if "*" in value and (match or not value.strip("* ")):
             if match:
@@ -134,11 +137,14 @@ class Allocation(Strategy):
     def _quotas(self, total: int, machine: Machine) -> tuple[dict[str, float], list[Diagnostic]]:
         """Bytes by device. What no device is given stays on the one that computes."""
         entries = [entry for entry in self._entries if entry.mode != "star"]
-        rest, left = self._star, float(total)
+        rest = self._star
+        left = float(total)
         if not self._entries:
-            wanted, left = {name: float(machine[name].memory) for name in self._donors}, min(left, self._moved)
+            wanted = {name: float(machine[name].memory) for name in self._donors}
+            left = min(left, self._moved)
         elif self._mode == "bytes":
-            wanted, rest = {entry.device: entry.amount for entry in entries}, rest or CPU
+            wanted = {entry.device: entry.amount for entry in entries}
+            rest = rest or CPU
         elif self._mode == "ratio":
             whole = sum(entry.amount for entry in entries)
             wanted = {entry.device: total * entry.amount / (max(whole, 100) if rest else whole) for entry in entries}
@@ -165,7 +171,8 @@ class Allocation(Strategy):
         homes: dict[str, str] = {}
         loads = loads_of(0, compute, hook_points_of(spec, compute, spec.blocks)) if stores else []
         for load in loads:
-            moved, everything = sum(stores.values()), load.blocks + load.others
+            moved = sum(stores.values())
+            everything = load.blocks + load.others
             tries = (PortionFinder(groups, 0).free(0, moved) for groups in (load.blocks, everything))
             slices = next((found for found in tries if found is not None), everything)
             for name, quota in stores.items():

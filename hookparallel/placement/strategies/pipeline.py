@@ -62,7 +62,8 @@ class Pipeline(Strategy):
         return [*self.shares, *self.budgets]
 
     def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
-        budgets, shares = machine.bytes_of(self.budgets), {name: n for name, n in self.shares.items() if n}
+        budgets = machine.bytes_of(self.budgets)
+        shares = {name: n for name, n in self.shares.items() if n}
         if self.micro_batches > 1 and len(shares) > 1 and spec.blocks:
             room = {name: machine[name].free for name in shares} | budgets
             costs = Costs(spec, machine, room, Workload(self.micro_batches))
@@ -93,7 +94,8 @@ def apportion_blocks(spec: ModelSpec, shares: Mapping[str, float]) -> dict[str, 
     total = sum(shares.values())
     ends = [spec.nbytes * end / total for end in itertools.accumulate(shares[name] for name in names)]
     sizes = [spec.subtree_bytes.get(path, 0) for path in spec.blocks]
-    passed, turn = spec.nbytes - sum(sizes), 0
+    passed = spec.nbytes - sum(sizes)
+    turn = 0
     compute = {"": next(iter(shares))}
     for path, nbytes in zip(spec.blocks, sizes):
         while turn < len(names) - 1 and passed + nbytes / 2 > ends[turn]:
@@ -130,7 +132,8 @@ class Offload(Strategy):
             ahead -= sum(unit.packed_bytes - unit.streamed_bytes for unit in spec.units.values())
             ahead -= max((unit.packed_bytes for unit in spec.units.values()), default=0)
         placement = fit(spec, [{"": self.compute}], budgets, ahead=max(ahead, 0))
-        used, notes = placement.devices, []
+        used = placement.devices
+        notes = []
         for name, budget in placement.budgets:
             if name not in (*used, CPU, DISK) and name in self.budgets:
                 reason = f"the model fits without it, or no layer fits its {readable(budget)}"

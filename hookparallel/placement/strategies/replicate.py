@@ -24,7 +24,8 @@ def replicate(
 ) -> Placement:
     """A rank on each device. A device but the first that cannot hold its replica is dropped."""
     primary, *others = shares
-    kept, notes = [primary], []
+    kept = [primary]
+    notes = []
     for name in others:
         if not shares[name]:
             continue
@@ -139,7 +140,10 @@ class SequenceParallel(Strategy):
                 f"slices is {quoted(slices)}. Give a whole number from 1 to {values.MAX_SLICES}, or 'auto'."
             )
         self.slices = slices
-        self.group, self.plan, self.overlap, self.timeout = group, plan, overlap, timeout
+        self.group = group
+        self.plan = plan
+        self.overlap = overlap
+        self.timeout = timeout
         self.budgets = values.budgets(budgets) if budgets else None
 
     def resolve(self, host: Host) -> SequenceParallel:

@@ -167,7 +167,8 @@ def from_device_map(device_map: Mapping[str, object], main_device: object = None
 
 class _DeviceMap(Strategy):
     def __init__(self, device_map: dict[str, object], main_device: object) -> None:
-        self._map, self._main = device_map, main_device
+        self._map = device_map
+        self._main = main_device
         self._rules("cuda")  # finds mistakes now
 
     def resolve(self, host: Host) -> Strategy:

@@ -38,7 +38,9 @@ class Shared(Strategy):
     needs_speeds = True
 
     def __init__(self, pool: CardPool, may_slice: bool, ram: int | None = None) -> None:
-        self.pool, self.may_slice, self.ram = pool, may_slice, ram
+        self.pool = pool
+        self.may_slice = may_slice
+        self.ram = ram
 
     def device_names(self) -> list[str]:
         return [self.pool.card, CPU] + ([] if self.ram is None else [DISK])
@@ -82,7 +84,10 @@ class Spreadable(Shared):
 
     def __init__(self, pool: CardPool, auto: Auto, turns: JobUsage, others: list[JobUsage]) -> None:
         super().__init__(pool, may_slice=True)
-        self.auto, self.turns, self._others, self.per_row = auto, turns, others, auto.per_row
+        self.auto = auto
+        self.turns = turns
+        self._others = others
+        self.per_row = auto.per_row
 
     def device_names(self) -> list[str]:
         return self.auto.device_names()
@@ -116,7 +121,8 @@ class Spreadable(Shared):
 
     def seconds_lost_by_others(self) -> float:
         """So far, if they had streamed all their weights. One that has not run is taken to be like this one."""
-        own, lost = self.turns, 0.0
+        own = self.turns
+        lost = 0.0
         for other in self._others:
             seconds = (own.seconds or 0) * other.nbytes / max(1, own.nbytes) if other.seconds is None else other.seconds
             lost += (other.calls or own.calls) * max(_MARGIN * seconds, other.nbytes / other.link - seconds)

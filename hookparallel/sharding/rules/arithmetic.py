@@ -63,7 +63,9 @@ def glu(given: Signature) -> Step | None:
 
 @rule_for("linear", "layer")
 def linear(given: Signature) -> Step | None:
-    weight, bias, op = given["weight"], given["bias"], given.op
+    weight = given["weight"]
+    bias = given["bias"]
+    op = given.op
     if given.lead or given.axis == -1 or weight.dim() != 2 or (bias is not None and bias.dim() > 1):
         return None
 
@@ -98,7 +100,8 @@ def product(given: Signature) -> Step | None:
     "any, linalg_vector_norm, logsumexp, cumsum, sort, topk, flip, roll"
 )
 def along_axes(given: Signature) -> Step | None:
-    op, count = given.op, given.args[0].dim()
+    op = given.op
+    count = given.args[0].dim()
     if "other" in op.positions:  # max and min of two tensors
         return None
     dims = given["dims" if "dims" in op.positions else "dim"]
@@ -118,8 +121,11 @@ def along_axes(given: Signature) -> Step | None:
 
 def _by_parts(given: Signature, dims: list[int]) -> Step:
     """Each part is reduced where it is, and only those results are gathered."""
-    name, cut, keepdim = given.op.name, given.cut, bool(given["keepdim"])
-    join, dtype = getattr(torch, _JOINS[name]), given.args[0].dtype
+    name = given.op.name
+    cut = given.cut
+    keepdim = bool(given["keepdim"])
+    join = getattr(torch, _JOINS[name])
+    dtype = given.args[0].dtype
     options = {"dtype": torch.promote_types(dtype, torch.float32)} if _JOINS[name] == "sum" else {}
     count = torch.Size(given.args[0].shape[dim] for dim in dims).numel()
     one_each = Cut(cut.axis, in_turn([min(1, each) for each in cut.partition.counts]))

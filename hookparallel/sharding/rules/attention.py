@@ -57,7 +57,8 @@ def attend(
     causal: bool = False,
 ) -> Any:
     """Run any attention kernel on each part. With ``causal`` it is given a mask by the queries' true positions."""
-    home, cut = query.device, _cut_for(call, query, key)
+    home = query.device
+    cut = _cut_for(call, query, key)
     work = 2 * query.numel() * key.shape[-2]
     call.tally.add_work(work, is_split=len(cut.partition.parts) > 1)
     if _cut_of(query) is None and cut.partition.parts == [0]:  # their own stream is not split
@@ -84,7 +85,8 @@ def attend(
     results: dict[int, list[Any]] = {part: [[]] for part in rows}
     repeats = query.shape[-3] // key.shape[-3]
     for some in _heads(key.shape[-3], len(groups)):
-        given, heads = groups.pop(0)(), slice(some.start * repeats, some.stop * repeats)
+        given = groups.pop(0)()
+        heads = slice(some.start * repeats, some.stop * repeats)
         for part, (own, own_mask) in rows.items():
             keys, values = given.pop(part)
             results[part][0].append(kernels[part](_of_heads(own, heads), keys, values, _of_heads(own_mask, heads)))
@@ -94,10 +96,12 @@ def attend(
 
 def _groups_that_fit(call: ShardedCall, query: Tensor, key: Tensor, value: Tensor, cut: Cut) -> int:
     """In how many groups to take the heads, if all keys and values would leave slices too little of a card."""
-    pager, own = call.tape.pager, _cut_of(key)
+    pager = call.tape.pager
+    own = _cut_of(key)
     if not (pager and key.dim() == 4 and cut == _cut_of(query) and own and own == _cut_of(value)):
         return 1
-    budget, nbytes = min(pager.budgets.values()), key.nbytes + value.nbytes
+    budget = min(pager.budgets.values())
+    nbytes = key.nbytes + value.nbytes
     if nbytes <= budget or cut.axis != -2 or own.axis != -2:
         return 1
     return min(key.shape[-3], math.ceil(_GROUPS_A_BUDGET * nbytes / max(1, budget)))
@@ -113,9 +117,11 @@ def _in_groups_of_heads(
     count: int,
 ) -> Any:
     """Each slice's queries, keys and values are computed once. They wait, in RAM if need be, for their group's turn."""
-    (query, key, _), tape = tensors, call.tape
+    (query, key, _) = tensors
+    tape = call.tape
     shards = [shard for shard in map(shard_of, tensors) if shard]
-    groups, repeats = _heads(key.shape[-3], count), query.shape[-3] // key.shape[-3]
+    groups = _heads(key.shape[-3], count)
+    repeats = query.shape[-3] // key.shape[-3]
     parts = [shard.parts() for shard in shards]
     waiting: list[list[dict[int, Any]]] = [[{}, {}, {}] for _ in groups]  # by group, and by which of the three
     call.mirrors.check_lent()
@@ -129,7 +135,8 @@ def _in_groups_of_heads(
     del parts, own, tensor
     has_rows = mask is not None and mask.dim() > 1 and mask.shape[-2] > 1
     masks = {} if mask is None else call.pieces(mask, -2 if has_rows else None, cut.partition, query.device, ATTENTION)
-    sites, readers = list(dict.fromkeys(map(call.mesh.site_of, cut.partition.parts))), call.local_parts(cut.partition)
+    sites = list(dict.fromkeys(map(call.mesh.site_of, cut.partition.parts)))
+    readers = call.local_parts(cut.partition)
     assert shards[1].layout.cut is not None
     exchange = _KeyExchange(call, shards[1:], shards[1].layout.cut.partition, sites, readers, in_order=True)
     results: dict[int, list[Any]] = {part: [[]] for part in readers}
@@ -196,7 +203,9 @@ def _keys_and_values(
     call: ShardedCall, key: Tensor, value: Tensor, partition: Partition, in_order: bool, may_group: bool = True
 ) -> list[Given]:
     """For each group of heads. All groups are under way before the first is waited for."""
-    mesh, cut, shards = call.mesh, _cut_of(key), [shard for shard in map(shard_of, (key, value)) if shard]
+    mesh = call.mesh
+    cut = _cut_of(key)
+    shards = [shard for shard in map(shard_of, (key, value)) if shard]
     if not (cut and cut == _cut_of(value) and cut.axis == -2):
         return [_each_part(call, key, value, None, partition)]
     sites = list(dict.fromkeys(map(mesh.site_of, partition.parts)))
@@ -230,22 +239,29 @@ class _KeyExchange:
         readers: list[int],
         in_order: bool,
     ) -> None:
-        self._call, self._shards, self._partition = call, shards, partition
-        self._sites, self._readers, self._in_order = sites, readers, in_order
-        self._geometries, self._home = [shard.layout.geometry for shard in shards], shards[0].device
+        self._call = call
+        self._shards = shards
+        self._partition = partition
+        self._sites = sites
+        self._readers = readers
+        self._in_order = in_order
+        self._geometries = [shard.layout.geometry for shard in shards]
+        self._home = shards[0].device
         # So that one copy carries both.
         self._is_packed = call.mesh.size > 1 and self._geometries[0][:2] == self._geometries[1][:2]
 
     def _send(self, parts: Sequence[int], own: dict[int, list[Tensor]], heads: slice | None = None) -> Arrivals:
         """The arrivals are for each part, each site, and the keys and values or their pack."""
-        mesh, messages = self._call.mesh, []
+        mesh = self._call.mesh
+        messages = []
         for part in parts:
             sizes = [[*each.size[:-2], self._partition.counts[part], each.size[-1]] for each in self._geometries]
             for size in sizes if heads else ():
                 size[-3] = heads.stop - heads.start  # type: ignore[union-attr]
             tensors: list[Any] = own.get(part) or [None, None]
             if self._is_packed:
-                sizes, tensors = [[2, *sizes[0]]], [torch.stack(tensors) if part in own else None]
+                sizes = [[2, *sizes[0]]]
+                tensors = [torch.stack(tensors) if part in own else None]
             for site in self._sites:
                 for tensor, size, each in zip(tensors, sizes, self._geometries):
                     messages.append(Message(tensor, mesh.site_of(part), site, tuple(size), each.dtype))
@@ -290,7 +306,8 @@ class _KeyExchange:
 
     def one_by_one(self, keys: Parts, values: Parts, heads: slice | None = None) -> dict[int, tuple[Any, Any]]:
         """Each card computes one slice's keys and values while the last one's travel. Both dicts are emptied."""
-        call, partition = self._call, self._partition
+        call = self._call
+        partition = self._partition
         wholes: dict[tuple[int, int], Tensor] = {}
 
         def store(parts: list[int], arrivals: Arrivals) -> None:
@@ -360,7 +377,8 @@ def _is_ordinary(given: Signature) -> bool:
 
 @rule_for(ATTENTION, "layer")
 def scaled_dot_product(given: Signature) -> Step | None:
-    op, causal = given.op, given["is_causal"]
+    op = given.op
+    causal = given["is_causal"]
     if given["dropout_p"] or (causal and given["attn_mask"] is not None):
         return None
     if not _is_ordinary(given):
@@ -380,7 +398,8 @@ def scaled_dot_product(given: Signature) -> Step | None:
 
 @rule_for("comfy_kitchen::int8_attention, comfy_kitchen::int8_attention_masked")
 def int8_attention(given: Signature) -> Step | None:
-    op, is_masked = given.op, "attn_mask" in given.op.positions
+    op = given.op
+    is_masked = "attn_mask" in given.op.positions
 
     def step(call: ShardedCall, args: Sequence[Any], kwargs: dict[str, Any], home: torch.device) -> Any:
         def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
@@ -395,7 +414,8 @@ def int8_attention(given: Signature) -> Step | None:
 @rule_for("flash_attn::_flash_attn_forward")
 def flash_attention(given: Signature) -> Step | None:
     """Its tensors are (batch, tokens, heads, width). It also returns each query's log-sum-exp, and two blanks."""
-    op, is_windowed = given.op, given["window_size_left"] >= 0 or given["window_size_right"] >= 0
+    op = given.op
+    is_windowed = given["window_size_left"] >= 0 or given["window_size_right"] >= 0
     is_special = given["dropout_p"] or given["causal"] or given["return_softmax"] or given["alibi_slopes"] is not None
     if is_windowed or is_special or any(each.dim() != 4 for each in given.args[:3]):
         return None

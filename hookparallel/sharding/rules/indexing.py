@@ -25,7 +25,8 @@ def embedding(given: Signature) -> Step | None:
 
 @rule_for("index_select", "lookup", position=2, core=0)
 def index_select(given: Signature) -> Step | None:
-    count, dim = given.args[0].dim(), given["dim"]
+    count = given.args[0].dim()
+    dim = given["dim"]
     if not -count <= dim < count or given["index"].dim() != 1:
         return None
     dim = dim % count - count
@@ -33,7 +34,8 @@ def index_select(given: Signature) -> Step | None:
         return given.each({2: -1}, dim)
     if dim != given.axis:
         return given.each({0: given.axis})
-    op, cut = given.op, given.cut
+    op = given.op
+    cut = given.cut
 
     def from_own_part(call: ShardedCall, args: Sequence[Any], kwargs: dict[str, Any], home: torch.device) -> Tensor:
         """Nothing moves: each part picks what it has."""
@@ -52,7 +54,9 @@ def _pick(part: Tensor, dim: int, positions: Tensor) -> Tensor:
 @rule_for("index_copy")
 def index_copy(given: Signature) -> Step | None:
     """Along the split axis, as when a model packs its streams into one sequence."""
-    op, (target, dim, index, source), cut = given.op, given.args[:4], given.cut
+    op = given.op
+    (target, dim, index, source) = given.args[:4]
+    cut = given.cut
     count = target.dim()
     if given.lead or not -count <= dim < count or dim % count - count != cut.axis or index.dim() != 1:
         return None

@@ -42,7 +42,8 @@ def _between(edges: Sequence[int]) -> Partition:
 
 def seed(call: ShardedCall, op: Op, rule: Rule, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
     """Start to cut a plain picture into bands, if it or this operation's result is large enough."""
-    picture, window = tensors_in(args[:1])[0], None
+    picture = tensors_in(args[:1])[0]
+    window = None
     if op.name in CONVOLUTIONS:
         window = _ReceptiveField.of(op, args, kwargs, ROWS) if picture.dim() == args[1].dim() else None
         size = window and window.result_size(picture, args[1])
@@ -86,7 +87,9 @@ class _ReceptiveField(NamedTuple):
 
     def read_by(self, start: int, stop: int) -> tuple[int, int]:
         """The rows that these rows of the result are made from. Those outside the picture are zeros."""
-        stride, padding, extent = self.strides[self.axis], self.paddings[self.axis], self.extents[self.axis]
+        stride = self.strides[self.axis]
+        padding = self.paddings[self.axis]
+        extent = self.extents[self.axis]
         return start * stride - padding, (stop - 1) * stride - padding + extent
 
     def first_centred_on(self, row: int) -> int:
@@ -97,12 +100,15 @@ class _ReceptiveField(NamedTuple):
 @rule_for(", ".join(CONVOLUTIONS), "rows")
 def convolution(given: Signature) -> Step | None:
     """Each sample by itself; or each band, with the rows around it that its neighbours have, called its halo."""
-    op, picture, weight = given.op, given.args[0], given["weight"]
+    op = given.op
+    picture = given.args[0]
+    weight = given["weight"]
     if given.lead or picture.dim() != weight.dim():
         return None
     if given.axis == -picture.dim():
         return given.each({0: given.axis})
-    window, edges = _ReceptiveField.of(op, given.args, dict(given.kwargs), given.axis), _edges(given.cut.partition)
+    window = _ReceptiveField.of(op, given.args, dict(given.kwargs), given.axis)
+    edges = _edges(given.cut.partition)
     if window is None or edges is None or min(size := window.result_size(picture, weight)) < 1:
         return None
     length = size[given.axis]
@@ -130,10 +136,13 @@ def _convolve(
     window: _ReceptiveField,
     partition: Partition,
 ) -> Tensor:
-    picture, axis, home = args[0], window.axis, args[0].device
+    picture = args[0]
+    axis = window.axis
+    home = args[0].device
     call.catch_up(call.last_convolution)  # so that only the last layer's result is ever held whole
     spans = {part: window.read_by(*partition.ranges[part][0]) for part in partition.parts}
-    length, cut = picture.shape[axis], Cut(axis, partition)
+    length = picture.shape[axis]
+    cut = Cut(axis, partition)
     inside = {part: ((max(start, 0), min(stop, length)),) for part, (start, stop) in spans.items()}
     pieces = call.runs(picture, axis, inside)
     named = dict(zip(op.positions, args)) | kwargs
@@ -158,7 +167,9 @@ def _convolve(
 @rule_for("group_norm")
 def group_norm(given: Signature) -> Step | None:
     """The bands' means and variances are joined exactly."""
-    picture, groups, (axis, partition) = given.args[0], given["num_groups"], given.cut
+    picture = given.args[0]
+    groups = given["num_groups"]
+    (axis, partition) = given.cut
     count = picture.dim()
     if given.lead or axis == -count:
         return None if given.lead else given.each({0: axis})
@@ -166,7 +177,9 @@ def group_norm(given: Signature) -> Step | None:
         return None
     if any(each is not None and each.shape != picture.shape[1:2] for each in (given["weight"], given["bias"])):
         return None
-    op, wide, cut = given.op, torch.promote_types(picture.dtype, torch.float32), given.cut
+    op = given.op
+    wide = torch.promote_types(picture.dtype, torch.float32)
+    cut = given.cut
     by_channel = (*picture.shape[:2], *[1] * (count - 2))
     one_each = Cut(-1, in_turn([min(1, each) for each in partition.counts]))
     shares = [partition.counts[part] / partition.length for part in partition.parts]
@@ -202,20 +215,24 @@ def group_norm(given: Signature) -> Step | None:
 @rule_for(f"{_NEAREST}, pixel_shuffle", "picture")
 def enlarge(given: Signature) -> Step | None:
     """By a power of two, at which no index is rounded."""
-    op, picture, (axis, partition) = given.op, given.args[0], given.cut
+    op = given.op
+    picture = given.args[0]
+    (axis, partition) = given.cut
     sides = 2 if op.name == "pixel_shuffle" else int(op.name[-2])
     if given.lead or (op.name == "pixel_shuffle" and axis == -3):
         return None
     if axis < -sides:
         return given.each({0: axis})
-    result, edges = _result_of(op, given.args, dict(given.kwargs)), _edges(partition)
+    result = _result_of(op, given.args, dict(given.kwargs))
+    edges = _edges(partition)
     factor = (
         0 if result is None or result.shape[axis] % picture.shape[axis] else result.shape[axis] // picture.shape[axis]
     )
     if edges is None or factor not in (1, 2, 4, 8, 16):
         return None
     scale_name = ("scales_d", "scales_h", "scales_w")[axis]
-    cut, given_cut = Cut(axis, _between([edge * factor for edge in edges])), given.cut
+    cut = Cut(axis, _between([edge * factor for edge in edges]))
+    given_cut = given.cut
 
     def step(call: ShardedCall, args: Sequence[Any], kwargs: dict[str, Any], home: torch.device) -> Tensor:
         scales = op.get(args, kwargs, "scale_factors")

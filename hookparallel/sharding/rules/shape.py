@@ -28,7 +28,8 @@ def view(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Step | None:
     names_a_device = any(isinstance(value, torch.device) for value in (*args, *kwargs.values()))
     if shard is None or names_a_device or len(tensors_in(args)) > 1:
         return None
-    old, given = shard.layout, on_meta(shard.layout.geometry)
+    old = shard.layout
+    given = on_meta(shard.layout.geometry)
     result = op.func(given, *args[1:], **kwargs)
     made = tensors_in([result])
     if any(each.untyped_storage() is not given.untyped_storage() or each.is_conj() or each.is_neg() for each in made):
@@ -63,7 +64,9 @@ def repeat(given: Signature) -> Step | None:
 @rule_for("constant_pad_nd, reflection_pad2d, reflection_pad3d, replication_pad2d, replication_pad3d", "picture")
 def pad(given: Signature) -> Step | None:
     """Along the split axis, the padding goes to the parts that have its ends."""
-    amounts, (axis, partition), op = list(given.args[1]), given.cut, given.op
+    amounts = list(given.args[1])
+    (axis, partition) = given.cut
+    op = given.op
     at = -2 * axis - 2
     if not any(amounts[at : at + 2]):
         return given.each({0: axis})
@@ -91,7 +94,8 @@ def pad(given: Signature) -> Step | None:
 
 @rule_for("stack")
 def stack(given: Signature) -> Step | None:
-    tensors, dim = given.args[0], given["dim"]
+    tensors = given.args[0]
+    dim = given["dim"]
     count = tensors[0].dim() + 1
     if not -count <= dim < count or any(each.shape != tensors[0].shape for each in tensors):
         return None
@@ -102,7 +106,9 @@ def stack(given: Signature) -> Step | None:
 def cat(given: Signature) -> Step | None:
     # A KV cache starts as an empty vector, which torch lets join anything.
     kept = [index for index, each in enumerate(given.args[0]) if each.shape != (0,)]
-    tensors, dim, cut = [given.args[0][index] for index in kept], given["dim"], given.cut
+    tensors = [given.args[0][index] for index in kept]
+    dim = given["dim"]
+    cut = given.cut
     count = tensors[0].dim()
     if not -count <= dim < count or len({each.dtype for each in given.args[0]}) > 1:
         return None
@@ -135,7 +141,8 @@ _joined = functools.lru_cache(1024)(joined)
 
 
 def _own_partition(call: ShardedCall, tensor: Tensor, axis: int) -> Partition:
-    shard, length = shard_of(tensor), tensor.shape[axis]
+    shard = shard_of(tensor)
+    length = tensor.shape[axis]
     cut = shard.layout.cut if shard else None
     if cut and cut.axis == axis:
         return cut.partition

@@ -47,7 +47,10 @@ class Mailboxes:
         on_stop: Callable[[int], BaseException],
     ) -> None:
         """``on_stop`` gives the error that a rank raises when it is stopped."""
-        self.devices, self.services, self._timeout, self._on_stop = devices, services, timeout, on_stop
+        self.devices = devices
+        self.services = services
+        self._timeout = timeout
+        self._on_stop = on_stop
         self.speed = services.transfers.speed(devices[0], devices[-1]) or DeviceSpec.link  # in bytes a second
         self._in_flight: dict[int, object] = {}
         self.reset()
@@ -67,7 +70,8 @@ class Mailboxes:
     def begin(self, takes_turns: bool) -> None:
         """With ``takes_turns``, one rank at a time runs the model's code, until it must wait at an exchange."""
         if takes_turns:
-            self._baton, self._holder = queue.SimpleQueue(), 0
+            self._baton = queue.SimpleQueue()
+            self._holder = 0
 
     def take_turn(self, rank: int) -> None:
         for _ in range(int(self._timeout / _POLL) + 1):  # after that it goes on anyway, and the exchange times out
@@ -108,7 +112,8 @@ class Mailboxes:
 
     def all_gather(self, rank: int, tensor: Tensor, shapes: Sequence[Sequence[int]]) -> Pending:
         """Begin to send this rank's tensor to the others, and to receive one of ``shapes[peer]`` from each."""
-        device, peers = self.devices[rank], [peer for peer in range(len(self.devices)) if peer != rank]
+        device = self.devices[rank]
+        peers = [peer for peer in range(len(self.devices)) if peer != rank]
         sent = tensor.contiguous()
         incoming = [tensor if peer == rank else tensor.new_empty(shape) for peer, shape in enumerate(shapes)]
         # Both ends stay referenced until this rank's stream has waited for the copies, so no record_stream is needed.
@@ -150,7 +155,8 @@ class Redirect(HookMode):
 
     def __init__(self, attend: Attend, is_live: Callable[[], bool], sdpa: bool = True) -> None:
         super().__init__(is_live)
-        self._attend, self._sdpa = attend, sdpa
+        self._attend = attend
+        self._sdpa = sdpa
 
     @property
     def is_on(self) -> bool:
@@ -183,7 +189,8 @@ class Redirect(HookMode):
             raise HookParallelError(
                 "Causal attention and attention with dropout cannot be split by a token plan. Leave it out."
             )
-        scale, grouped = given.get("scale"), given.get("enable_gqa", False)
+        scale = given.get("scale")
+        grouped = given.get("enable_gqa", False)
 
         def kernel(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
             return function(query, key, value, mask, scale=scale, enable_gqa=grouped and key.shape[1] < query.shape[1])
@@ -240,15 +247,19 @@ class Exchange:
         """They travel in groups of heads, and attention runs on one group while the next is under way."""
         late = [count - sent for count, sent in zip(self.counts, early[1])] if early else self.counts
         sizes = [(keys * key.shape[3], values * value.shape[3]) for keys, values in zip(self.counts, late)]
-        lengths, (batch, heads) = list(map(sum, sizes)), key.shape[:2]
+        lengths = list(map(sum, sizes))
+        (batch, heads) = key.shape[:2]
         seconds = batch * heads * max(lengths) * key.itemsize / self.mailboxes.speed
         groups = ranges(apportion(heads, [1] * (head_groups(seconds, heads) if self.overlap else 1)))
         unsent = value[:, :, : late[self.rank]]
         messages = (torch.cat([key[:, some].flatten(2), unsent[:, some].flatten(2)], 2) for some in groups)
         exchanges = [self.gather(message, lengths, 2) for message in messages]
-        sent_early, results, repeats = early[0]() if early else None, [], query.shape[1] // heads
+        sent_early = early[0]() if early else None
+        results = []
+        repeats = query.shape[1] // heads
         for some in groups:
-            keys, values = [key[:, some]] * len(sizes), [value[:, some]] * len(sizes)
+            keys = [key[:, some]] * len(sizes)
+            values = [value[:, some]] * len(sizes)
             for peer, message in enumerate(exchanges.pop(0)()):
                 if peer == self.rank:
                     continue

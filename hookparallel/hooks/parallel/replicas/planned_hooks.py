@@ -56,7 +56,10 @@ class PlannedHooks:
         self.is_live = lambda: self.active and executor.is_live()
         self.tokens = 0
         self.split_every_list = False  # in its last call; if not, that call says nothing about the plan
-        self._split, self._mailboxes, self._rank, self._executor = split, mailboxes, rank, executor
+        self._split = split
+        self._mailboxes = mailboxes
+        self._rank = rank
+        self._executor = executor
         self._events = mailboxes.services.events
         self._redirect = Redirect(self._attend, self.is_live, sdpa=split.plan.kernel == "sdpa")
         self._hooks = hooks
@@ -95,11 +98,14 @@ class PlannedHooks:
     def begin(self) -> None:
         self._reset()
         self._executor.weights.expect_exchanges()
-        self.active, self.tokens, self.split_every_list = True, 0, True
+        self.active = True
+        self.tokens = 0
+        self.split_every_list = True
 
     def end(self, completed: bool) -> None:
         """On the rank's own thread."""
-        unfinished, blocks = self._run, self._sharded_blocks
+        unfinished = self._run
+        blocks = self._sharded_blocks
         self.active = False
         self._redirect.switch(False)
         self._reset()
@@ -123,7 +129,8 @@ class PlannedHooks:
                 f"was given {refused[0]}, which cannot be split" if refused else f"has none of {', '.join(run.tokens)}"
             )
             raise HookParallelError(f"{path} {found}. Correct the token plan, or leave it out.")
-        lengths, shares = [arguments[name].shape[1] for name in names], self._split.shares
+        lengths = [arguments[name].shape[1] for name in names]
+        shares = self._split.shares
         if min(lengths) < len(shares):
             self.split_every_list = False
             self._events.emit("tokens_not_split", block=run.path, reason="there are fewer of them than cards")
@@ -133,7 +140,9 @@ class PlannedHooks:
         # See Note [Activations first]. A block that was cut finer streams each of its parts in turn.
         hooked = self._executor.hooked.get(block)
         self._executor.weights.defer_prefetching(hooked is not None and not hooked.encloses)
-        self._run, self._names, self._attended = run, names, False
+        self._run = run
+        self._names = names
+        self._attended = False
         self._sharded_blocks += 1
         self.tokens = self._exchange.counts[self._rank]
         self._cut_arguments(run, path, arguments, lengths)
@@ -169,7 +178,8 @@ class PlannedHooks:
         return tensor.narrow(axis, own.start, own.stop - own.start)
 
     def _unshard(self, run: TokenBlocks, last: bool, block: nn.Module, args: Any, output: Any) -> Any:
-        exchange, self._exchange = self._exchange, None
+        exchange = self._exchange
+        self._exchange = None
         if exchange is None or output is None:
             return None
         names = [name for name in run.outputs or run.tokens if name in self._names]
@@ -196,7 +206,8 @@ class PlannedHooks:
     def _leave_attention(self, path: str, module: nn.Module, args: Any, output: Any) -> None:
         if not self._redirect.is_on:
             return
-        self._early, self._attended = None, True
+        self._early = None
+        self._attended = True
         self._redirect.switch(False)
         if output is not None and not self._intercepted:
             raise HookParallelError(
@@ -207,7 +218,8 @@ class PlannedHooks:
     def _attend(self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
         assert self._exchange is not None and self._run is not None
         self._intercepted += 1
-        early, self._early = self._early, None
+        early = self._early
+        self._early = None
         if query.dim() == 4 and key.shape[1] == query.shape[1]:
             self._heads[self._run.path] = query.shape[1]
         if early and not (early.used and early.values.dtype == value.dtype):

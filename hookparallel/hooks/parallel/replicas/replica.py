@@ -45,7 +45,8 @@ class _Extra:
     """A tensor that the model got since it was placed, and the replica's copy of it."""
 
     def __init__(self, source: Tensor, copy: Tensor) -> None:
-        self._source, self._copy = source, copy
+        self._source = source
+        self._copy = copy
         self._versions = formats.version(source), formats.version(copy)
 
     def refresh(self, transfers: TransferEngine) -> None:
@@ -61,11 +62,13 @@ class Replica:
     state: ModelState  # of its own module tree, as ``follow`` left it
 
     def __init__(self, tensor_index: TensorIndex, build: _Build, primary: torch.device, services: Services) -> None:
-        self._primary, self._transfers = primary, services.transfers
+        self._primary = primary
+        self._transfers = services.transfers
         self.tree = ReplicaTree(tensor_index.modules[""])
         self.modules = {path: self.tree.of[module] for path, module in tensor_index.modules.items()}
         self.executor = build(self.modules)
-        self.device, self._weights = self.executor.root.device, self.executor.weights
+        self.device = self.executor.root.device
+        self._weights = self.executor.weights
         self._weights.on_shared_write = _refuse_shared_write
         self.busy: tuple[StreamEvent, StreamEvent] | None = None  # in its last call
         self._hooks = Hooks(services.owner)
@@ -92,7 +95,8 @@ class Replica:
         return self.executor.leave(module, output)
 
     def forget_source(self) -> None:
-        self._source, self._extras = None, []
+        self._source = None
+        self._extras = []
 
     def follow(self, model: ModelState, watches: bool) -> None:
         """Become what the model is now. Nothing of the replica's own earlier calls is kept, so it cannot drift."""
@@ -118,7 +122,9 @@ class Replica:
                 self._extras += map(_Extra, plain_tensors(value), plain_tensors(made[id(value)]))
             trees.put_at(vars(self.tree.of[model.modules[path[0]]]), path[1:], made[id(value)])
         self._weights.bind_copies(watches)
-        self.state, self._watches, self._source = ModelState(self.modules[""]), watches, model
+        self.state = ModelState(self.modules[""])
+        self._watches = watches
+        self._source = model
 
     def _needs_own(self, path: trees.Path, value: Any) -> bool:
         """The placed weights get their copies from the rank's groups."""
@@ -153,9 +159,12 @@ class Replica:
         self._job = self._worker.submit(contextvars.copy_context().run, self._run, _caller_modes(self.device), within)
 
     def _run(self, modes: Scope, within: Scope) -> None:
-        (args, kwargs), root, completed = self._handed.pop(), self.modules[""], False
+        (args, kwargs) = self._handed.pop()
+        root = self.modules[""]
+        completed = False
         with within(), modes(), self.on_stream():
-            started, position = StreamEvent(self._stream, timed=True), graph_position()
+            started = StreamEvent(self._stream, timed=True)
+            position = graph_position()
             try:
                 # Its thread always cleans up after itself, so its call counts as running until then.
                 self.executor.begin(root, by_name(root, args, kwargs), lambda: True, self._watches)
@@ -182,14 +191,17 @@ class Replica:
         StreamEvent(self._stream).make_wait(self._caller_stream)
         if error:
             traceback.clear_frames(error.__traceback__)  # they hold its activations, in a cycle with the job
-        output, self._handed, self._job = None if error else self._handed[0], [], None
+        output = None if error else self._handed[0]
+        self._handed = []
+        self._job = None
         return output, error
 
     def recover(self) -> None:
         """After an interrupt, which may have come between starting a job and recording it."""
         self.stop()
         self._worker.submit(lambda: None).result()
-        self._handed, self._job = [], None
+        self._handed = []
+        self._job = None
         backend.synchronize(self.device)
         self.forget_source()
 
@@ -217,7 +229,8 @@ def _refuse_shared_write() -> None:
 
 def _caller_modes(device: torch.device) -> Scope:
     """These belong to a thread, and a new one starts with none of them."""
-    inference, gradients = torch.is_inference_mode_enabled(), torch.is_grad_enabled()
+    inference = torch.is_inference_mode_enabled()
+    gradients = torch.is_grad_enabled()
     kinds = {"cpu", device.type, *(name.partition(":")[0] for name in itertools.islice(backend.accelerators(), 1))}
     casts = [(kind, torch.get_autocast_dtype(kind)) for kind in kinds if torch.is_autocast_enabled(kind)]
 

@@ -46,7 +46,8 @@ class Joiner:
     allowed: float  # between the shares' values of what has no rows
 
     def join(self, parts: Sequence[Any], path: Path = ()) -> Any:
-        first, name = parts[0], trees.dotted(("the result", *path))
+        first = parts[0]
+        name = trees.dotted(("the result", *path))
         trees.check_depth(len(path))
         if any(type(part) is not type(first) for part in parts):
             raise Unjoinable(f"{name} has a different type in each share of the batch.")
@@ -122,11 +123,13 @@ class RowSplitter(ReplicaSplitter):
         self._flight: _RowCall | None = None
 
     def _launch(self, arguments: Arguments, positional: int) -> Arguments | None:
-        batch, shapes = self.batch_spec.batch(arguments), shapes_of(arguments)
+        batch = self.batch_spec.batch(arguments)
+        shapes = shapes_of(arguments)
         counts = self._deal_rows(batch, shapes)
         if counts is None:
             return None
-        cuts, spans = self.batch_spec.cuts(arguments, batch), ranges(counts)
+        cuts = self.batch_spec.cuts(arguments, batch)
+        spans = ranges(counts)
         cut = _cut_tensors(arguments, cuts)
         pristine = trees.map_tensors(arguments, lambda t: t if id(t) in cut else t.clone(), fresh=True)
         flight = self._flight = _RowCall(cuts, shapes, counts, positional, pristine, self._model_state())
@@ -205,7 +208,9 @@ class RowSplitter(ReplicaSplitter):
 
     def _redo(self, flight: _RowCall, share: _ReplicaRows) -> list[tuple[Any, int]]:
         """On the model itself, no more rows at a time than it has just shown it can take."""
-        rows, device, parts = share.rows, share.replica.device, []
+        rows = share.rows
+        device = share.replica.device
+        parts = []
         self._balancer.lighten(flight.shapes, flight.counts, self.replicas.index(share.replica) + 1)
         self._balancer.discard_measurement()
         self._events.emit("rows_redone", device=str(device), rows=rows.stop - rows.start, target=str(self.device))

@@ -34,7 +34,8 @@ class ReplicaSplitter(Splitter):
 
     def scatter(self, arguments: Arguments, positional: int) -> Arguments | None:
         if not make_innermost(self.model):  # a pre-hook that is new on the root would see only the model's share
-            self.dealt, self.busy = Counter(), {}
+            self.dealt = Counter()
+            self.busy = {}
             self._events.emit("split_deferred", once=True)
             return None
         self._settings = torch_compat.shared_settings()

@@ -41,7 +41,8 @@ class TokenSplitter(ReplicaSplitter):
     def __init__(self, ranks: Ranks, replicas: list[Replica], compares: bool) -> None:
         """With ``compares``, the first call of each kind is compared with the unsplit result."""
         super().__init__(ranks, replicas)
-        self._compares, self._tensor_index = compares, ranks.tensor_index
+        self._compares = compares
+        self._tensor_index = ranks.tensor_index
         self._mailboxes = Mailboxes(self.devices, self.split.timeout, ranks.services, self._why_stopped)
         self._registered = Hooks(ranks.services.owner)
         self._hooks = [

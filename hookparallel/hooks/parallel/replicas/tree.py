@@ -43,7 +43,8 @@ class ModelState:
 
     def _tables(self) -> Iterator[Table]:
         for name, module in self.modules.items():
-            fields, ignored = vars(module), _IGNORED.union(foreign_hooks.derived_weights(module))
+            fields = vars(module)
+            ignored = _IGNORED.union(foreign_hooks.derived_weights(module))
             yield Table((name,), fields, ignored)
             for key in (*HOOK_TABLES, *HOOK_FLAGS):  # hooks are shared with the replicas, and so is what they hold
                 yield Table((name, key), fields[key])

@@ -103,7 +103,8 @@ def between(computing: Iterable[torch.device]) -> float:
 
 def difference(expected: Any, actual: Any, allowed: float) -> str | None:
     """The first difference in words, or None. If no error is ``allowed``, not even the dtype's own is."""
-    wanted, found = list(trees.walk(expected)), list(trees.walk(actual))
+    wanted = list(trees.walk(expected))
+    found = list(trees.walk(actual))
     if [path for path, _ in wanted] != [path for path, _ in found]:
         return "the result has another structure"
     for (path, want), (_, got) in zip(wanted, found):
@@ -132,7 +133,8 @@ def _same_value(want: Any, got: Any, allowed: float) -> bool:
 
 
 def _relative_error(want: Tensor, got: Tensor) -> float:
-    want, got = want.detach().cpu(), got.detach().cpu()
+    want = want.detach().cpu()
+    got = got.detach().cpu()
     if not (want.is_floating_point() or want.is_complex()):
         return 0.0 if torch.equal(want, got) else 1.0
     want, got = (

@@ -92,7 +92,8 @@ class ShardingMode(HookDispatchMode):
         self._on_dead = on_dead
 
     def stop(self) -> None:
-        self.dispatcher, self._on_dead = None, lambda: None
+        self.dispatcher = None
+        self._on_dead = lambda: None
         super().stop()
 
     def _decompose(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
@@ -101,7 +102,8 @@ class ShardingMode(HookDispatchMode):
 
     @torch_compat.never_compile
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        dispatcher, kwargs = self.dispatcher, kwargs or {}
+        dispatcher = self.dispatcher
+        kwargs = kwargs or {}
         if dispatcher is None or not self.is_live():
             self._on_dead()
             return func(*args, **kwargs)
@@ -137,7 +139,10 @@ _NEED_MEMORY = {
     *(Tensor.as_strided_, Tensor.is_set_to, Tensor.is_shared, Tensor.data.__set__, torch.tensor),  # type: ignore[attr-defined]
 }
 _QUERIES = {Tensor.size, Tensor.dim, Tensor.stride, Tensor.numel, Tensor.is_contiguous, Tensor.__len__}
-_READS_A_PROPERTY, _HANDLES_MEMORY, _COMPUTES, _IS_FOREIGN = "property", "memory", "computes", "foreign"
+_READS_A_PROPERTY = "property"
+_HANDLES_MEMORY = "memory"
+_COMPUTES = "computes"
+_IS_FOREIGN = "foreign"
 _PLAIN = (Tensor,)
 _kinds: dict[Any, str] = {}
 
@@ -175,10 +180,12 @@ class FunctionMode(HookMode):
 
     @torch_compat.never_compile
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kind, dispatcher = _kinds.get(func) or _classify(func), self._dispatcher
+        kind = _kinds.get(func) or _classify(func)
+        dispatcher = self._dispatcher
         if kind is _READS_A_PROPERTY or dispatcher is None:
             return func(*args, **kwargs) if kwargs else func(*args)
-        kwargs, call = kwargs or {}, dispatcher.call
+        kwargs = kwargs or {}
+        call = dispatcher.call
         if types and types != _PLAIN:
             if any(_converts(each) for each in types) and self.is_live():
                 return self._for_a_subclass(call, func, args, kwargs)

@@ -46,19 +46,23 @@ class ShardedModules:
         self.latest = ""  # the block that ended last
         self.busy: dict[torch.device, tuple[StreamEvent, StreamEvent]] = {}  # from the first block to the last
         self._primary, *self._others = self._executors = executors
-        self._timeline, self._micro_batches = timeline, micro_batches
+        self._timeline = timeline
+        self._micro_batches = micro_batches
         self._cards = [executor.root.device for executor in executors]
         self._copies: dict[Region, dict[torch.device, Tensor]] = defaultdict(dict)
         self._visits: dict[BlockCall, _ModuleUndo] = {}
         self._exchanges = 0
-        call.stages.card, call.after_exchange = self._cards[0], self._after_exchange
+        call.stages.card = self._cards[0]
+        call.after_exchange = self._after_exchange
 
     def go_to(self, block: BlockCall) -> None:
         """Later slices run only now that the next block begins, when the model has let go of the last one's input.
 
         Micro-batches wait for the end of their stage, unless the weights that they keep are in the way.
         """
-        call, card, hooked = self.call, block.device, block.hooked
+        call = self.call
+        card = block.device
+        hooked = block.hooked
         if card != call.stages.card and not hooked.encloses and call.mesh.size == 1:
             with call.direct():
                 call.mirrors.check_lent()
@@ -83,7 +87,8 @@ class ShardedModules:
 
     def _prefetch_in_turn(self, card: torch.device) -> None:
         """See Note [Activations first] and Note [Streaming into stages]."""
-        prefetcher, parts = self._primary.weights.prefetchers.get(card), self.call.mesh.slices
+        prefetcher = self._primary.weights.prefetchers.get(card)
+        parts = self.call.mesh.slices
         if self._micro_batches and prefetcher:
             prefetcher.prefetch(prefetched_in_turn(prefetcher.buffers, 0, parts))
             for part in range(1, parts):
@@ -100,7 +105,8 @@ class ShardedModules:
             self._enter(block)
 
     def _enter(self, block: BlockCall) -> None:
-        call, hooked = self.call, block.hooked
+        call = self.call
+        hooked = block.hooked
         visit = self._visits[block] = _ModuleUndo(call.depth, self._exchanges)
         call.depth += hooked.is_block
         if not call.tensors:  # the copies that a block on another card is given are activations too
@@ -127,14 +133,17 @@ class ShardedModules:
             for region, tensor in group.memory.items()
         }
         for region in hooked.regions:
-            tensor, copies = bound.get(region, region.tensor), self._copies[region]
+            tensor = bound.get(region, region.tensor)
+            copies = self._copies[region]
             if bound and region.tensor.device in self._cards[1:] and region not in self.call.mirrors.edited:
                 copies[region.tensor.device] = region.tensor
             if tensor.device == hooked.device and tensor.layout is torch.strided and tensor.numel():
                 yield region, tensor, copies
 
     def leave(self, block: BlockCall) -> None:
-        call, hooked, visit = self.call, block.hooked, self._visits.get(block)
+        call = self.call
+        hooked = block.hooked
+        visit = self._visits.get(block)
         if visit is None:
             return
         if call.tape.pending and block.output is None and backend.is_out_of_memory(sys.exc_info()[1]):

@@ -60,7 +60,9 @@ class ShardedSplitter(Splitter):
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__(ranks)
-        self._executors, self._group, self._timeline = ranks.executors, ranks.group, ranks.services.timeline
+        self._executors = ranks.executors
+        self._group = ranks.group
+        self._timeline = ranks.services.timeline
         self._all_modules = list(ranks.tensor_index.modules.values())
         self._attention_modules = [module for module in self._all_modules if hasattr(module, "processor")]
         self._width = ranks.width
@@ -79,9 +81,14 @@ class ShardedSplitter(Splitter):
             self.primary.weights.defer_prefetching(not request.is_alone and self.batch_spec.batch(arguments) > 1)
 
     def scatter(self, arguments: Arguments, positional: int) -> Arguments | None:
-        request, kind, shapes = self.request, self.split.kind, shapes_of(arguments)
-        self.dealt, self.tally = Counter(), None
-        executors, slices, rows = self._executors[: 1 if request.is_alone else None], request.slices, None
+        request = self.request
+        kind = self.split.kind
+        shapes = shapes_of(arguments)
+        self.dealt = Counter()
+        self.tally = None
+        executors = self._executors[: 1 if request.is_alone else None]
+        slices = request.slices
+        rows = None
         if kind != "tokens" and not request.is_alone:
             rows = self._rows(self.batch_spec.batch(arguments), shapes)
             executors, slices = (executors[:1], len(rows)) if rows and kind == "micro-batches" else (executors, 1)
@@ -102,7 +109,8 @@ class ShardedSplitter(Splitter):
         shares = self.split.shares if mesh.size > 1 else (1.0,)
         held = HeldBack(self._needed_sooner) if self.split.overlap else None
         seeds = Seeds(mesh, shares, rows, self._width, None if rows else request.least)
-        self._pager.budgets, self._pager.moved = request.budgets, Counter()
+        self._pager.budgets = request.budgets
+        self._pager.moved = Counter()
         call = ShardedCall(mesh, seeds, self._transfers, self._timeline, held, self._pager if request.budgets else None)
         call.adopt(banded_caches(arguments))
         modules = ShardedModules(call, executors, self._timeline, micro_batches=bool(rows) and mesh.size == 1)
@@ -132,7 +140,9 @@ class ShardedSplitter(Splitter):
         return mesh
 
     def _begin(self, flight: _OpenCall, chosen: dict[Any, list[Any]]) -> None:
-        self._flight, modules, call = flight, flight.modules, flight.modules.call
+        self._flight = flight
+        modules = flight.modules
+        call = flight.modules.call
         stance = torch_compat.compiler_stance()
         restore_stance = lambda: torch_compat.restore_compiler_stance(stance)  # noqa: E731
         mode = call.mode = self._mode = ShardingMode(self.primary.is_live, call, self._steps, restore_stance)
@@ -142,7 +152,8 @@ class ShardedSplitter(Splitter):
             executor.weights.begin(self.request.entry, False)
             executor.weights.refresh_copies()
         for name, processors in chosen.items():
-            functions.caller, (functions.attention, undo) = modes.NATIVE_CALLER, modes.redirect(name, processors)
+            functions.caller = modes.NATIVE_CALLER
+            (functions.attention, undo) = modes.redirect(name, processors)
             flight.undo.append(undo)
         self.primary.weights.on_shared_write = self._before_shared_write
         self.primary.shard(modules)
@@ -161,10 +172,12 @@ class ShardedSplitter(Splitter):
                 prefetcher.drain()
 
     def gather(self, output: Any, error: BaseException | None) -> Any:
-        flight, completed = self._flight, False
+        flight = self._flight
+        completed = False
         if flight is None:
             return output
-        call, full = flight.modules.call, self._mode and self._mode.dispatcher and self._mode.dispatcher.full_card
+        call = flight.modules.call
+        full = self._mode and self._mode.dispatcher and self._mode.dispatcher.full_card
         try:
             if error is None:
                 call.is_paused = True
@@ -197,8 +210,11 @@ class ShardedSplitter(Splitter):
             self._events.emit("split_abandoned", device=str(card), target=str(self.device))
 
     def _account(self, flight: _OpenCall, call: ShardedCall) -> None:
-        tally, mesh = call.tally, call.mesh
-        self.tally, self._record.tally, self.busy = tally, tally, flight.modules.busy
+        tally = call.tally
+        mesh = call.mesh
+        self.tally = tally
+        self._record.tally = tally
+        self.busy = flight.modules.busy
         if not tally.split_work:
             self.dealt = Counter({self.device: sum(flight.rows or ())})
         elif flight.rows is None:
