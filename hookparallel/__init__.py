@@ -14,7 +14,7 @@ from .placement.token_plans import TokenBlocks, TokenPlan
 from .sharding.entry import split_attention
 from .sharding.rules.kernels import register_split_rule
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Auto",

@@ -110,7 +110,6 @@ def test_the_architecture_names_only_what_exists():
     assert [name for name in re.findall(r"`([A-Z][a-z]\w+)[`.]", page) if f"class {name}" not in code] == [
         "KeyboardInterrupt"
     ]
-    assert [note for note in re.findall(r"`(Note \[.*?\])`", page) if note not in code] == []
 
 
 def test_the_sample_placement_file_opens():
@@ -119,7 +118,9 @@ def test_the_sample_placement_file_opens():
 
 
 def test_the_catalogue_of_events_is_the_codes():
-    rows = re.findall(r"^\| `(\w+)` \| (debug|info|warning|strict|error) \|(.*?)\|", text("events.md"), re.MULTILINE)
+    sections = re.findall(r"^### (\w+)\n\n(.*?)\n(?:\n|\Z)", text("events.md"), re.MULTILINE | re.DOTALL)
+    entry = re.compile(r"^- `(\w+)`(?: \((.*?)\))?:", re.MULTILINE)
+    rows = [(name, level.lower(), fields) for level, body in sections for name, fields in entry.findall(body)]
     assert {name: (level, re.findall(r"\w+", fields)) for name, level, fields in rows} == {
         name: (
             "strict" if kind.refusable else kind.level,

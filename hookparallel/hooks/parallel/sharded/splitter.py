@@ -153,7 +153,7 @@ class ShardedSplitter(Splitter):
             executor.weights.refresh_copies()
         for name, processors in chosen.items():
             functions.caller = modes.NATIVE_CALLER
-            (functions.attention, undo) = modes.redirect(name, processors)
+            functions.attention, undo = modes.redirect(name, processors)
             flight.undo.append(undo)
         self.primary.weights.on_shared_write = self._before_shared_write
         self.primary.shard(modules)
