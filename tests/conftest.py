@@ -60,6 +60,7 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(autouse=True)
 def clean_machine():
     """Every test fails on a race, and on a mode or current device that it leaves behind."""
+    from hookparallel.hooks.registration import owner_of
     from hookparallel.memory.manager import MANAGER
     from tests.support import rig
 
@@ -73,6 +74,9 @@ def clean_machine():
     assert torch.accelerator.current_device_index() == 0
     if rig.vgpu:
         assert rig.vgpu.take_races() == []
+    assert all(owner_of(tenant.model) for tenant in MANAGER.others()), (
+        "a model is still on record after it was uninstalled"
+    )
     MANAGER.__init__()  # a model that is left placed would share cards, pins and measurements with the next test
 
 

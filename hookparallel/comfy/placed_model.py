@@ -163,7 +163,7 @@ class PlacedModel:
     def _estimate(self) -> None:
         """Plan for cards that ComfyUI has emptied, since it must be asked for memory before the real plan is made."""
         strategy = self.engine.strategy
-        (spec, machine) = self.engine.look()
+        spec, machine = self.engine.look()
         strategies = [strategy]
         if isinstance(strategy, Auto):
             # It plans again for the calls that come, which have one row or, with a negative prompt, two.
@@ -322,7 +322,7 @@ class PlacedModel:
         """Of its latest run. Its cards show the most that they held in it, since a VAE may have emptied them."""
         found: dict[str, Any] = self.report() or {"devices": {}, "mode": "", "warnings": [], "moved_last_call": {}}
         counts = self.run.counts + self.engine.counts()
-        (seconds, busy) = self.engine.activity.totals()
+        seconds, busy = self.engine.activity.totals()
         is_shown = self.is_loaded or host.current_run() in (None, self.run.key)
         kinds = "weight_bytes", "copy_bytes", "buffer_bytes"
         held = {name: sum(row[kind] for kind in kinds) for name, row in found["devices"].items()}

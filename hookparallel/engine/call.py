@@ -200,7 +200,7 @@ class Calls:
 
     def _survey(self) -> tuple[Placement, ModelSpec, Machine]:
         session = self._runtime.session
-        (tensor_index, spec, held) = self._runtime.describe()
+        tensor_index, spec, held = self._runtime.describe()
         machine = session.planner.look_at_machine(session.tuner.strategy, tensor_index, held, self._runtime.checkpoint)
         return session.placement, spec, machine
 

@@ -279,7 +279,7 @@ class Runtime:
     def describe(self) -> Description:
         tensor_index = self.store.index()
         held = self.held(tensor_index)
-        if self.session.tuner.budgets_a_cache:
+        if self.kv_cache() is not None and self.session.tuner.budgets_a_cache:
             held += self.kv_bytes()
         return Description(tensor_index, self.store.spec(tensor_index), held)
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
 from torch import nn
 
@@ -120,7 +122,7 @@ def count_experts(module: nn.Module) -> int:
     """How many experts a layer of transformers' holds along the first axis of its weights. 0 for any other module."""
     fields = vars(module)
     is_stacked = "has_gate" in fields and type(module).forward.__module__.startswith("transformers.")
-    return int(fields.get("num_experts", 0)) if is_stacked else 0
+    return int(fields.get("num_experts") or 0) if is_stacked else 0
 
 
 def reads_only_chosen_experts(experts: nn.Module) -> bool:
@@ -131,22 +133,22 @@ def reads_only_chosen_experts(experts: nn.Module) -> bool:
 
 def part_of_experts_used(experts: nn.Module) -> float:
     """By one token."""
-    return min(1.0, (getattr(experts.config, "num_experts_per_tok", None) or 2) / count_experts(experts))
+    chosen = getattr(experts.config, "num_experts_per_tok", None)
+    return min(1.0, (chosen if type(chosen) is int else 2) / count_experts(experts))
 
 
 def cache_values_per_token(model: nn.Module) -> int:
-    """What a token adds to a transformers model's KV cache, if every layer keeps it. 0 for any other model."""
-    config = getattr(model, "config", None)
-    if config is None or not hasattr(config, "get_text_config"):
+    """Estimate what a token adds to a transformers model's KV cache, if every layer keeps it. 0 for any other model."""
+    config: Any = getattr(model, "config", None)
+    if not hasattr(type(config), "get_text_config"):
         return 0
-    text = config.get_text_config()
-    layers, heads, width = (
-        getattr(text, name, 0) for name in ("num_hidden_layers", "num_attention_heads", "hidden_size")
-    )
-    if not all(type(number) is int and number for number in (layers, heads, width)):
-        return 0
-    head_width = getattr(text, "head_dim", None) or width // heads
-    return int(2 * layers * (getattr(text, "num_key_value_heads", None) or heads) * head_width)
+    layers = heads = width = 1
+    with contextlib.suppress(Exception):  # some have no attention, and some differ by layer. Weights then give way.
+        text = config.get_text_config(decoder=True)
+        layers = int(text.num_hidden_layers)
+        heads = int(getattr(text, "num_key_value_heads", None) or text.num_attention_heads)
+        width = int(getattr(text, "head_dim", None) or text.hidden_size // text.num_attention_heads)
+    return 2 * layers * heads * width
 
 
 def fused_together(module: nn.Module) -> list[list[str]]:

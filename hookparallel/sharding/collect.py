@@ -22,7 +22,7 @@ def collect(mesh: Mesh, shard: Shard, wanted: Sequence[Wanted]) -> list[Any]:
     geometry = shard.layout.geometry
     home = shard.device
     assert shard.layout.cut is not None
-    (axis, partition) = shard.layout.cut
+    axis, partition = shard.layout.cut
     parts = shard.parts()
     messages: list[Message] = []
     plans: list[list[tuple[int, int, Run]]] = [[] for _ in wanted]  # each run's message, and its position there
@@ -53,7 +53,7 @@ def collect(mesh: Mesh, shard: Shard, wanted: Sequence[Wanted]) -> list[Any]:
 def runs_for(mesh: Mesh, tape: Tape, shard: Shard, wanted: Mapping[int, Ranges]) -> dict[int, list[Any]]:
     """Unlike ``collect``, this joins nothing, and computes only what must go to another site."""
     assert shard.layout.cut is not None
-    (axis, partition) = shard.layout.cut
+    axis, partition = shard.layout.cut
     parts = shard.parts()
     geometry = shard.layout.geometry
     pieces: dict[int, list[Any]] = {part: [] for part in wanted}

@@ -168,8 +168,8 @@ def _locate(period: Partition, unit: int, geometry: Geometry) -> tuple[Cut, dict
         return owners, (addresses // lap * np.array(period.counts)[owners] + positions[index]) * unit + addresses % unit
 
     starts = offset + np.arange(size[axis]) * stride[axis]
-    (owners, first) = find(starts)
-    (last_owners, last) = find(starts + extent)
+    owners, first = find(starts)
+    last_owners, last = find(starts + extent)
     if (owners != last_owners).any() or (last - first != extent).any():
         return None
     pieces = {}

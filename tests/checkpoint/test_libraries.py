@@ -26,7 +26,12 @@ def assert_alike(model, expected, inputs=None):
 
     def tensors(each):
         named = [*each.named_parameters(), *each.named_buffers()]
-        return {name: (type(t).__name__.replace("Watched", ""), t.dtype, t.cpu().tolist()) for name, t in named}
+        return {name: (kind_of(name, t), t.dtype, t.cpu().tolist()) for name, t in named}
+
+    def kind_of(name, tensor):
+        """Experts that rest on disk stay in parts."""
+        kind = type(tensor).__name__.replace("Watched", "")
+        return kind.replace("PackedWeight", "Parameter") if ".experts." in name else kind
 
     found, wanted = tensors(model), tensors(expected)
     assert [name for name in {*found, *wanted} if found.get(name) != wanted.get(name)] == []
@@ -72,7 +77,7 @@ def test_transformers_architectures(kind, tmp_path):
     assert not events.keys() & {"read_by_name", "keys_unused", "dtype_differs"}
     assert hp.installation_of(built).report()["devices"]["disk"]["weight_bytes"]
     if kind in ("mixtral", "qwen3_moe"):
-        assert "experts" in events["converted_in_ram"]["block"]
+        assert "experts_left_apart" in events and "converted_in_ram" not in events
     if kind in ("llama", "vit", "gemma3", "llava", "gpt_neox"):
         assert "weights_converted" not in events and "converted_in_ram" not in events
 

@@ -56,7 +56,7 @@ class RowBalancer:
         if self._measured is None:
             return
         busy_seconds = read_busy_seconds()
-        (shapes, counts, floors) = self._measured
+        shapes, counts, floors = self._measured
         self._measured = None
         seconds = {rank: busy_seconds.get(str(device), 0) for rank, device in enumerate(self._devices) if counts[rank]}
         if len(seconds) < 2 or min(seconds.values()) <= 0:

@@ -117,7 +117,7 @@ def _in_groups_of_heads(
     count: int,
 ) -> Any:
     """Each slice's queries, keys and values are computed once. They wait, in RAM if need be, for their group's turn."""
-    (query, key, _) = tensors
+    query, key, _ = tensors
     tape = call.tape
     shards = [shard for shard in map(shard_of, tensors) if shard]
     groups = _heads(key.shape[-3], count)

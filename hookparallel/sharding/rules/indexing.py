@@ -55,7 +55,7 @@ def _pick(part: Tensor, dim: int, positions: Tensor) -> Tensor:
 def index_copy(given: Signature) -> Step | None:
     """Along the split axis, as when a model packs its streams into one sequence."""
     op = given.op
-    (target, dim, index, source) = given.args[:4]
+    target, dim, index, source = given.args[:4]
     cut = given.cut
     count = target.dim()
     if given.lead or not -count <= dim < count or dim % count - count != cut.axis or index.dim() != 1:

@@ -169,7 +169,7 @@ def group_norm(given: Signature) -> Step | None:
     """The bands' means and variances are joined exactly."""
     picture = given.args[0]
     groups = given["num_groups"]
-    (axis, partition) = given.cut
+    axis, partition = given.cut
     count = picture.dim()
     if given.lead or axis == -count:
         return None if given.lead else given.each({0: axis})
@@ -217,7 +217,7 @@ def enlarge(given: Signature) -> Step | None:
     """By a power of two, at which no index is rounded."""
     op = given.op
     picture = given.args[0]
-    (axis, partition) = given.cut
+    axis, partition = given.cut
     sides = 2 if op.name == "pixel_shuffle" else int(op.name[-2])
     if given.lead or (op.name == "pixel_shuffle" and axis == -3):
         return None

@@ -65,7 +65,7 @@ def repeat(given: Signature) -> Step | None:
 def pad(given: Signature) -> Step | None:
     """Along the split axis, the padding goes to the parts that have its ends."""
     amounts = list(given.args[1])
-    (axis, partition) = given.cut
+    axis, partition = given.cut
     op = given.op
     at = -2 * axis - 2
     if not any(amounts[at : at + 2]):

@@ -151,7 +151,7 @@ def test_a_model_that_gathers_for_most_of_its_work_gets_a_warning(events):
         return sum(torch.conv_transpose1d(x.mT, layer.conv.weight, padding=1) for _ in range(8)).mT
 
     report, _ = run(Toy(lambda: Layer(convolves), count=2), SPLITS["cards"](), events)
-    assert report["split_share"] < 0.5 and "conv_transpose1d" in events.named("tokens_not_split")[0]["reason"]
+    assert report["split_share"] < 0.5 and "convolution" in events.named("tokens_not_split")[0]["reason"]
 
 
 def mixes_between(self, x, table):

@@ -248,7 +248,7 @@ class Exchange:
         late = [count - sent for count, sent in zip(self.counts, early[1])] if early else self.counts
         sizes = [(keys * key.shape[3], values * value.shape[3]) for keys, values in zip(self.counts, late)]
         lengths = list(map(sum, sizes))
-        (batch, heads) = key.shape[:2]
+        batch, heads = key.shape[:2]
         seconds = batch * heads * max(lengths) * key.itemsize / self.mailboxes.speed
         groups = ranges(apportion(heads, [1] * (head_groups(seconds, heads) if self.overlap else 1)))
         unsent = value[:, :, : late[self.rank]]

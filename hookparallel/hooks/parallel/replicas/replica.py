@@ -159,7 +159,7 @@ class Replica:
         self._job = self._worker.submit(contextvars.copy_context().run, self._run, _caller_modes(self.device), within)
 
     def _run(self, modes: Scope, within: Scope) -> None:
-        (args, kwargs) = self._handed.pop()
+        args, kwargs = self._handed.pop()
         root = self.modules[""]
         completed = False
         with within(), modes(), self.on_stream():
