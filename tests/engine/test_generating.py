@@ -81,6 +81,14 @@ def test_the_models_device_never_changes_while_it_generates(method, sizes, cards
     assert len(devices) == 1
 
 
+@pytest.mark.parametrize("sizes", [(0.6, 0.5), (0.5, 0.6), (0.7, 0.7)])
+def test_of_like_cards_the_first_takes_the_prompt(sizes, cards):
+    model = llama(width=1024)
+    cards(*(int(part * weight_bytes(model)) for part in sizes), link=1e8)
+    hp.install(model, hp.Auto(BOTH))
+    assert str(model.device) == A
+
+
 def test_a_change_of_plan_that_fails_leaves_a_working_one(cards, events, monkeypatch):
     model = llama(width=1024)
     expected = generate(copy.deepcopy(model).to(A), 8, 4)

@@ -164,6 +164,17 @@ class Costs:
         self._activation = workload.batch * workload.tokens * spec.width * spec.itemsize
         self.crossing = functools.cache(self._crossing)  # the seconds that so many rows take from card to card
         self._cards = sorted((n for n in budgets if n in machine.cards), key=lambda name: -machine[name].flops)
+        self._lead = workload.lead or self._first_for_text()
+
+    def _first_for_text(self) -> str:
+        """Choose where a language model begins, since that never changes: the fastest card that is not small."""
+        most = max((self.budgets[name] for name in self._cards), default=0)
+        roomy = [
+            name
+            for name in self._cards
+            if 2 * self.budgets[name] >= most and self.machine[name].free >= self.workload.least
+        ]
+        return roomy[0] if roomy and self.spec.cache_per_token and self.spec.table else ""
 
     def with_overheads(self, candidate: Candidate) -> Candidate:
         """With what a split leaves whole or gathers, and no faster than the host can dispatch its operations."""
@@ -212,7 +223,9 @@ class Costs:
             lead, *others = candidate.shares
             if candidate.kind == "tokens" and workload.sliced:
                 others = [name for name in others if free[name] < workload.sliced]
-            if (not able or able.issuperset([lead, *others])) and workload.lead in ("", lead):
+            if (not able or able.issuperset([lead, *others])) and (
+                self._lead in ("", lead) or candidate.kind != "single"
+            ):
                 yield candidate
 
     def _all(self) -> Iterator[Candidate]:
@@ -411,7 +424,7 @@ class Costs:
         stores = self.stores_for(self._cards)
 
         def stage(card: str, start: int, end: int) -> tuple[float, float]:
-            if start == 0 and self.workload.lead not in ("", card):
+            if start == 0 and self._lead not in ("", card):
                 return math.inf, 0.0
             found = self.load(card, self.workload.batch, stores, [(start, end)])
             return found.seconds + (2 * self._activation / self.machine[card].link if start else 0.0), found.streaming
