@@ -24,6 +24,8 @@ LOG_VERSION = 1
 
 @dataclass(frozen=True)
 class EventKind:
+    """One entry of the catalogue: an event's level, its message and its remedy."""
+
     level: str
     message: str  # its placeholders are the event's fields
     remedy: str | None = None  # a key of ``REMEDIES``, if the message does not name the fix itself
@@ -235,13 +237,14 @@ class Listener:
 
     @wrapt.synchronized
     def is_new(self, key: tuple[object, ...]) -> bool:
+        """Whether no event has been sent under this key yet. The key is then on record."""
         new = key not in self._said
         self._said.add(key)
         return new
 
     @wrapt.synchronized
     def forget(self, names: Collection[str]) -> None:
-        """These events leave the report, and are sent again when they next happen."""
+        """Take these events out of the report, so that they are sent again when they next happen."""
         self.problems = [event for event in self.problems if event["event"] not in names]
         self._said = {key for key in self._said if key[0] not in names}
 

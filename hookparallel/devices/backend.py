@@ -29,13 +29,14 @@ _VERSIONS = [
 
 
 def free_and_total() -> tuple[int, int]:
+    """Return the free and total bytes of RAM. In a container the cgroup's limit counts, not the host's memory."""
     ram = psutil.virtual_memory()
     free, total = zip((ram.available, ram.total), *_cgroup_limits(ram.total))
     return max(0, min(free)), min(total)
 
 
 def _cgroup_limits(physical: int) -> Iterator[tuple[int, int]]:
-    """Those of the process's own group and of each above it."""
+    """Yield the free bytes and the limit of this process's cgroup and each above it, if below the physical RAM."""
     if not MEMBERSHIP.exists():
         return
     groups = dict(line.split(":", 2)[1:] for line in MEMBERSHIP.read_text(encoding="utf-8").splitlines())
@@ -73,7 +74,7 @@ class unless_full(contextlib.AbstractContextManager[None]):
 CPU = torch.device("cpu")
 # Windows, and so WSL, pages a card's memory out to RAM where Linux would fail, and does so before it is quite full.
 PAGES_OUT = platform.system() == "Windows" or "microsoft" in platform.release().lower()
-# The lesser of these.
+# The margin kept there is the lesser of these two: so many bytes, or this part of the card.
 _PAGING_MARGIN = 600 << 20
 _PAGING_PART = 0.08
 
@@ -84,7 +85,7 @@ def accelerators() -> list[str]:
 
 
 def current_card() -> str:
-    """Asking may open a CUDA context. Without a card, this is the CPU."""
+    """Return the current card's name, or "cpu" if there is no card. Asking may open a CUDA context."""
     cards = accelerators()
     return cards[torch.accelerator.current_device_index()] if cards else "cpu"
 
@@ -99,7 +100,7 @@ def require(name: str) -> torch.device:
 
 
 def memory(device: torch.device) -> tuple[int, int]:
-    """Free and total bytes. What torch's allocator has cached counts as free."""
+    """Return the device's free and total bytes. What torch's allocator has cached counts as free."""
     if device.type == "cpu":
         return free_and_total()
     if device.type == "mps":
@@ -117,7 +118,7 @@ def is_ram(card: torch.device) -> bool:
 
 
 def untaken_memory(card: torch.device) -> tuple[int, int]:
-    """The bytes that nobody holds, which is below zero once the card is being paged out; and the total."""
+    """Return the bytes that nobody holds, which is below zero once the card is being paged out, and the total."""
     module = torch.get_device_module(card)
     # The allocator's own query, unlike its statistics, fails until the backend has been initialised.
     torch.accelerator.current_stream(card)
@@ -137,7 +138,10 @@ def untaken_memory(card: torch.device) -> tuple[int, int]:
 
 
 def _used_by_all_programs(card: torch.device) -> int:
-    """The driver numbers cards by slot and CUDA by speed, so torch's own query may read another card."""
+    """Return the bytes that all programs use on the card, as the driver counts them, or 0 if that is in doubt.
+
+    The driver numbers cards by slot and CUDA by speed, so torch's own query may read another card.
+    """
     module = torch.get_device_module(card)
     if card.type == "cuda" and not torch.version.hip:
         return _nvml_query(str(module.get_device_properties(card).uuid))().used
@@ -157,7 +161,7 @@ def _nvml_query(uuid: str) -> Callable[[], Any]:
 
 
 def _statistics(card: torch.device) -> Any:
-    """``torch.accelerator`` has them from torch 2.9 on."""
+    """Return the module that has the card's memory statistics. ``torch.accelerator`` has them from torch 2.9 on."""
     return torch.accelerator if hasattr(torch.accelerator, "memory_allocated") else torch.get_device_module(card)
 
 
@@ -166,23 +170,23 @@ def allocated(device: torch.device) -> int:
 
 
 def reserved(card: torch.device) -> int:
-    """What torch has taken from the driver, its cache included."""
+    """Return the bytes that torch has taken from the driver, its cache included."""
     return _statistics(card).memory_reserved(card) if has_streams(card) else 0
 
 
 def cached(card: torch.device) -> int:
-    """What torch has taken from the driver, and no tensor uses."""
+    """Return the bytes that torch has taken from the driver, and no tensor uses."""
     return reserved(card) - allocated(card)
 
 
 def retries(card: torch.device) -> int:
-    """How often the driver has refused torch's allocator, which then empties its cache and asks again."""
+    """Count how often the driver has refused torch's allocator, which then empties its cache and asks again."""
     query = getattr(_statistics(card), "memory_stats", None) if has_streams(card) else None
     return query(card).get("num_alloc_retries", 0) if query else 0
 
 
 def peak_memory(device: torch.device, *, restart: bool = False) -> int:
-    """The most bytes that torch has held on a card."""
+    """Return the most bytes that torch has held on a card. With ``restart``, reset that peak first."""
     if not has_streams(device):
         return 0
     if restart:
@@ -191,7 +195,7 @@ def peak_memory(device: torch.device, *, restart: bool = False) -> int:
 
 
 def capability(device: torch.device) -> tuple[int, int] | None:
-    """NVIDIA's compute capability. Other makers' numbers mean something else."""
+    """Return NVIDIA's compute capability. Other makers' numbers mean something else, so their cards give None."""
     query = getattr(torch.get_device_module(device), "get_device_capability", None)
     found = query(device) if query and not torch.version.hip else None
     return found if isinstance(found, tuple) else None
@@ -213,7 +217,7 @@ def advertises_peer_access(source: torch.device, target: torch.device) -> bool |
 
 
 def may_round_float32(device: torch.device) -> bool:
-    """cuDNN uses TF32 by default, and picks its kernels by shape."""
+    """Whether float32 may be computed with fewer bits. cuDNN uses TF32 by default, and picks its kernels by shape."""
     return device.type == "cuda"
 
 
@@ -229,13 +233,13 @@ def release_card_caches() -> None:
 
 
 def release_pinned_cache() -> None:
-    """Freed pinned memory otherwise stays pinned, and serves only requests of its own size."""
+    """Hand freed pinned memory back. Otherwise it stays pinned, and serves only requests of its own size."""
     if torch.accelerator.is_available():
         getattr(torch.get_device_module(), "empty_host_cache", torch_compat.empty_host_cache)()
 
 
 def can_pin() -> bool:
-    """A Mac gains nothing by it, and what torch pins there is not in RAM."""
+    """Whether there is a card to pin RAM for. A Mac gains nothing by it, and what torch pins there is not in RAM."""
     return any(has_streams(torch.device(card)) for card in accelerators()[:1])
 
 
@@ -258,7 +262,7 @@ def select(index: int) -> int:
 
 
 def worker(device: torch.device, name: str) -> ThreadPoolExecutor:
-    """A thread for one device. It would start on card 0, and each return there would open a CUDA context on it."""
+    """Start a thread with this device current. On card 0, its default, each return there would open a CUDA context."""
     pool = ThreadPoolExecutor(1, f"hookparallel {name}")
     # Started now, since an interrupt while a pool starts its thread can leave it with two.
     pool.submit(lambda: has_streams(device) and select(device.index)).result()
@@ -267,7 +271,10 @@ def worker(device: torch.device, name: str) -> ThreadPoolExecutor:
 
 @functools.cache
 def side_stream(device: torch.device, purpose: str) -> torch.Stream | None:
-    """One for the life of the process: CUDA keeps a cuBLAS workspace and cached memory for each stream ever used."""
+    """Return the device's stream for this purpose, which is the same one for the life of the process.
+
+    CUDA keeps a cuBLAS workspace and cached memory for each stream ever used.
+    """
     return torch.Stream(device) if has_streams(device) else None
 
 
@@ -281,6 +288,8 @@ def synchronize(device: torch.device) -> None:
 
 
 class _Switches(threading.local):
+    """The ``using`` blocks that this thread is inside, innermost last."""
+
     def __init__(self) -> None:
         self.undo: list[tuple[int, list[torch.Stream]]] = []  # the device and the streams that were current
 
@@ -317,7 +326,10 @@ def leave_streams(depth: int = 0) -> None:
 
 
 def leave_streams_after_interrupt() -> None:
-    """For the entry points that torch calls. Signals reach only the main thread, and workers keep their own streams."""
+    """Undo the main thread's ``using``. The entry points that torch calls do this on an interrupt.
+
+    Signals reach only the main thread, and workers keep their own streams.
+    """
     if threading.current_thread() is threading.main_thread():
         leave_streams()
 
@@ -344,7 +356,7 @@ class StreamEvent:
             stream.wait_event(self._event)
 
     def seconds_since(self, earlier: StreamEvent) -> float:
-        """Waits for both events, which must be timed and on one device."""
+        """Wait for both events, and return the seconds between them. They must be timed, and on one device."""
         if self._event is None or earlier._event is None:
             return self._wall - earlier._wall
         earlier._event.synchronize()

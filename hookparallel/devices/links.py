@@ -18,7 +18,7 @@ from .backend import StreamEvent
 Pin = Callable[[int], Tensor | None]  # so many bytes of pinned RAM, if the cap allows
 
 _SLOTS = 4
-# Bytes of a ring.
+# The least and the most bytes of a ring.
 _SMALLEST = 2 << 10
 _LARGEST = 64 << 20
 
@@ -46,7 +46,7 @@ class StagingRing:
         return next((StagingRing(slab) for slab in slabs if slab is not None), None)
 
     def copy(self, source: Tensor, target: Tensor, speed: float) -> None:
-        """Of bytes, on the current streams of both cards. ``speed`` is the link's, in bytes a second."""
+        """Copy flat bytes in chunks, on both cards' current streams. ``speed`` is the link's, in bytes a second."""
         most = int(min(len(self._slots[0]), max(speed * CHUNK_SECONDS, 1)))
         size = aligned(-(-len(source) // -(-len(source) // most)))
         sending = backend.current_stream(source.device)
@@ -94,6 +94,7 @@ CardLinks = dict[frozenset[torch.device], CardLink]
 
 
 def arrives(source: torch.device, target: torch.device, nbytes: int) -> bool:
+    """Whether random bytes that are copied directly from one card to the other arrive intact."""
     generator = torch.Generator()
     generator.seed()  # fresh data, since memory that an earlier probe filled would pass for a working link
     size = _fitting(nbytes, source, target)
@@ -102,7 +103,10 @@ def arrives(source: torch.device, target: torch.device, nbytes: int) -> bool:
 
 
 def time_routes(link: CardLink, first: torch.device, second: torch.device, ring: StagingRing) -> None:
-    """A driver without P2P stages by itself, so such a link passes its test, and only the clock tells."""
+    """Measure the link's direct and staged speeds.
+
+    A driver without P2P stages by itself, so such a link passes its test, and only the clock tells.
+    """
     size = _fitting(ring.nbytes, first, second)
     source, target = (torch.empty(size, dtype=torch.uint8, device=card) for card in (first, second))
 

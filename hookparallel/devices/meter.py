@@ -16,7 +16,7 @@ from ..utils import trees
 from . import backend
 
 _meters: dict[torch.device, weakref.WeakSet[Meter]] = defaultdict(weakref.WeakSet)
-_moves: Counter[torch.device] = Counter()  # those in progress, since making room for one is another
+_moves: Counter[torch.device] = Counter()  # moves of weights in progress, since making room for one is another
 # torch's CUDA allocator serves requests up to the first size from pages of the second, and others from the third.
 _SMALL = 1 << 20
 _SMALL_PAGE = 2 << 20
@@ -35,18 +35,18 @@ class Meter:
         _meters[device].add(self)
 
     def read(self) -> int:
-        """The most bytes that were held at once, beyond those at the start and apart from weights that moved."""
+        """Return the most bytes held at once, beyond those at the start and apart from weights that moved."""
         self._most = max(self._most, backend.peak_memory(self._device) - self._floor)
         return self._most
 
     def read_reserved(self, refused: int = 0) -> int:
-        """The same with the allocator's gaps, and with a request that finds no room. Ask before emptying its cache."""
+        """Return ``read`` plus the allocator's gaps and a ``refused`` request. Ask before emptying torch's cache."""
         taken = backend.reserved(self._device) - self._reserved_floor
         self._most_reserved = max(self._most_reserved, taken + refused, self.read())
         return self._most_reserved
 
     def held(self) -> int:
-        """The bytes of activations at this moment."""
+        """Return the bytes of activations at this moment."""
         return backend.allocated(self._device) - self._floor
 
 
@@ -59,7 +59,7 @@ def _note_peaks(device: torch.device) -> list[Meter]:
 
 @contextlib.contextmanager
 def moving_weights(device: torch.device) -> Iterator[None]:
-    """What is allocated or freed in here is no activation."""
+    """Keep what is allocated or freed in here out of the card's meters, since it is no activation."""
     if _moves[device] or not _meters[device]:
         yield
         return
@@ -77,14 +77,14 @@ def moving_weights(device: torch.device) -> Iterator[None]:
 
 
 class Ledger:
-    """Unlike an allocator's statistics, it serves any device, meta included, and sees only what it is told of."""
+    """Counts live storages' bytes. Unlike an allocator it serves any device, even meta, and sees only what is added."""
 
     def __init__(self) -> None:
         self.held = self.peak = self.largest = 0
         self._counted: dict[int, weakref.ref[UntypedStorage]] = {}
 
     def add(self, made: Iterable[UntypedStorage], given: Iterable[UntypedStorage]) -> None:
-        """After an operation. What it was ``given`` is not new, though a result may be a view of it."""
+        """Count what an operation ``made``. What it was ``given`` is not new, though a result may be a view of it."""
         old = set(map(id, given))
         for storage in made:
             if id(storage) not in old and id(storage) not in self._counted:
@@ -102,7 +102,7 @@ class Ledger:
 
 
 def spare_memory(card: torch.device) -> int:
-    """What torch may still take from the driver."""
+    """Return the bytes that torch may still take from the driver."""
     untaken, total = backend.untaken_memory(card)
     return untaken - driver_room(total)
 
@@ -128,12 +128,12 @@ class Headroom:
         self._has_segments = card.type == "cuda" and torch.cuda.get_allocator_backend() == "native"
 
     def note(self, result: Any) -> None:
-        """An operation has returned this."""
+        """Count the result of an operation as allocated."""
         for tensor in [result] if type(result) is Tensor else trees.tensors(result):
             self._slack -= self._request(tensor.numel() * tensor.element_size())
 
     def lack(self, nbytes: int) -> int:
-        """How much must be freed before so many bytes are allocated."""
+        """Return how much must be freed before so many bytes are allocated."""
         request = self._request(nbytes)
         if request <= self._slack:
             return 0
@@ -143,7 +143,7 @@ class Headroom:
         return max(0, request - self._slack)
 
     def _request(self, nbytes: int) -> int:
-        """What the allocator would ask of the driver."""
+        """Return the bytes that the allocator would ask of the driver for a tensor of this size."""
         page = 1 if not self._has_segments else _SMALL_PAGE if nbytes <= _SMALL else _LARGE_PAGE
         return -(-nbytes // page) * page
 

@@ -21,6 +21,7 @@ GIVING_WAY = "giving way"  # the track of what a block's first call may stop for
 
 @contextlib.contextmanager
 def recording(timelines: list[Timeline], computing: list[torch.device], path: str | os.PathLike[str]) -> Iterator[None]:
+    """Record the timelines' spans inside a ``with`` block, and then write them to a file."""
     write_file(path, "")  # a bad path should fail before the step, not after
     for device in computing:
         backend.synchronize(device)
@@ -38,7 +39,7 @@ def recording(timelines: list[Timeline], computing: list[torch.device], path: st
 
 
 def _trace_events(spans: list[Span], origins: dict[torch.device, StreamEvent]) -> Iterator[dict[str, object]]:
-    """Each device is shown as a process, and each track as a thread."""
+    """Yield the spans in the Trace Event format. Each device is shown as a process, and each track as a thread."""
     threads = {track: index for index, track in enumerate(sorted({span.track for span in spans}))}
     for pid, (device, origin) in enumerate(origins.items(), 1):
         own = [span for span in spans if span.device == device]
@@ -51,6 +52,8 @@ def _trace_events(spans: list[Span], origins: dict[torch.device, StreamEvent]) -
 
 
 class Span(NamedTuple):
+    """One timed piece of computing or copying on a device."""
+
     track: str  # "compute", or the source of a copy
     name: str
     device: torch.device
@@ -63,6 +66,8 @@ class Span(NamedTuple):
 
 
 class Timeline:
+    """Hands each span of one model to every recording that is in progress."""
+
     def __init__(self) -> None:
         self.recordings: list[list[Span]] = []
 
@@ -71,14 +76,14 @@ class Timeline:
             spans.append(span)
 
     def stop(self, spans: list[Span]) -> bool:
-        """Returns whether they were being recorded."""
+        """Stop recording into this list. Returns whether it was being recorded into."""
         before = self.recordings
         self.recordings = [other for other in self.recordings if other is not spans]
         return len(self.recordings) < len(before)
 
 
 def labelled(name: str) -> AbstractContextManager[object]:
-    """A label in torch.profiler, at no cost while that is off."""
+    """Return a context that labels its work in torch.profiler, at no cost while that is off."""
     if torch_compat.is_profiling():
         return torch.profiler.record_function(f"hookparallel: {name}")
     return contextlib.nullcontext()

@@ -20,7 +20,7 @@ from . import backend, links
 from .links import CardLink, CardLinks, Pin, StagingRing
 
 _PROBE_BYTES = 1 << 20
-SPAN_LIMIT = 16  # a slice keeps its strides while that moves at most this many times its own bytes
+SPAN_LIMIT = 16  # a view keeps its strides while that moves at most this many times its own bytes
 
 
 Link = tuple[object, object]  # from where to where
@@ -130,7 +130,7 @@ class TransferEngine:
             self.copy(compact(source), compact(target))
 
     def move(self, tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
-        """A copy with the same strides, since kernels, and so the last bits of a result, depend on them.
+        """Return a copy on the device. It keeps the strides, since kernels, and so a result's last bits, go by them.
 
         It is no inference tensor, so that its version shows edits.
         """
@@ -157,7 +157,7 @@ class TransferEngine:
 
 
 def span(tensor: torch.Tensor) -> int:
-    """The number of elements from a tensor's first to its last."""
+    """Return the number of elements from a tensor's first to its last."""
     if tensor.is_contiguous():
         return tensor.numel()
     return 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
@@ -174,7 +174,7 @@ def _is_dense(tensor: Tensor) -> bool:
 
 
 def compact(tensor: torch.Tensor) -> torch.Tensor:
-    """Without the repeats of an expanded tensor, which cannot be written to."""
+    """Return a view without the repeats of an expanded tensor, which cannot be written to."""
     if 0 not in tensor.stride() or not tensor.numel():
         return tensor
     return tensor.as_strided(

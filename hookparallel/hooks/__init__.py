@@ -1,1 +1,1 @@
-"""What runs during a call, one technique a file."""
+"""Everything that torch calls while the model runs."""

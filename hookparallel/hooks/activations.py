@@ -23,7 +23,7 @@ from ..utils.trees import OBJECT, OPAQUE, TENSOR, TUPLE, kind_of
 
 @dataclass(slots=True, eq=False)
 class CachedCopy:
-    """Holds no strong reference to the original, which can then be freed as early as without hooks."""
+    """An activation's copy on another device. It holds the original weakly, so that is freed as without hooks."""
 
     tensor: Tensor
     version: int
@@ -90,33 +90,34 @@ class ActivationCache:
         self.sources = set()
 
     def keep_on_cpu(self, tensors: Iterable[Tensor]) -> None:
-        """Lengths and the like are on the CPU on purpose. Where the CPU computes, being there means nothing."""
+        """Leave tensors such as lengths on the CPU. Where the CPU computes, being there means nothing, so they move."""
         if not self._cpu_computes:
             self._on_cpu.update((id(tensor), tensor) for tensor in tensors if tensor.is_cpu)
 
     def never_move(self, tensor: Tensor) -> None:
-        """This one stays on the CPU even where that computes."""
+        """Leave this tensor on the CPU, even where that computes."""
         self._on_cpu[id(tensor)] = tensor
 
     def declare_caches(self, values: Iterable[Any]) -> None:
         self._declared_caches.update((id(value), value) for value in values if trees.is_container(value))
 
     def _is_cache(self, value: Any) -> bool:
-        """Each block keeps its own entries in a cache. Moving it whole would move every block's, every time."""
+        """Whether it is a cache, with entries of each block. Moving it whole would move every block's, every time."""
         return id(value) in self._declared_caches or traits.is_cache(value)
 
     def stays(self, tensor: Tensor) -> bool:
+        """Whether the tensor is left where it is, whichever device the block or operation that gets it is on."""
         if not tensor.is_cpu or self._cpu_computes:
             return tensor.is_meta or id(tensor) in self._on_cpu
         return id(tensor) in self._on_cpu or not (tensor.dim() and (self._weights_in_ram or tensor.is_floating_point()))
 
     def _stays_in_output(self, tensor: Tensor) -> bool:
-        """The model has put it on the CPU on purpose, as far as anything tells."""
+        """Whether an output is left where it is, as when the model seems to have put it on the CPU on purpose."""
         by_accident = self._cpu_computes or (self._weights_in_ram and tensor.is_floating_point())
         return self.stays(tensor) or (tensor.is_cpu and not by_accident)
 
     def move_inputs(self, nodes: Collection[Any], visit: BlockInputs, depth: int = 0) -> list[Any] | None:
-        """What the block gets for each node, or None if that is the nodes themselves."""
+        """Bring the nodes to the block's device. Returns what it gets for each, or None if that is the same nodes."""
         lent = None
         device = visit.device
         for index, node in enumerate(nodes):
@@ -137,7 +138,7 @@ class ActivationCache:
         return lent
 
     def _expose(self, tensor: Tensor, visit: BlockInputs) -> Tensor:
-        """What a block gets for a tensor that is on its device, and may have copies on others."""
+        """Return what a block gets for a tensor that is on its device, and may have copies on others."""
         if self.sharded_call and tensor.is_inference() and self._is_raw(tensor) and self._copies_of(tensor):
             # It would count as edited, and be copied again in every stage. A copy has a version to tell.
             return self.fetch(tensor, visit.device)
@@ -149,7 +150,7 @@ class ActivationCache:
         return is_raw(tensor) and not shard_of(tensor)
 
     def _move_container(self, node: Any, kind: trees.NodeKind, visit: BlockInputs, depth: int) -> Any:
-        """Only a tuple is remade. Others keep their identity, so that what a block writes into them is kept."""
+        """Move a container's tensors. Only a tuple is remade, so that what a block writes into any other is kept."""
         if depth > trees.MAX_DEPTH:
             trees.check_depth(depth)
         if kind is TUPLE:
@@ -173,6 +174,7 @@ class ActivationCache:
         return node
 
     def _serve_cache(self, cache: Any, visit: BlockInputs) -> None:
+        """Move the block's own layer of a KV cache to its device. If other entries lie elsewhere, the block aligns."""
         for key, child in trees.children(cache):
             if key == traits.CACHE_LAYERS and isinstance(child, list) and visit.layer is not None:
                 if visit.layer < len(child):
@@ -193,7 +195,7 @@ class ActivationCache:
                     trees.put_at(node, path, self.fetch(found, device, remember=False))
 
     def send_to_device(self, output: Any, device: torch.device) -> Any:
-        """The output on a device. A cache in it stays with its blocks."""
+        """Return the output with its tensors on the device. A cache in it stays with its blocks."""
         caches: list[trees.Path] = []
 
         def replace(path: trees.Path, node: Any) -> Any:
@@ -207,6 +209,7 @@ class ActivationCache:
         return trees.rebuild(output, replace)
 
     def fetch(self, tensor: Tensor, device: torch.device, remember: bool = True) -> Tensor:
+        """Return the tensor on the device, by a current copy if there is one. ``remember`` keeps a new copy."""
         if shard := shard_of(tensor):
             if (
                 shard.store.call is self.sharded_call
@@ -228,12 +231,12 @@ class ActivationCache:
         return moved
 
     def fetch_operand(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """For one operation to read. It is not kept: a residual is used once, and a weight has a budget."""
+        """Fetch a tensor for one operation, and keep no copy: a residual is used once, and a weight has a budget."""
         rows = self.sharded_call.rows_on(device, tensor) if self.sharded_call and not shard_of(tensor) else None
         return self.fetch(tensor, device, remember=False) if rows is None else rows
 
     def _move(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """Micro-batches take the copy on the card that they are leaving, since the tensor's own is busy with others."""
+        """Copy a tensor. Micro-batches take it from the card that they are leaving, as its own is busy with others."""
         card = self.sharded_call and self.sharded_call.stages.card
         near = self._copy_of(tensor, card) if card and device not in (card, tensor.device) else None
         return self._transfers.move(near.tensor if near else tensor, device)
@@ -288,7 +291,7 @@ class ActivationCache:
                     self._spread(storage, homeward=False)
 
     def _spread(self, storage: UntypedStorage, homeward: bool, source: CachedCopy | None = None) -> None:
-        """Some memory has changed. Update its copies and, if it is itself one, its original."""
+        """Update the copies of memory that has changed and, with ``homeward``, the original that it is a copy of."""
         known = self._copies.get(ref(storage), _NONE)
         self._latest = {}
         self._all = []
@@ -320,6 +323,6 @@ def _key(tensor: Tensor, device: torch.device) -> tuple[Any, ...]:
 
 
 def home_of(tensors: list[Tensor]) -> torch.device | None:
-    """The device that a call's inputs came from. Scalars and lengths beside them may be on the CPU."""
+    """Return the device that a call's inputs came from. Scalars and lengths beside them may be on the CPU."""
     found = [tensor.device for tensor in tensors if not tensor.is_meta]
     return next((device for device in found if device != backend.CPU), found[0] if found else None)

@@ -74,7 +74,7 @@ class Executor:
         return self._state is not None and self._state.watches
 
     def begin(self, module: nn.Module, arguments: Arguments, is_running: Callable[[], bool], watches: bool) -> None:
-        """``module`` is the outermost one that was called: the root, unless the user calls a part by itself."""
+        """Open a call. ``module`` is the outermost one called: the root, unless the user calls a part by itself."""
         remove_dead_modes()
         hooked = self.hooked.get(module, self.root)
         tensors = {name: trees.tensors(value) for name, value in arguments.items()}
@@ -119,7 +119,7 @@ class Executor:
         return activations
 
     def enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """As a forward pre-hook: returns the arguments that the module is to get, if they are others."""
+        """Run the module's ``pre_forward`` steps. Like a pre-hook, it returns new arguments, or None to keep them."""
         state = self._state
         hooked = self.hooked.get(module)
         if state is None or (hooked is None and state.calls):
@@ -147,7 +147,7 @@ class Executor:
         return None if call.args is args and call.kwargs is kwargs else (call.args, call.kwargs)
 
     def leave(self, module: nn.Module, output: Any) -> Any:
-        """As a forward hook: returns the output that the module's caller is to get."""
+        """Run the module's ``post_forward`` and ``release`` steps, and return the output that its caller is to get."""
         state = self._state
         if state is None:
             return output
@@ -207,7 +207,7 @@ class Executor:
         return activations.send_to_device(output, state.io_device)
 
     def end(self, completed: bool) -> None:
-        """After the outermost ``leave``, or in its place."""
+        """Close the call, after the outermost ``leave`` or in its place."""
         state = self._state
         if state is None:
             return
@@ -236,13 +236,13 @@ class Executor:
         remove_dead_modes()
 
     def shard(self, sharding: Sharding | None) -> None:
-        """Inside the root's call: from here on it has sharded tensors, or with None has them no more."""
+        """Mark the rest of the root's call as having sharded tensors, or with None as having them no more."""
         if state := self._state:
             state.sharding = sharding
             state.activations.sharded_call = sharding.call if sharding else None
 
     def start_aligning(self) -> None:
-        """Some weights have just left their card, so from here on the parents' code may meet two devices."""
+        """Align devices in the parents' code from here on, since some weights have just left their card."""
         self._aligns = True
         for call in self.calls:
             call.aligns |= call.hooked.encloses
@@ -250,13 +250,13 @@ class Executor:
             self._state.align_mode.switch(True)
 
     def keep_on_cpu(self, arguments: Arguments) -> None:
-        """For copies and cuts of the root's arguments: those that are still on the CPU were left there on purpose."""
+        """Leave on the CPU the copies and cuts of the root's arguments that are still there, which is on purpose."""
         assert self._state is not None
         self._state.activations.keep_on_cpu(trees.tensors(arguments))
 
     @contextlib.contextmanager
     def without_aligning(self) -> Iterator[None]:
-        """For the library's own work in the middle of a call."""
+        """Turn ``AlignDevicesMode`` off, for the library's own work in the middle of a call."""
         assert self._state is not None
         align_mode = self._state.align_mode
         was_entered = align_mode.entered
@@ -288,7 +288,7 @@ class Executor:
         self.weights.begin(self._entry, state.watches)
 
     def block_calls(self) -> Counter[str]:
-        """By device."""
+        """Count the calls of blocks so far, by device."""
         calls: Counter[str] = Counter()
         for hooked in self.hooked.values():
             if hooked.is_block:
@@ -305,6 +305,7 @@ class Executor:
 
 
 def _hooked_modules(plan: RankPlan) -> dict[str, HookedModule]:
+    """Build the rank's hooked modules, by path, each with the units that it serves."""
     layout = plan.layout
     slots = plan.tensor_index.slots
     device_of = functools.cache(torch.device)

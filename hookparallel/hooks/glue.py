@@ -24,9 +24,10 @@ _AUGMENTED = frozenset(
 
 
 class AlignDevicesMode(HookMode):
-    """Is on while a module above the blocks runs its own code, such as adding a residual from another card.
+    """Brings each operation's operands to one device, while a module above the blocks runs its own code.
 
-    ``borrowed`` are the ids of weights that rest on a donor. An operation that uses one must not compute there.
+    That code may add a residual from another card, for example. ``borrowed`` are the ids of weights that rest on a
+    donor. An operation that uses one must not compute there.
     """
 
     def __init__(
@@ -89,6 +90,7 @@ class AlignDevicesMode(HookMode):
         return _on_device(target, function, args, kwargs)
 
     def _target(self, operands: list[Tensor]) -> torch.device:
+        """Choose an operation's device: a resident weight's, else the latest block's if it has one of the operands."""
         candidates = [t for t in operands if t.device in self._computing and id(t) not in self._borrowed]
         weights = [tensor.device for tensor in candidates if isinstance(tensor, nn.Parameter)]
         if weights or not candidates:
@@ -96,7 +98,7 @@ class AlignDevicesMode(HookMode):
         return self.focus if any(tensor.device == self.focus for tensor in candidates) else candidates[0].device
 
     def _staged(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        """The model's own transfers must avoid an untrusted link too."""
+        """Return the arguments of one of the model's own transfers, with the source in RAM if the link is untrusted."""
         position = 1 if name == "copy_" else 0
         others = [value for index, value in enumerate([*args, *kwargs.values()]) if index != position]
         target = next(
@@ -113,7 +115,7 @@ class AlignDevicesMode(HookMode):
 
 
 def _names_cpu(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
-    """In words, as opposed to the device of a weight that rests there."""
+    """Whether the arguments say "cpu" in words, as opposed to giving the device of a weight that rests there."""
     return any(type(value) is str and value == "cpu" for value in (*args, *kwargs.values()))
 
 
@@ -135,7 +137,7 @@ def _written(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[T
 
 
 def _on_device(device: torch.device, function: Any, args: Any, kwargs: Any) -> Any:
-    """Kernels from other libraries launch on the current device, wherever their tensors are."""
+    """Call a function with this card current. Other libraries' kernels launch there, wherever their tensors are."""
     if not backend.has_streams(device):
         return function(*args, **kwargs)
     with torch.accelerator.device_index(device.index):

@@ -51,9 +51,9 @@ class RankPlan:
     spill: Spill | None  # if its weights may give way in the middle of a call
 
     def is_older(self, device: torch.device, since: tuple[int, int]) -> bool:
-        """A card that states no compute capability is taken to need what the user asked for.
+        """Whether a card's compute capability is below ``since``. One that states none is taken to be older.
 
-        With sharded tensors, the model's own hooks serve the other ranks' cards too.
+        With sharded tensors, the model's own hooks serve the other ranks' cards too, so those count as well.
         """
         others = [points[""].device for points in self.layout.hook_points[1:] if self.rank == 0]
         capabilities = [self.capabilities.get(card) for card in (str(device), *others)]
@@ -70,7 +70,7 @@ class HookedModule:
     is_block: bool
     encloses: bool  # other hooked modules, or weights on another device, lie below it
     units: list[tuple[torch.device, list[Slot]]] = field(default_factory=list)  # each with the device that computes it
-    regions: list[Region] = field(default_factory=list)  # of those
+    regions: list[Region] = field(default_factory=list)  # of those units
     is_guest: bool = False  # it is hooked only for the sake of another rank
     calls: int = 0
     steps: Steps = field(init=False)
@@ -140,14 +140,14 @@ class BlockHook:
 
     @classmethod
     def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
-        """The hooks that this module needs, which for most techniques and modules is none. Called once for a plan."""
+        """Return the hooks that this module needs, which is usually none. It is called once for a plan."""
         raise NotImplementedError
 
     def pre_forward(self, call: BlockCall, state: ForwardState) -> None:
-        """Before the module, in the order of ``TECHNIQUES``. It may replace ``call.args`` and ``call.kwargs``."""
+        """Run before the module, in the order of ``TECHNIQUES``. It may replace ``call.args`` and ``call.kwargs``."""
 
     def post_forward(self, call: BlockCall, state: ForwardState) -> None:
-        """After the module, in the reverse order. It may replace ``call.output``, which is None after an error."""
+        """Run after the module, in reverse order. It may replace ``call.output``, which is None after an error."""
 
     def release(self, call: BlockCall, state: ForwardState) -> None:
         """Undo ``pre_forward``, after every ``post_forward`` and in the reverse order too.

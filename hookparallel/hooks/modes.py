@@ -22,7 +22,7 @@ MakeRoom = Callable[[torch.device, int, list[Tensor]], bool]
 
 
 class HookMode(TorchFunctionMode):
-    """``is_live`` turns false when its call ends; a mode that an interrupt left on the stack then does nothing."""
+    """A function mode for one call. Once ``is_live`` is false, one that an interrupt left behind does nothing."""
 
     def __init__(self, is_live: Callable[[], bool]) -> None:
         self.is_live = is_live
@@ -51,7 +51,7 @@ class HookMode(TorchFunctionMode):
 
 
 class HookDispatchMode(torch_compat.TorchDispatchMode):
-    """``is_live`` is as for ``HookMode``. torch's own ``with`` would set flags of the whole process."""
+    """A dispatch mode for one call, like ``HookMode``. It avoids torch's ``with``, which sets process-wide flags."""
 
     supports_higher_order_operators = True
 
@@ -66,7 +66,7 @@ class HookDispatchMode(torch_compat.TorchDispatchMode):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """torch's own wrapper for that takes a quarter of the time that a mode adds to an operation."""
+        """Decline torch's wrapper against Dynamo, which takes a quarter of what a mode adds to an operation's time."""
         return False
 
     def start(self) -> None:
@@ -111,9 +111,10 @@ def _remove(unwanted: Callable[[object], bool], first_only: bool) -> None:
 
 
 class RetryMode(HookDispatchMode):
-    """An operation allocates its result before it writes anything, so one that fails there can simply run again.
+    """Makes room when an operation runs out of memory, and runs the operation again.
 
-    On the cards that have one of the ``headrooms``, room for each result is made beforehand, so that none fails.
+    That is safe, since an operation allocates its result before it writes anything. On the cards that have one of the
+    ``headrooms``, room for each result is made beforehand, so that none fails.
     """
 
     def __init__(self, is_live: Callable[[], bool], make_room: MakeRoom, headrooms: Iterable[Headroom] = ()) -> None:
@@ -174,7 +175,7 @@ class RetryMode(HookDispatchMode):
 
 @contextlib.contextmanager
 def never_silently_short(make_room: Callable[[torch.device], object] = lambda card: False) -> Iterator[None]:
-    """Around code that catches every error: if one of its operations ran out of memory, that is raised at the end."""
+    """Raise at the end if an operation inside ran out of memory. It goes around code that catches every error."""
     full: list[torch.device] = []
 
     def make_room_or_note(card: torch.device, *_: object) -> bool:

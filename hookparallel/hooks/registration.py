@@ -46,7 +46,7 @@ class Hook:
 
     @torch_compat.never_compile
     def call(self, module: nn.Module, args: Any, other: Any) -> Any:
-        """torch is given this bound method, which Python calls faster than it does an object."""
+        """Run the function. torch is given this bound method, which Python calls faster than it does an object."""
         if is_tracing() or frame_compiler():
             return self._call_uncompiled(module, args, other)
         try:
@@ -86,7 +86,7 @@ class Hooks:
         *,
         inner: bool = False,
     ) -> None:
-        """Outside the user's own hooks, or with ``inner`` inside them. ``after`` runs on an error too."""
+        """Hook a module outside the user's own hooks, or with ``inner`` inside them. ``after`` runs on an error too."""
         first = Hook(before, path, self._owner, inner)
         last = Hook(after, path, self._owner, inner)
         self._handles += [
@@ -113,7 +113,7 @@ class Hooks:
 
 
 def ours(hook: object) -> Hook | None:
-    """For an entry in one of a module's tables of hooks."""
+    """Return the ``Hook`` behind an entry in one of a module's tables of hooks, or None if it is someone else's."""
     owner = getattr(hook, "__self__", None)
     return owner if isinstance(owner, Hook) else None
 

@@ -35,7 +35,7 @@ class ActiveForward:
         return torch_compat.is_inside_compiled_function(self.frame)
 
     def error(self) -> BaseException | None:
-        """In a post-hook, the error that is ending this call."""
+        """Return the error that is ending this call, if any. Only a post-hook may ask."""
         current = sys.exc_info()[1]
         return None if current is self._handled else current
 
@@ -88,16 +88,16 @@ class ForwardListener(Protocol):
     def on_forward_start(self, call: ActiveForward, arguments: Arguments) -> Watching: ...
 
     def on_first_block(self) -> None:
-        """The user's pre-hooks on the root have run."""
+        """React to the call's first block, by which time the user's pre-hooks on the root have run."""
 
     def on_forward_end(self, call: ActiveForward, error: BaseException | None) -> None: ...
 
     def on_recovered(self, path: str) -> None:
-        """A call that was interrupted in this module has been cleaned up."""
+        """React to the clean-up of a call that was interrupted in this module."""
 
 
 class RootHooks:
-    """The hooked modules, and those above them, all have the same pair of hooks. The first called opens the call.
+    """The one pair of hooks on every hooked module, and on those above them. The first to be called opens the call.
 
     No hook runs on ``KeyboardInterrupt``. So a call stays marked as unfinished until its last hook has returned, and
     the next call, or ``recover``, cleans up after one that is still marked.
@@ -118,6 +118,7 @@ class RootHooks:
         self._awaits_first_block = False
 
     def serve(self, executor: Executor | None, splitter: Splitter | None) -> None:
+        """Run calls through this executor and splitter from now on."""
         self._unwatch()
         self._executor = executor
         self._splitter = splitter

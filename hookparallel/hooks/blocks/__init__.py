@@ -1,4 +1,4 @@
-"""The techniques that run around a block, one to a file. ``hooks/interface.py`` says how to write one."""
+"""The techniques that run around a block. ``hooks/interface.py`` says how to write one."""
 
 from ..interface import BlockHook
 from .experts import ChooseExperts

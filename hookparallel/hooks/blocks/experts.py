@@ -16,6 +16,8 @@ _FEW = 2  # choices for each expert. With more, nearly all are chosen, and prefe
 
 
 class ChooseExperts(BlockHook):
+    """Tells a streamed group which experts the router has chosen, so that only those are copied."""
+
     def __init__(self, group: OffloadedGroup, events: Events) -> None:
         self._group = group
         self._events = events

@@ -13,7 +13,7 @@ from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPl
 
 
 class MoveInputs(BlockHook):
-    """Every hooked module has this one. See Note [Keeping copies coherent]."""
+    """Brings every hooked module its arguments, and carries edits back. See Note [Keeping copies coherent]."""
 
     def __init__(self, cache_index: int | None, cache_arguments: tuple[str, ...]) -> None:
         self._cache_index = cache_index
@@ -49,6 +49,8 @@ _shared = functools.cache(MoveInputs)
 
 
 class CurrentDevice(BlockHook):
+    """Makes a block's card the current one while it runs, since kernels from other libraries launch there."""
+
     def __init__(self, index: int) -> None:
         self._index = index
 

@@ -20,6 +20,8 @@ _SCORES_AT_ONCE = 1 << 26  # elements, which bounds the memory that long sequenc
 
 
 class Upcast(BlockHook):
+    """Widens plain fp8 weights for as long as their block runs on a card that has no fp8 units."""
+
     def __init__(self, slots: list[BoundSlot]) -> None:
         self._slots = slots
 
@@ -47,6 +49,8 @@ class Upcast(BlockHook):
 
 
 class SafeAttention(BlockHook):
+    """Runs one card's attention by plain matrix products. ``sdpa_kernel`` would switch every card and thread."""
+
     @classmethod
     def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
         if not plan.options.safe_attention or hooked.encloses or not plan.is_older(hooked.device, FLASH_SINCE):
@@ -64,6 +68,8 @@ class SafeAttention(BlockHook):
 
 
 class _MathAttentionMode(HookMode):
+    """Replaces torch's attention with ``math_attention``."""
+
     def handle(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if function is functional.scaled_dot_product_attention and self.is_live():
             function = split_attention(math_attention)

@@ -11,6 +11,8 @@ from ..onload.param_groups import OffloadedGroup, ParamGroup
 
 
 class Onload(BlockHook):
+    """Binds a parameter group's stand-ins before its module runs, and releases them after it."""
+
     def __init__(self, group: ParamGroup) -> None:
         self._group = group
 
@@ -31,7 +33,7 @@ class Onload(BlockHook):
 
 
 class _OnloadStreamed(Onload):
-    """The buffer is about to hold other weights, so nothing that leaves the block may point into it."""
+    """Also copies out whatever leaves the block and points into the buffer, which is about to hold other weights."""
 
     _group: OffloadedGroup
 
@@ -48,6 +50,8 @@ class _OnloadStreamed(Onload):
 
 
 class Reload(BlockHook):
+    """Brings weights that gave way earlier in a call back to the card before their block runs."""
+
     only_while_measured = True
 
     def __init__(self, spill: Spill) -> None:

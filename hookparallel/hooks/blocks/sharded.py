@@ -6,7 +6,7 @@ from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPl
 
 
 class BeginStage(BlockHook):
-    """A module on another card than the last begins a stage. Its plain arguments have arrived by then."""
+    """Begins a stage at a module on another card than the last. Its plain arguments have arrived by then."""
 
     only_while_sharded = True
 
@@ -20,7 +20,7 @@ class BeginStage(BlockHook):
 
 
 class Mirror(BlockHook):
-    """Each card gets the module's weights. What the hooks inside this one do to them is then done on every card."""
+    """Gives each card the module's weights. What the hooks inside this one do to them is then done on every card."""
 
     only_while_sharded = True
 

@@ -9,6 +9,8 @@ from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPl
 
 
 class Timing(BlockHook):
+    """Adds a span to the timeline for each call of a module."""
+
     only_while_measured = True
 
     def __init__(self, timeline: Timeline) -> None:

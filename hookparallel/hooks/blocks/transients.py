@@ -20,7 +20,10 @@ def _layers_of(hooked: HookedModule, plan: RankPlan) -> dict[nn.Module, list[Slo
 
 
 class Recast(BlockHook):
-    """Layerwise casting widens each weight and narrows it again: the same values in new memory, which is no edit."""
+    """Points weights back at their old memory after layerwise casting.
+
+    That widens each weight and narrows it again: the same values in new memory, which is no edit.
+    """
 
     def __init__(self, layers: list[nn.Module]) -> None:
         self._layers = layers
@@ -47,7 +50,7 @@ class Recast(BlockHook):
 
 
 class Derived(BlockHook):
-    """weight_norm keeps the weight that it computes, as large as its parameters. Between calls that rests in RAM."""
+    """Keeps the weight that weight_norm computes in RAM between calls, since it is as large as its parameters."""
 
     def __init__(self, layer: nn.Module, name: str, sources: list[Slot], is_replica: bool) -> None:
         self._fields = vars(layer)

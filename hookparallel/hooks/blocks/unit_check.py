@@ -1,4 +1,4 @@
-"""A scale on another card than its weight is a fault that takes the whole CUDA context with it, so it is refused."""
+"""Refusing a scale on another card than its weight, a fault that would take the whole CUDA context with it."""
 
 from __future__ import annotations
 
@@ -12,13 +12,15 @@ from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPl
 
 
 class UnitCheck(BlockHook):
+    """Raises before a module runs if one of its quantized weights has been parted from its scales."""
+
     def __init__(self, tensors: list[Tensor]) -> None:
         self._tensors = tensors
         self._addresses = formats.addresses(tensors)
 
     @classmethod
     def for_module(cls, hooked: HookedModule, plan: RankPlan) -> list[BlockHook]:
-        """For the quantized units that rest on the module's device."""
+        """Return a check of the quantized units that rest on the module's device, if there are any."""
         quantized = plan.tensor_index.quantized
         weights = [slot.weight for _, slots in hooked.units for slot in slots if slot.path in quantized]
         resident = [weight for weight in weights if all(tensor.device == hooked.device for tensor in weight.over({}))]

@@ -26,7 +26,7 @@ Key = tuple[Region, torch.device]
 
 
 class StandIns:
-    """With ``watched``, the plain ones show every edit in their version, even one made through ``.data``."""
+    """A group's weights, remade over other memory. If ``watched``, plain ones show even edits through ``.data``."""
 
     def __init__(self, weights: Sequence[Weight], memory: Mapping[Region, Tensor], watched: bool) -> None:
         self.watched = watched
@@ -81,7 +81,7 @@ class RingStandIns(StandIns):
 
     @property
     def have_left_views(self) -> bool:
-        """After ``leave_buffer``, since another thread may be making one until then."""
+        """Whether a view still uses the buffer. Ask after ``leave_buffer``: until then another thread may make one."""
         return self._count_users() > self._users - self._own_users
 
     def _count_users(self) -> int:
@@ -137,14 +137,14 @@ class ParamGroup:
         raise NotImplementedError
 
     def _give_back(self, edited: bool) -> None:
-        """The stand-ins are no longer in use."""
+        """Give back the memory of the stand-ins, which are no longer in use."""
 
     def lend(self) -> Mapping[Region, Tensor]:
-        """The weights' memory on the group's device, until ``take_back``. No slot is filled, and nothing edits it."""
+        """Return the weights' memory on the group's device, to be read until ``take_back``. No slot is filled."""
         raise NotImplementedError
 
     def take_back(self) -> None:
-        """It is harmless to repeat."""
+        """End the loan that ``lend`` began. It is harmless to repeat."""
 
     @property
     def memory(self) -> Mapping[Region, Tensor]:
@@ -156,6 +156,7 @@ class ParamGroup:
         return self._bound is not None and self._bound.were_edited
 
     def bind(self, watches: bool) -> None:
+        """Put stand-ins into the slots, in place of the resting weights."""
         self._depth += 1
         if self._depth > 1:
             return
@@ -172,6 +173,7 @@ class ParamGroup:
                 self.is_outdated = True
 
     def release(self, interrupted: bool = False) -> None:
+        """Put the resting weights back into the slots, and carry any edits of the stand-ins over to them."""
         if self._depth > 1 and not interrupted:
             self._depth -= 1
             return
@@ -197,10 +199,10 @@ class ParamGroup:
                 self._write_back(weight, value)
 
     def _edited_on_replica(self) -> None:
-        """A replica's edits never reach the resting weights."""
+        """React to a replica's edit of its stand-ins, which never reaches the resting weights."""
 
     def _keep_replacement(self, slot: BoundSlot) -> None:
-        """The block has put another value in a slot."""
+        """Keep another value that the block has put in a slot."""
         self.is_outdated |= not self._is_replica
 
     def _write_back(self, weight: Weight, stand_in: Any) -> None:
@@ -248,7 +250,7 @@ class BoundSlot:
         self.put(stand_in)
 
     def swap_out(self) -> bool:
-        """False if the block put something else there, which is then kept."""
+        """Put the resting value back. Returns False if the block put something else there, which is then kept."""
         if self.stand_in is None:
             return True
         found = self.get()
@@ -260,13 +262,13 @@ class BoundSlot:
 
 
 def bound_slots(slots: Iterable[Slot], modules: Mapping[str, nn.Module]) -> list[BoundSlot]:
-    """A module that one block holds under two names has its slots once."""
+    """Bind slots to one rank's modules. A module that one block holds under two names has its slots once."""
     distinct = {(modules[slot.owner], slot.route): slot for slot in slots}
     return [BoundSlot(*place, slot.kind == "attribute", slot.weight) for place, slot in distinct.items()]
 
 
 def _is_same_view(first: Any, second: Any) -> bool:
-    """As when a block assigns ``self.transposed = self.weight.t()`` in every call."""
+    """Whether both show the same memory in the same way, as when a block assigns ``self.weight.t()`` in every call."""
     if not (formats.is_plain(first) and formats.is_plain(second)):
         return False
     return first.untyped_storage() is second.untyped_storage() and aliases.window_of(first, second) is None
@@ -274,13 +276,15 @@ def _is_same_view(first: Any, second: Any) -> bool:
 
 @dataclass(slots=True)
 class _Copy:
+    """A lasting copy of one region, with what tells whether it is still current."""
+
     tensor: Tensor
     version_sources: list[Tensor]
     version: int | None  # of the original, when it was copied; None if the copy cannot be trusted
 
 
 class WeightCopies:
-    """The copies of one rank. Two modules that share a weight share its copy."""
+    """The lasting copies of one rank's weights. Two modules that share a weight share its copy."""
 
     def __init__(self, transfers: TransferEngine) -> None:
         self._transfers = transfers
@@ -350,7 +354,7 @@ class ReplicatedGroup(ParamGroup):
             self._copies.drop(self._keys)
 
     def give_way(self) -> int:
-        """From now on, its copies last only while their block runs. Returns the bytes that this frees."""
+        """Free the copies, and from now on make them only while their block runs. Returns the bytes freed."""
         nbytes = sum(region.tensor.nbytes for region, _ in self._keys) * self._lasting
         self.unbind(free=True)
         return nbytes
@@ -382,7 +386,7 @@ class ReplicatedGroup(ParamGroup):
 
 
 class OffloadedGroup(ParamGroup):
-    """``bind`` waits for the group's prefetch, and ``release`` hands the buffer on to the next."""
+    """Weights that stream. ``bind`` waits for their prefetch, and ``release`` hands the buffer on to the next group."""
 
     def __init__(self, slots: list[BoundSlot], rank: Rank, copy_plan: CopyPlan, prefetcher: Prefetcher) -> None:
         super().__init__(slots, prefetcher.device, rank)
@@ -396,7 +400,7 @@ class OffloadedGroup(ParamGroup):
         self._is_plain = all(formats.is_plain(weight.value) for weight in self.weights)
 
     def _past_modes(self) -> contextlib.AbstractContextManager[object]:
-        """Making stand-ins allocates nothing, and takes several times as long under a dispatch mode."""
+        """Skip dispatch modes, under which making stand-ins takes several times as long though it allocates nothing."""
         return torch_compat.without_subclass_dispatch() if self._is_plain else contextlib.nullcontext()
 
     def _acquire(self, watches: bool) -> StandIns:
@@ -407,7 +411,10 @@ class OffloadedGroup(ParamGroup):
         return self._held[1]
 
     def prepare(self, watches: bool) -> None:
-        """Made between a CPU's activations, these small lasting objects would keep the heap from reusing them."""
+        """Make the stand-ins ahead of the first call.
+
+        Made between a CPU's activations, these small lasting objects would keep the heap from reusing them.
+        """
         if self._is_plain:
             self._stand_ins_in(self._prefetcher.likely_buffer(self.copy_plan), watches and self.may_watch)
 
@@ -435,11 +442,11 @@ class OffloadedGroup(ParamGroup):
 
     @property
     def is_held_up(self) -> bool:
-        """By buffers that are read later."""
+        """Whether buffers that are read later leave too few free for the next blocks."""
         return self._prefetcher.is_held_up
 
     def hand_on(self) -> None:
-        """Nothing reads its buffers any more."""
+        """Release the group's buffers to the prefetcher, now that nothing reads them any more."""
         while self._unreleased:
             buffer, stand_ins = self._unreleased.pop()
             if stand_ins and stand_ins.have_left_views:
@@ -482,7 +489,7 @@ class OffloadedGroup(ParamGroup):
             )
 
     def _edited_on_replica(self) -> None:
-        """The edit would be lost when the buffer is next filled, so the rank must not go on."""
+        """Stop the rank, since its edit would be lost when the buffer is next filled."""
         self._before_write([region.tensor for region in self.copy_plan.offsets])
 
     def _borrows(self, tensor: Tensor) -> bool:
@@ -496,7 +503,7 @@ class OffloadedGroup(ParamGroup):
         return self._held is not None and any(tensor is value for value in self._held[1].values.values())
 
     def _detached(self, tensor: Tensor) -> Tensor:
-        """The tensor, over memory of its own if it was in the ring."""
+        """Return the tensor, over memory of its own if it was in the ring."""
         if not self._borrows(tensor):
             return tensor
         copy = formats.copied_to(tensor, self.device, self._transfers)
@@ -520,7 +527,7 @@ class OffloadedGroup(ParamGroup):
         return output
 
     def _move_kept_views(self, module: nn.Module, buffer: PrefetchBuffer) -> None:
-        """A view that the block keeps becomes one of the resting weight, and streams with it from the next call on."""
+        """Point each view that the module keeps at the resting weight, so that it streams from the next call on."""
         slots = {slot.route for slot in self._slots if slot.module is module and slot.stand_in is not None}
         for route, kept in list(attributes(module)):
             if route in slots or type(kept) is not Tensor or not self._borrows(kept) or self._is_stand_in(kept):

@@ -76,7 +76,7 @@ class RankWeights:
             prefetcher.has_exchanges = True
 
     def defer_prefetching(self, defer: bool) -> None:
-        """See Note [Activations first]."""
+        """Hold prefetches back until activations have been sent, or stop doing so. See Note [Activations first]."""
         for prefetcher in self.prefetchers.values():
             prefetcher.is_deferred = defer
 
@@ -95,7 +95,7 @@ class RankWeights:
         return [*self._replicated, *self._offloaded]
 
     def values(self, only_streamed: bool = False) -> list[Any]:
-        """The model's own objects for these weights."""
+        """Return the model's own objects for the groups' weights."""
         groups = self._offloaded if only_streamed else self._groups
         return [weight.value for group in groups for weight in group.weights]
 
@@ -115,7 +115,7 @@ class RankWeights:
         return any(group.is_outdated for group in self._groups)
 
     def before_write(self, tensors: Sequence[Tensor]) -> None:
-        """These tensors are about to be edited. No copy may be reading them."""
+        """Prepare for an edit of these tensors, so that no copy is reading them."""
         self._store.backings.require_writable(tensors)
         if self._shared and not self._shared.isdisjoint(formats.storages_of(tensors)):
             self.on_shared_write()
@@ -129,7 +129,7 @@ class RankWeights:
             prefetcher.begin(entry)
 
     def end(self, learn: bool) -> None:
-        """A step whose blocks were skipped says nothing about the order of the next."""
+        """End the call's prefetching. A step whose blocks were skipped teaches nothing about the order of the next."""
         learn = learn and not any(map(foreign_hooks.is_skipped, self._streaming))
         for prefetcher in self.prefetchers.values():
             prefetcher.end(learn)
@@ -139,7 +139,7 @@ class RankWeights:
             prefetcher.stop_prefetching()
 
     def forget_readers(self) -> None:
-        """An interrupt may have come inside a hook, so every group is released, on record or not."""
+        """Release every group, on record or not, since an interrupt may have come inside a hook."""
         for group in self._groups:
             if not group.stays_bound:
                 group.release(interrupted=True)
@@ -150,12 +150,12 @@ class RankWeights:
             prefetcher.end(learn=False, interrupted=True)
 
     def bind_copies(self, watches: bool) -> None:
-        """A replica keeps its copies in their slots between calls."""
+        """Put a replica's copies into their slots, where they stay between calls."""
         for group in self._replicated:
             group.keep_bound(watches)
 
     def unbind_copies(self, free: bool = False) -> None:
-        """With ``free``, each copy is made only for as long as its block runs, until ``bind_copies``."""
+        """Take the copies out of their slots. With ``free``, each lasts only for its block, until ``bind_copies``."""
         for group in self._replicated:
             group.unbind(free)
 
@@ -178,7 +178,7 @@ class RankWeights:
         return sum((prefetcher.held_bytes() for prefetcher in self.prefetchers.values()), Counter())
 
     def pageable_bytes(self) -> int:
-        """Of the weights that stream to a card from RAM that is not pinned."""
+        """Return the bytes of the weights that stream to a card from RAM that is not pinned."""
         regions = {region for group in self._offloaded if group.device != CPU for region in group.copy_plan.offsets}
         return self._store.pageable_bytes(regions)
 
@@ -226,7 +226,7 @@ _Slots = dict[tuple[str, torch.device], list[Slot]]  # by hooked module, and the
 def _sort_slots(
     rank: int, tensor_index: TensorIndex, layout: Layout, copy_plans: Mapping[str, CopyPlan]
 ) -> tuple[_Slots, _Slots]:
-    """The slots whose weights stream, and those whose weights get a lasting copy."""
+    """Sort a rank's slots into those whose weights stream, and those whose weights get a lasting copy."""
     streamed: _Slots = defaultdict(list)
     copied: _Slots = defaultdict(list)
     for path, unit, compute, _ in layout.uses[rank]:

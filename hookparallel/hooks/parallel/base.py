@@ -39,13 +39,13 @@ class RowBalancer:
         return apportion(batch, self._speeds, most=self._caps.get(shapes, ())) if batch else [0]
 
     def lighten(self, shapes: Hashable, counts: list[int], rank: int) -> None:
-        """This rank ran out of memory."""
+        """Give fewer rows from now on to a rank that ran out of memory."""
         self._caps.setdefault(shapes, [sum(counts)] * len(counts))[rank] = counts[rank] * 2 // 3
         rows = str(self.counts(sum(counts), shapes))
         self._events.emit("shares_changed", rows=rows, reason=f"{self._devices[rank]} ran out of memory")
 
     def measure(self, shapes: Hashable, counts: list[int]) -> None:
-        """The call that begins now is one to ``adapt`` to."""
+        """Begin to measure this call, for ``adapt`` to go by."""
         self._measured = shapes, counts, [backend.peak_memory(device, restart=True) for device in self._devices]
 
     def discard_measurement(self) -> None:
@@ -116,7 +116,7 @@ class Ranks:
 
 
 class Splitter:
-    """``scatter`` is the root's last pre-hook, and ``gather`` its first post-hook."""
+    """Splits a call between ranks. ``scatter`` is the root's last pre-hook, and ``gather`` its first post-hook."""
 
     def __init__(self, ranks: Ranks) -> None:
         self.split = ranks.split
@@ -142,10 +142,11 @@ class Splitter:
         return {str(device): end.seconds_since(start) for device, (start, end) in self.busy.items()}
 
     def scatter(self, arguments: Arguments, positional: int) -> Arguments | None:
-        """Returns the arguments that the model itself is to get, if they are others."""
+        """Begin the split. Returns the arguments that the model itself is to get, or None to keep them."""
         raise NotImplementedError
 
     def gather(self, output: Any, error: BaseException | None) -> Any:
+        """End the split, and return the whole call's output."""
         raise NotImplementedError
 
     def give_way(self, card: torch.device) -> bool:
@@ -156,14 +157,14 @@ class Splitter:
         """End the present call, wherever it has come to. It is harmless to repeat."""
 
     def recover(self) -> None:
-        """After an interrupt."""
+        """Clean up after an interrupted call."""
         self.abandon()
 
     def close(self) -> None:
-        """The plan is no longer served."""
+        """Free what the splitter holds, once its plan is no longer served."""
 
     def _deal_rows(self, batch: int, shapes: Hashable) -> list[int] | None:
-        """Each device's rows. None if the first is to compute them all, in which case it has been said why."""
+        """Return each device's count of rows. If the first is to compute them all, report why and return None."""
         self._balancer.adapt(self.busy_seconds)
         counts = self._balancer.counts(batch, shapes)
         if counts[0] < batch:

@@ -37,7 +37,7 @@ Early = tuple[Pending, list[int]]  # an exchange of the last tokens' values that
 
 
 class Mailboxes:
-    """Each rank pulls its tensors with plain copies between cards."""
+    """The queues through which each thread of a token split offers a tensor, for the others to pull by plain copies."""
 
     def __init__(
         self,
@@ -46,7 +46,7 @@ class Mailboxes:
         services: Services,
         on_stop: Callable[[int], BaseException],
     ) -> None:
-        """``on_stop`` gives the error that a rank raises when it is stopped."""
+        """Make the queues. ``on_stop`` gives the error that a rank raises when it is stopped."""
         self.devices = devices
         self.services = services
         self._timeout = timeout
@@ -68,7 +68,7 @@ class Mailboxes:
         self._holder: int | None = None
 
     def begin(self, takes_turns: bool) -> None:
-        """With ``takes_turns``, one rank at a time runs the model's code, until it must wait at an exchange."""
+        """Begin a call. With ``takes_turns``, one rank at a time runs, until it must wait at an exchange."""
         if takes_turns:
             self._baton = queue.SimpleQueue()
             self._holder = 0
@@ -145,13 +145,13 @@ class Mailboxes:
 
 
 def exchanging_attention() -> Attend | None:
-    """For a host's attention override: what to call instead of its kernel, if this thread's attention is redirected."""
+    """Return what a host's attention override calls instead of its kernel, if this thread's attention is redirected."""
     redirect = getattr(_thread, "redirect", None)
     return redirect.from_host if redirect and redirect.is_live() else None
 
 
 class Redirect(HookMode):
-    """While it is on, ``attend`` stands for a host's override and, with ``sdpa``, for torch's attention too."""
+    """Sends attention to ``attend`` while it is on: that of a host's override and, with ``sdpa``, torch's too."""
 
     def __init__(self, attend: Attend, is_live: Callable[[], bool], sdpa: bool = True) -> None:
         super().__init__(is_live)
@@ -176,7 +176,7 @@ class Redirect(HookMode):
 
     @torch_compat.never_compile
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """torch.compile looks through this, so that only the attention itself breaks a block's graph."""
+        """Pass all but attention on. torch.compile looks through this, so only attention breaks a block's graph."""
         if func is not functional.scaled_dot_product_attention:
             return func(*args, **(kwargs or {}))
         return super().__torch_function__(func, types, args, kwargs)
@@ -225,7 +225,7 @@ class Exchange:
         return self.mailboxes.all_gather(self.rank, tensor, shapes)
 
     def _in_order(self, pieces: Sequence[Tensor], axis: int) -> Tensor:
-        """The tokens as the unsplit model has them, so that a mask over them applies as it is."""
+        """Join the ranks' tokens in the unsplit model's order, so that a mask over them applies as it is."""
         split = [piece.split([counts[peer] for counts in self.segments], axis) for peer, piece in enumerate(pieces)]
         return torch.cat([part for segment in zip(*split) for part in segment], axis)
 
@@ -244,7 +244,7 @@ class Exchange:
     def _attend(
         self, kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, early: Early | None
     ) -> Tensor:
-        """They travel in groups of heads, and attention runs on one group while the next is under way."""
+        """Attend to all ranks' keys and values. They travel in groups of heads, each while the one before computes."""
         late = [count - sent for count, sent in zip(self.counts, early[1])] if early else self.counts
         sizes = [(keys * key.shape[3], values * value.shape[3]) for keys, values in zip(self.counts, late)]
         lengths = list(map(sum, sizes))

@@ -33,6 +33,8 @@ def _counts(tokens: int, shares: tuple[float, ...]) -> list[int]:
 
 @dataclass
 class _Early:
+    """Values that were projected and sent before attention was called."""
+
     given: Tensor
     values: Tensor
     exchange: tuple[Pending, list[int]]
@@ -103,7 +105,7 @@ class PlannedHooks:
         self.split_every_list = True
 
     def end(self, completed: bool) -> None:
-        """On the rank's own thread."""
+        """End this rank's call, on its own thread. Raises if a completed call never gathered its tokens."""
         unfinished = self._run
         blocks = self._sharded_blocks
         self.active = False
@@ -117,6 +119,7 @@ class PlannedHooks:
             self._events.emit("tokens_not_split", block="the model", reason=reason)
 
     def _shard(self, run: TokenBlocks, path: str, block: nn.Module, args: Any, kwargs: Any) -> Any:
+        """Cut a block's arguments down to this rank's tokens, and set up the block's exchange."""
         if not self.active:
             return None
         if self._run and self._run != run:
@@ -178,6 +181,7 @@ class PlannedHooks:
         return tensor.narrow(axis, own.start, own.stop - own.start)
 
     def _unshard(self, run: TokenBlocks, last: bool, block: nn.Module, args: Any, output: Any) -> Any:
+        """Bring a block's outputs back to full size: gathered after a list's last block, else padded with zeros."""
         exchange = self._exchange
         self._exchange = None
         if exchange is None or output is None:
@@ -230,7 +234,7 @@ class PlannedHooks:
         return result
 
     def _send_values(self, project: nn.Module, module: nn.Module, args: Sequence[Tensor], kwargs: Any) -> None:
-        """Values need no norm or rotation, so they are projected first, and travel while queries and keys are."""
+        """Project and send the values first, as they need no norm or rotation. Queries and keys are made meanwhile."""
         exchange = self._exchange
         if not (exchange and self._run and args and self._redirect.is_on) or self._intercepted or self._early:
             return
@@ -243,7 +247,7 @@ class PlannedHooks:
             self._early = _Early(args[0], values, (sending, counts))
 
     def _skip_projection(self, module: nn.Module, args: Sequence[Tensor], kwargs: Any) -> Any:
-        """A hook cannot skip a forward, but it can shrink it to one token."""
+        """Shrink a projection that has already been made to one token, since a hook cannot skip a forward."""
         if self._early is None or not args or args[0] is not self._early.given:
             return None
         self._early.used = True

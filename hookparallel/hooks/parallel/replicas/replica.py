@@ -127,7 +127,7 @@ class Replica:
         self._source = model
 
     def _needs_own(self, path: trees.Path, value: Any) -> bool:
-        """The placed weights get their copies from the rank's groups."""
+        """Whether the replica must copy this value itself. Placed weights get their copies from the rank's groups."""
         return path not in self._slots or self._slots[path].weight.value is not value
 
     def _own_copy(self, value: Any) -> Any:
@@ -136,7 +136,7 @@ class Replica:
         return _copy_of(value, backend.CPU if stays_in_ram else self.device, self._transfers)
 
     def receive(self, arguments: Arguments) -> tuple[Arguments, dict[int, Tensor]]:
-        """Copies of the arguments here, and each tensor's copy by the id of the original.
+        """Copy the arguments to this card. Returns them, and each tensor's copy by the id of the original.
 
         The caller's thread makes them before it starts computing, or they would queue behind its work.
         """
@@ -197,7 +197,7 @@ class Replica:
         return output, error
 
     def recover(self) -> None:
-        """After an interrupt, which may have come between starting a job and recording it."""
+        """Stop and empty the worker after an interrupt, which may have come between starting a job and recording it."""
         self.stop()
         self._worker.submit(lambda: None).result()
         self._handed = []
@@ -228,7 +228,7 @@ def _refuse_shared_write() -> None:
 
 
 def _caller_modes(device: torch.device) -> Scope:
-    """These belong to a thread, and a new one starts with none of them."""
+    """Capture the caller's inference, gradient and autocast modes for a worker, since a new thread starts with none."""
     inference = torch.is_inference_mode_enabled()
     gradients = torch.is_grad_enabled()
     kinds = {"cpu", device.type, *(name.partition(":")[0] for name in itertools.islice(backend.accelerators(), 1))}
@@ -247,7 +247,7 @@ def _caller_modes(device: torch.device) -> Scope:
 
 
 def worker_error(device: torch.device, error: BaseException) -> BaseException:
-    """An error that names the device, and that a handler for the original's class still catches."""
+    """Return an error that names the device, and that a handler for the original's class still catches."""
     if not isinstance(error, Exception):
         return error
     message = f"The replica on {device} failed: {summary(error)}"

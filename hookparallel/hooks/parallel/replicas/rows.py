@@ -64,14 +64,14 @@ class Joiner:
         return trees.remade(first, changed) if changed else first
 
     def _axis(self, parts: Sequence[Any]) -> int | None:
-        """Rows are where the shares' sizes say."""
+        """Return the axis of the rows, which is the first where the parts' sizes are the shares' counts, or None."""
         shapes = list(map(_shape, parts))
         if len(set(map(len, shapes))) > 1 or not (isinstance(parts[0], Tensor) or self._may_be_samples(parts[0])):
             return None
         return next((axis for axis, sizes in enumerate(zip(*shapes)) if list(sizes) == list(self.counts)), None)
 
     def _may_be_samples(self, first: Any) -> bool:
-        """As opposed to a tuple of outputs that merely has as many members as each share has rows."""
+        """Whether a sequence may hold one item for each row, rather than outputs that merely are as many."""
         if len(set(self.counts)) > 1:
             return True
         return isinstance(first, list) and all(t.shape[:1] != (self.counts[0],) for t in trees.tensors(first))
@@ -160,7 +160,7 @@ class RowSplitter(ReplicaSplitter):
         return received
 
     def _on_shared_write(self) -> None:
-        """The model runs to its end, since an edit that stopped halfway would leave its weights damaged."""
+        """Stop the replicas. The model runs to its end, since an edit that stopped halfway would damage its weights."""
         if self._flight:
             self._flight.wrote_shared_weights = True
             self._stop_replicas()
@@ -182,6 +182,7 @@ class RowSplitter(ReplicaSplitter):
         return output
 
     def _collect(self, flight: _RowCall, output: Any) -> Any:
+        """Wait for the replicas, redo the rows of any that ran out of memory, and join the results."""
         ended = backend.now(self.device, timed=True)
         results = [share.replica.finish() for share in flight.shares]
         errors = [(share.replica, error) for share, (_, error) in zip(flight.shares, results)]
@@ -207,7 +208,7 @@ class RowSplitter(ReplicaSplitter):
         return Joiner(counts, vouching.between(self.devices)).join(outputs)
 
     def _redo(self, flight: _RowCall, share: _ReplicaRows) -> list[tuple[Any, int]]:
-        """On the model itself, no more rows at a time than it has just shown it can take."""
+        """Redo a replica's rows on the model itself, no more at a time than it has just shown it can take."""
         rows = share.rows
         device = share.replica.device
         parts = []

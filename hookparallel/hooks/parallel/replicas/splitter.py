@@ -18,7 +18,7 @@ from .tree import ModelState
 
 
 class ReplicaSplitter(Splitter):
-    """The model computes one share itself. Before every call, each replica takes its state from the model."""
+    """Splits a call between the model itself and its replicas, which take their state from it before every call."""
 
     def __init__(self, ranks: Ranks, replicas: list[Replica]) -> None:
         super().__init__(ranks)
@@ -29,7 +29,7 @@ class ReplicaSplitter(Splitter):
         self._sizes: set[Hashable] = set()
 
     def suits_the_model(self) -> bool:
-        """No other thread sees what the caller has put in a ``threading.local``."""
+        """Whether the model keeps nothing in a ``threading.local``, which no other thread would see."""
         return not any(map(vars, self._model_state().thread_locals))
 
     def scatter(self, arguments: Arguments, positional: int) -> Arguments | None:
@@ -46,11 +46,14 @@ class ReplicaSplitter(Splitter):
         raise NotImplementedError
 
     def _on_shared_write(self) -> None:
-        """The model is about to edit a weight that replicas may be streaming."""
+        """React when the model is about to edit a weight that replicas may be streaming."""
         raise NotImplementedError
 
     def _takes_turns(self, size: Hashable) -> bool:
-        """In the first call of a size kernels are compiled and tuned, and Triton's tuner is not safe for threads."""
+        """Whether the ranks must run one at a time, as in the first call of a size.
+
+        Kernels are compiled and tuned in that call, and Triton's tuner is not safe for threads.
+        """
         is_new = size not in self._sizes
         self._sizes.add(size)
         return is_new

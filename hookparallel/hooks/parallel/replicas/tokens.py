@@ -36,10 +36,10 @@ class _Reference(NamedTuple):
 
 
 class TokenSplitter(ReplicaSplitter):
-    """Every rank is given the whole call, and its blocks compute only its own tokens."""
+    """Splits tokens by a written plan. Every rank gets the whole call, and its blocks compute only its own tokens."""
 
     def __init__(self, ranks: Ranks, replicas: list[Replica], compares: bool) -> None:
-        """With ``compares``, the first call of each kind is compared with the unsplit result."""
+        """Hook every rank. With ``compares``, the first call of each kind is compared with the unsplit result."""
         super().__init__(ranks, replicas)
         self._compares = compares
         self._tensor_index = ranks.tensor_index
@@ -71,7 +71,10 @@ class TokenSplitter(ReplicaSplitter):
         return arguments
 
     def _run_unsplit(self, kind: Hashable, arguments: Arguments, positional: int) -> _Reference | None:
-        """On a replica, which leaves no trace on the model. A missed exchange gives a plausible wrong picture."""
+        """Run the call unsplit for comparison, since a missed exchange gives a plausible wrong picture.
+
+        It runs on a replica, which leaves the model as it was. Returns None if it does not fit there.
+        """
         replica = self.replicas[0]
         replica.follow(self._model_state(), self.primary.watches)
         replica.start(replica.receive(arguments)[0], positional)
@@ -103,11 +106,11 @@ class TokenSplitter(ReplicaSplitter):
             self._mailboxes.end_turn(rank)
 
     def _on_shared_write(self) -> None:
-        """No rank can finish without the others, so the call ends before the edit."""
+        """End the call before the edit, since no rank can finish without the others."""
         raise self._shared_write_error()
 
     def _why_stopped(self, rank: int) -> BaseException:
-        """The caller's thread reports the fault of the worker that stopped it."""
+        """Return the error for a stopped rank. The caller's thread raises the fault of the worker that stopped it."""
         if rank == 0:
             self._raise_workers_fault()
         return Stopped()
@@ -126,6 +129,7 @@ class TokenSplitter(ReplicaSplitter):
         return output
 
     def _land(self, output: Any) -> None:
+        """Wait for the replicas, and compare the output with the unsplit result if there is one."""
         ended = backend.now(self.device, timed=True)
         self._hooks[0].end(completed=True)
         self._mailboxes.abort(0)  # queued behind its last messages, for a rank that expects more

@@ -28,7 +28,10 @@ _IGNORED = MODULE_FIELDS - {"training", "_compiled_call_impl", *STRUCTURE}
 
 
 class ModelState:
-    """A path starts with that of a module, and goes on into its ``__dict__``."""
+    """A snapshot of everything that a model holds, which says when its replicas are out of date.
+
+    A path in it starts with that of a module, and goes on into its ``__dict__``.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self.modules = dict(model.named_modules())
@@ -108,8 +111,7 @@ def _is_compiled(node: Any) -> bool:
 
 
 class ReplicaTree:
-    """A twin of each module. ``torch.nn.parallel.replicate`` would copy the weights, and keep methods bound to the
-    original."""
+    """A twin of each module. torch's ``replicate`` would copy the weights, and keep methods bound to the original."""
 
     def __init__(self, model: nn.Module) -> None:
         self._root = model
@@ -150,7 +152,7 @@ class ReplicaTree:
                 self._fill_hooks(module, twin, table)
 
     def _fill_hooks(self, module: nn.Module, twin: dict[str, Any], table: str) -> None:
-        """The user's hooks run on each replica, in the model's order. Those on the root see the whole call instead."""
+        """Give a twin the user's hooks, in the model's order. Those on the root see the whole call instead."""
         own = [(key, hook) for key, hook in twin[table].items() if ours(hook)]
         hooks = []
         for key, hook in vars(module)[table].items():
@@ -165,6 +167,7 @@ class ReplicaTree:
             twin[flags].update(vars(module)[flags])
 
     def _reflect(self, node: Any, depth: int = 0) -> Any:
+        """Return a twin's version of a value: containers are copied, modules become twins, and tensors are shared."""
         kind = trees.kind_of(type(node))
         if kind is trees.TENSOR or isinstance(node, (int, float, str, types.NoneType)):
             return node
@@ -185,10 +188,11 @@ class ReplicaTree:
         return duplicate
 
     def _counterpart(self, node: Any) -> Any:
-        """The twin of a module, or the copy of something that the model holds. Anything else is shared."""
+        """Return the twin of a module, or the copy of something that the model holds. Anything else is shared."""
         return self.of.get(node, node) if isinstance(node, nn.Module) else self._copies.get(id(node), node)
 
     def _reflect_code(self, node: Any) -> Any:
+        """Rebind a method, a partial or a compiled function to the twins. Anything else gets its counterpart."""
         if isinstance(node, types.MethodType):
             return types.MethodType(node.__func__, self._counterpart(node.__self__))
         if isinstance(node, functools.partial):
@@ -208,7 +212,7 @@ class ReplicaTree:
         return self._counterpart(node)
 
     def _reflect_closure(self, function: Any) -> Any:
-        """diffusers chains its hooks through closures over objects that the module also holds."""
+        """Rebind a closure's cells. diffusers chains its hooks through closures over what the module also holds."""
         if not isinstance(function, types.FunctionType) or not function.__closure__:
             return function
         cells = []

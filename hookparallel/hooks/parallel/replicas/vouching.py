@@ -31,14 +31,14 @@ QUANTIZED = 0.1  # where activations are rounded to 8 bits or fewer, by scales t
 
 
 def is_users_own(split: Split, classes: Sequence[str]) -> bool:
-    """Old placement files have the table's plan written out."""
+    """Whether the user wrote the ``per_row`` or the plan. Old placement files have the table's plan written out."""
     if split.kind == "batch":
         return split.per_row is not None
     return split.plan is not None and split.plan != token_plans.find(classes)
 
 
 def vouched_split(split: Split, classes: Sequence[str]) -> Split | None:
-    """The split with the ``per_row`` or the plan that replicas need, from the user or from the table."""
+    """Return the split with the ``per_row`` or the plan that replicas need, from the user or the table, or None."""
     if split.kind == "micro-batches" or split.slices != 1 or not split.replicas:
         return None
     if is_users_own(split, classes):
@@ -51,7 +51,7 @@ def vouched_split(split: Split, classes: Sequence[str]) -> Split | None:
 
 
 def can_replicate(model: nn.Module, split: Split, arguments: Arguments, batch_spec: BatchSpec) -> bool:
-    """False for what no promise about rows or tokens covers: state that the threads would share, or cannot see."""
+    """Whether no state would be shared by the threads or hidden from them. No promise on rows or tokens covers that."""
     shared = {name: value for name, value in arguments.items() if name not in (split.per_row or ())}
     has_a_generator = any(is_generator(node) for _, node in trees.walk(shared))
     return not (has_a_generator or batch_spec.has_tools(arguments) or any(map(_has_a_tool, model.modules())))
@@ -86,7 +86,7 @@ def _is_stock_module(module: nn.Module) -> bool:
 
 
 def tolerance(dtypes: Iterable[torch.dtype], computing: Iterable[torch.device]) -> float:
-    """The relative error that the coarsest arithmetic in a call explains."""
+    """Return the relative error that the coarsest arithmetic in a call explains."""
     found = [_TOLERANCES[dtype] for dtype in dtypes if dtype in _TOLERANCES]
     for device in computing:
         if torch.is_autocast_enabled(device.type):
@@ -97,12 +97,12 @@ def tolerance(dtypes: Iterable[torch.dtype], computing: Iterable[torch.device]) 
 
 
 def between(computing: Iterable[torch.device]) -> float:
-    """The error between devices that did the very same arithmetic. Cards of one kind have none."""
+    """Return the error allowed between devices that did the very same arithmetic. Cards of one kind have none."""
     return 0 if len({backend.label(device) for device in computing}) == 1 else _TOLERANCES[torch.float32]
 
 
 def difference(expected: Any, actual: Any, allowed: float) -> str | None:
-    """The first difference in words, or None. If no error is ``allowed``, not even the dtype's own is."""
+    """Describe the first difference, or return None. If no error is ``allowed``, not even the dtype's own is."""
     wanted = list(trees.walk(expected))
     found = list(trees.walk(actual))
     if [path for path, _ in wanted] != [path for path, _ in found]:

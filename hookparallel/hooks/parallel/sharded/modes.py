@@ -31,14 +31,14 @@ _DISPATCH = "diffusers.models.attention_dispatch"
 
 
 def replaces_torchs_attention() -> bool:
-    """SageAttention's instructions are to assign its own function to torch's name."""
+    """Whether SageAttention or flash-attn has been assigned to torch's name, as SageAttention's instructions say."""
     function = functional.scaled_dot_product_attention
     is_foreign = not isinstance(function, types.BuiltinFunctionType) and not hasattr(function, IS_SPLIT)
     return is_foreign and function.__module__.partition(".")[0] in ("sageattention", "flash_attn")
 
 
 def diffusers_backends(modules: Iterable[nn.Module]) -> dict[Any, list[Any]]:
-    """By backend, the attention processors that use it. Empty if all of them call torch's attention."""
+    """Return diffusers' attention processors by their backend, or nothing if all of them call torch's attention."""
     dispatch = sys.modules.get(_DISPATCH)
     processors = [
         module.processor for module in modules if hasattr(getattr(module, "processor", None), ATTENTION_BACKEND)
@@ -73,7 +73,7 @@ def redirect(name: Any, processors: list[Any]) -> tuple[Callable[..., Tensor], C
 
 
 def linear_in_parts(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """For a quantized weight that calls a compiled kernel itself. Each card makes it anew from its own copies."""
+    """Run a linear layer whose quantized weight calls a compiled kernel. Each card remakes it from its own copies."""
 
     def layer(rows: Tensor, own_bias: Tensor | None, *memory: Tensor) -> Tensor:
         return functional.linear(rows, formats.with_memory(weight, memory), own_bias)
@@ -225,7 +225,7 @@ class FunctionMode(HookMode):
         return result
 
     def _for_a_subclass(self, call: ShardedCall, func: Any, args: Any, kwargs: Any) -> Any:
-        """It turns each result into its own class, which only a plain tensor can take."""
+        """Gather, and run unsplit for a subclass that casts each result to itself, which needs a plain tensor."""
         gather_all(trees.tensors([args, kwargs]), "a tensor subclass")
         with call.unseeded():
             return func(*args, **kwargs)

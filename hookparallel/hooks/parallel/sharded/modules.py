@@ -30,14 +30,14 @@ class _ModuleUndo:
     """What must be undone after one call of a module."""
 
     depth: int
-    exchanges: int  # before it
+    exchanges: int  # how many there had been before it
     paired: list[Any] = field(default_factory=list)
     lent: list[tuple[ParamGroup, Mapping[Region, Tensor]]] = field(default_factory=list)
     starts: dict[torch.device, StreamEvent] = field(default_factory=dict)
 
 
 class ShardedModules:
-    """The first executor runs the model's hooks. Of the others only the weights are used, and no module is touched."""
+    """Serves each module of a sharded call. The first executor runs the hooks; the others only lend their weights."""
 
     def __init__(
         self, call: ShardedCall, executors: Sequence[Executor], timeline: Timeline, micro_batches: bool
@@ -56,8 +56,9 @@ class ShardedModules:
         call.after_exchange = self._after_exchange
 
     def go_to(self, block: BlockCall) -> None:
-        """Later slices run only now that the next block begins, when the model has let go of the last one's input.
+        """Begin a new stage if the block is on another card, or else run the deferred work that is due before it.
 
+        Later slices run only now that the next block begins, when the model has let go of the last one's input.
         Micro-batches wait for the end of their stage, unless the weights that they keep are in the way.
         """
         call = self.call
@@ -77,7 +78,7 @@ class ShardedModules:
             self._primary.weights.prefetch(card)
 
     def _flush(self) -> None:
-        """The time counts for the last block."""
+        """Run the deferred operations, and count their time for the last block."""
         is_timed = self.call.tape.pending and self.latest and self._timeline.recordings
         cards = [self.call.stages.card, *self._cards[1:]] if is_timed else []
         starts = {card: backend.now(card, timed=True) for card in cards if card}
@@ -86,7 +87,7 @@ class ShardedModules:
             self._timeline.add(Span("compute", self.latest, card, start, backend.now(card, timed=True)))
 
     def _prefetch_in_turn(self, card: torch.device) -> None:
-        """See Note [Activations first] and Note [Streaming into stages]."""
+        """Prefetch behind each micro-batch in turn. See Note [Activations first] and Note [Streaming into stages]."""
         prefetcher = self._primary.weights.prefetchers.get(card)
         parts = self.call.mesh.slices
         if self._micro_batches and prefetcher:
@@ -95,7 +96,7 @@ class ShardedModules:
                 self.call.tape.schedule(part, prefetcher.prefetch, prefetched_in_turn(prefetcher.buffers, part, parts))
 
     def _after_exchange(self) -> None:
-        """See Note [Activations first]."""
+        """Start the prefetches that waited for an exchange. See Note [Activations first]."""
         self._exchanges += 1
         for executor in self._executors if self._others else ():
             executor.weights.prefetch(executor.root.device)
@@ -105,6 +106,7 @@ class ShardedModules:
             self._enter(block)
 
     def _enter(self, block: BlockCall) -> None:
+        """Borrow the other cards' copies of the module's weights, and pair them with the first card's."""
         call = self.call
         hooked = block.hooked
         visit = self._visits[block] = _ModuleUndo(call.depth, self._exchanges)

@@ -40,13 +40,15 @@ _NEEDS_ADDRESSES = (
 
 
 def banded_caches(arguments: Arguments) -> list[Tensor]:
-    """The sharded tensors in the arguments that are caches."""
+    """Return the sharded tensors in the arguments that are caches."""
     caches = [value for name, value in arguments.items() if traits.names_a_cache(str(name))]
     return list(filter(torch_compat.is_sharded, trees.tensors(caches)))
 
 
 @dataclass
 class _OpenCall:
+    """A sharded call that is in progress, with what undoes its setup."""
+
     modules: ShardedModules
     arguments: Arguments
     rows: list[int] | None
@@ -56,7 +58,7 @@ class _OpenCall:
 
 
 class ShardedSplitter(Splitter):
-    """The model's code runs once. Its activations have a part on each card, or parts that a card takes in turn."""
+    """Runs the model's code once, on activations with a part on each card, or parts that one card takes in turn."""
 
     def __init__(self, ranks: Ranks) -> None:
         super().__init__(ranks)
@@ -75,7 +77,7 @@ class ShardedSplitter(Splitter):
             executor.weights.expect_exchanges()
 
     def expect(self, request: SplitRequest, arguments: Arguments) -> None:
-        """Before the call's first prefetches. See Note [Activations first]."""
+        """Take the request for the coming call, before its first prefetches. See Note [Activations first]."""
         self.request = request
         if self.split.kind == "micro-batches":
             self.primary.weights.defer_prefetching(not request.is_alone and self.batch_spec.batch(arguments) > 1)
@@ -196,7 +198,10 @@ class ShardedSplitter(Splitter):
         return output
 
     def _lasting(self, flight: _OpenCall) -> list[Tensor]:
-        """A video's frames are decoded call by call, and what one leaves for the next may be most of the card."""
+        """Return the caches that stay in bands after the call.
+
+        A video's frames are decoded call by call, and what one leaves for the next may be most of the card.
+        """
         return banded_caches(flight.arguments) if flight.modules.call.seeds.by_bands and self._group is None else []
 
     def give_way(self, card: torch.device) -> bool:
@@ -210,6 +215,7 @@ class ShardedSplitter(Splitter):
             self._events.emit("split_abandoned", device=str(card), target=str(self.device))
 
     def _account(self, flight: _OpenCall, call: ShardedCall) -> None:
+        """Record how a completed call was dealt, and report its slices, its gathers and a split that was in vain."""
         tally = call.tally
         mesh = call.mesh
         self.tally = tally
