@@ -36,7 +36,7 @@ class Installation:
         return self._session.placement
 
     def _current(self) -> dict[Engine, Session]:
-        """The models that have not been uninstalled or installed again since."""
+        """Return the models that have not been uninstalled or installed again since."""
         return {self._engine: self._session} if self._engine.session is self._session else {}
 
     def report(self) -> report.Report:
@@ -81,7 +81,7 @@ class Installation:
 
 
 class JobInstallation(Installation):
-    """Each model keeps this handle alive, so it must not keep alive a model that the user has dropped."""
+    """The handle of a job. Each model keeps it alive, so it must not keep alive one that the user has dropped."""
 
     def __init__(self, engines: Mapping[str, Engine], config: Config, named: set[str]) -> None:
         self.extras = {} if config.extras is None else config.extras
@@ -97,7 +97,7 @@ class JobInstallation(Installation):
         largest.after_call()
 
     def members(self) -> set[Engine]:
-        """Its models that are still placed, also if a later job has placed them again."""
+        """Return its models that are still placed, also if a later job has placed them again."""
         return {engine for engine in self._engines.values() if self in engine.jobs}
 
     def _warn_of_idle_cards(self) -> None:
@@ -129,7 +129,7 @@ def _bytes_of(session: Session) -> int:
 
 
 def uninstall(engines: list[Engine], to: torch.device | None, is_a_job: bool) -> None:
-    """A job leaves placed the models that it shares with another, whose other models stay."""
+    """Uninstall these models. A job leaves placed those that it shares with another, whose other models stay."""
     for engine in engines:
         if is_a_job and (others := [job for job in engine.jobs if not job.members() <= set(engines)]):
             engine.jobs = others

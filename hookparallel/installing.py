@@ -123,12 +123,12 @@ def plan(
 
 
 def _by_name(models: Models) -> dict[str | None, nn.Module]:
-    """One model is a job of one, whose name is None."""
+    """Return the models by name. One model is a job of one, whose name is None."""
     return {None: models} if isinstance(models, nn.Module) else dict(models.items())
 
 
 def models_of(job: object) -> Models:
-    """One model, or the modules in a mapping or among a pipeline's components. One with two names goes by the first."""
+    """Return one model, or those in a mapping or a pipeline's components. One with two names goes by the first."""
     if isinstance(job, nn.Module):
         return torch_compat.uncompiled(job)
     components = job if isinstance(job, Mapping) else getattr(job, "components", None)
@@ -147,7 +147,10 @@ def models_of(job: object) -> Models:
 
 
 def loaders_for(models: Models, weights: object, options: LoadOptions) -> dict[nn.Module, Loader]:
-    """For a job: from a dict of checkpoints, or a folder like a pipeline's, where only some may have the variant."""
+    """Return a loader for each model that has a checkpoint.
+
+    A job takes a dict of checkpoints, or a folder like a pipeline's, where only some may have the variant.
+    """
     options.require_names(() if isinstance(models, nn.Module) else models)
     if isinstance(models, nn.Module):
         return {models: Loader.of(models, weights, options)}
@@ -196,14 +199,14 @@ def strategies_for(
 
 
 def named_cards(models: Mapping[str, nn.Module], placement: object) -> set[str]:
-    """Those that the user gave ``Auto``. Every other strategy says by itself when it leaves a card out."""
+    """Return the cards that the user gave ``Auto``. Every other strategy says by itself when it leaves one out."""
     requests = _requests(models, saved_job(placement) or placement).values()
     return {name for each in requests if isinstance(each, Auto) for name in each.budgets or ()} - {CPU, DISK}
 
 
 @contextlib.contextmanager
 def naming(name: str | None) -> Iterator[None]:
-    """An error says which model it is about."""
+    """Put the model's name before an error raised inside, so that it says which model it is about."""
     try:
         yield
     except HookParallelError as error:
@@ -225,7 +228,7 @@ def _machine_for(group: list[Description], strategy: Strategy, events: Events, d
 
 
 def _requests(models: Mapping[str, nn.Module], placement: object) -> dict[str, object]:
-    """In a mapping the keys are the models' names, or paths below them, and ``""`` is the default."""
+    """Return what is asked for each model. A mapping's keys are names or paths below them; ``""`` is the default."""
     if not isinstance(placement, Mapping):
         return dict.fromkeys(models, placement)
     rules: dict[str, dict[str, object]] = defaultdict(dict)
@@ -257,7 +260,7 @@ def refuse_shared_weights(models: Mapping[str, nn.Module]) -> None:
 
 
 def require_within_limits(engines: Collection[Engine]) -> None:
-    """Each model was planned alone, but a pool's limit is for them all."""
+    """Raise if the models together exceed a pool's limit. Each was planned alone, but the limit is for them all."""
     plans = [engine.runtime.plan for engine in engines if engine.runtime.plan]
     for pool in filter(None, {plan.placement.pool for plan in plans}):
         layouts = [plan.layout for plan in plans if plan.placement.pool is pool]
@@ -273,9 +276,9 @@ def require_within_limits(engines: Collection[Engine]) -> None:
 def share_if_crowded(
     loaders: Mapping[nn.Module, Loader | None], strategy: Strategy, undo: contextlib.ExitStack
 ) -> Strategy:
-    """New models, and earlier ones that asked for all that is free on the same cards, share if they would crowd them.
+    """Make models share their cards if they would crowd them, and return the strategy for the first new one.
 
-    Returns the strategy for the first of the new ones.
+    Those are the new models, and earlier ones that asked for all that is free on the same cards.
     """
     cards = _whole_cards(strategy)
     owners = [engine_of(other.model) for other in MANAGER.others(*loaders)]
@@ -303,7 +306,7 @@ def share_if_crowded(
 
 
 def _whole_cards(strategy: Strategy) -> list[str]:
-    """The cards that a strategy names, if it may take whatever is free there and in RAM."""
+    """Return the cards that a strategy names, if it may take whatever is free there and in RAM."""
     if isinstance(strategy, Spreadable):
         strategy = strategy.auto
     if isinstance(strategy, Shared) and strategy.ram is not None:

@@ -80,10 +80,10 @@ class Tuner:
         return False
 
     def measure_again(self) -> None:
-        """The plan left the last call too little room."""
+        """Ask for the next call to be measured, since the plan left the last one too little room."""
 
     def before(self, size: CallSize, least: int, survey: Survey, decoding: Decoding | None) -> str | None:
-        """However the coming call is run, its activations take at ``least`` so many bytes on its first card."""
+        """Return a reason to replan, or None. However it runs, the call needs ``least`` bytes on its first card."""
         return None
 
     def is_faster_alone(self, size: CallSize, placement: Placement, survey: Survey) -> bool:
@@ -91,17 +91,17 @@ class Tuner:
         return False
 
     def start(self, size: CallSize, executors: Sequence[Executor]) -> None:
-        """The call begins, under whatever plan ``before`` led to."""
+        """Begin to observe a call, under whatever plan ``before`` led to."""
         if size.batch * size.tokens > self._largest:
             self._largest = size.batch * size.tokens
             self._peaks = {device: backend.peak_memory(device) for rank in executors for device in rank.computing}
 
     def cancel(self) -> None:
-        """The call was interrupted."""
+        """Stop observing a call that was interrupted."""
         self._peaks = {}
 
     def after(self, error: BaseException | None, plan: Plan, machine: Machine, is_telling: bool) -> str | None:
-        """The call's peak ``is_telling`` unless the card was filled on purpose."""
+        """Return a reason to replan, or None. The call's peak ``is_telling`` unless the card was filled on purpose."""
         peaks = self._peaks
         self._peaks = {}
         if not (is_telling or error):
@@ -120,6 +120,8 @@ class Tuner:
 
 
 class ChainTuner(Tuner):
+    """Plans a device chain again when the batch goes from one row to several, or back."""
+
     strategy: Chain
 
     def before(self, size: CallSize, least: int, survey: Survey, decoding: Decoding | None) -> str | None:
@@ -227,7 +229,7 @@ class AutoTuner(Tuner):
 
     def _repays_a_return(self, wanted: Workload, survey: Survey) -> bool:
         """Whether weights should come back: once the time lost would have paid for that, and for leaving again."""
-        key = -wanted.cache.bit_length()
+        key = -wanted.cache.bit_length()  # not above zero, since the other keys of _break_even are batches
         if self._streak >= _HABIT and key not in self._break_even:
             placement, spec, machine = survey()
             machine = dataclasses.replace(machine, rooms={})
@@ -255,7 +257,10 @@ class AutoTuner(Tuner):
         return self._auto if is_planned else self._auto.for_calls(workload.scaled(batch, tokens))
 
     def is_faster_alone(self, size: CallSize, placement: Placement, survey: Survey) -> bool:
-        """A smaller call than the plan was made for may be bound by the link, which exchanges then only add to."""
+        """Whether one card beats the token split for a smaller call than the plan was made for.
+
+        Such a call may be bound by the link, which exchanges then only add to.
+        """
         workload = self._auto.workload
         key = (size.batch, size.tokens)
         split = placement.split
@@ -279,6 +284,7 @@ class AutoTuner(Tuner):
         self._observe(False)
 
     def _observe(self, begins: bool) -> None:
+        """End any measurement, and start another if a call ``begins`` that is due for one."""
         was_recording = self._timeline.stop(self._spans)
         if begins and self._due:
             self._spans = []
@@ -325,7 +331,7 @@ class AutoTuner(Tuner):
         return reason
 
     def _waste(self, plan: Plan) -> dict[str, SplitOverhead]:
-        """What the last call's split lost, if that is so much more than was priced that the choice may change."""
+        """Return what the last call's split lost, if so much more than was priced that the choice may change."""
         tally = self._record.tally
         split = plan.placement.split
         workload = self._auto.workload
@@ -337,6 +343,7 @@ class AutoTuner(Tuner):
         return {split.kind: waste} if is_notable or waste.operations > 2 * guess_operations(plan.spec) else {}
 
     def _flops(self, plan: Plan, machine: Machine) -> dict[str, float] | None:
+        """Return each block's work for one sample, from the measured call's times. None if nothing was timed."""
         flops = dict.fromkeys(["", *plan.spec.blocks], 0.0)
         pauses: list[Span] = []  # since the last block ended
         for span in self._spans:
@@ -418,5 +425,6 @@ class JobTuner(AutoTuner):
         return None
 
     def _price(self, key: tuple[int, int], spec: ModelSpec, machine: Machine) -> None:
+        """Note the seconds that several cards would save of a call with this batch and these tokens."""
         self._plan_for(self._shared.among_others(self._auto, spec, machine))
         self._gains[key] = self._shared.price(self._at(*key), spec, machine)

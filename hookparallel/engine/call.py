@@ -157,6 +157,7 @@ class Calls:
         runtime.replan(reason)
 
     def _clear_the_way(self) -> None:
+        """Refuse a CUDA graph's capture, recover interrupted models, and catch up with changes to this one."""
         runtime = self._runtime
         if runtime.plan and runtime.plan.needs_hooks and backend.is_capturing(runtime.executors[0].root.device):
             raise HookParallelError(
@@ -205,7 +206,7 @@ class Calls:
         return session.placement, spec, machine
 
     def _slices_or_refusal(self, call: _SizedCall) -> int:
-        """In how many slices to run the call. One that cannot fit even so is refused."""
+        """Return in how many slices to run the call. One that cannot fit even so is refused."""
         runtime = self._runtime
         session = self._runtime.session
         self._sliced = None
@@ -231,7 +232,7 @@ class Calls:
         return slices
 
     def _can_all_help(self, peaks: Peaks | None) -> bool:
-        """In a call that fits only in slices, each card of a token split still needs all keys and values."""
+        """Whether each helping card has room for all keys and values, if the call fits only in slices."""
         runtime = self._runtime
         needed = max(peaks.sliced if peaks else 0, runtime.session.split_record.sliced_room) if self._sliced else 0
         helpers = [each.root.device for each in runtime.executors[1:]] if needed else []
@@ -242,7 +243,7 @@ class Calls:
         return not short
 
     def _learn_from_slices(self) -> None:
-        """A call in slices shows what it would have taken whole."""
+        """Work out from a call in slices what it would have taken whole, and what a helping card needs."""
         record = self._runtime.session.split_record
         record.sliced_room = 0
         if self._sliced and record.tally and record.tally.peak_bytes:
@@ -260,6 +261,7 @@ class Calls:
             self._runtime.sync.bring_new_attributes()
 
     def on_forward_end(self, call: ActiveForward, error: BaseException | None) -> None:
+        """Close the call, add advice if it ran out of memory, and let the tuner plan again."""
         runtime = self._runtime
         session = self._runtime.session
         room = self._room
@@ -290,7 +292,7 @@ class Calls:
             session.after_call()
 
     def _leave_more_room(self) -> None:
-        """Weights could not give way in the split call, so they do before the next."""
+        """Have the next plan keep fewer weights on the cards, since they could not give way in the split call."""
         limits = self._runtime.limits
         for card in computing_cards(self._plan.placement):
             limits.resident[card] = self._plan.layout.footprint[card] * 2 // 3

@@ -20,7 +20,7 @@ _PINNED_SHARE = 0.4  # of RAM by default; Windows refuses at about half
 
 @dataclass(frozen=True, kw_only=True)
 class Config(Options):
-    """``hookparallel.install`` describes each field."""
+    """The options of one ``install``, whose docstring describes each field."""
 
     loader: Loader | None = None  # for weights=, and the options that go with it
     pin: bool | int | str = True

@@ -43,7 +43,7 @@ class Engine:
     def __init__(self, model: nn.Module, listener: Listener) -> None:
         self.model = model
         self.session: Session | None = None
-        self.jobs: list[Any] = []  # the handles of those that it was installed with
+        self.jobs: list[Any] = []  # the handles of the jobs that it was installed in
         self.runtime = Runtime(model, self, listener)
         self.grantee = Grantee(self.runtime)
         self.calls = self.runtime.root.listener = Calls(self.runtime, self.grantee)
@@ -102,6 +102,7 @@ class Engine:
         return kind(strategy, split_record, self.runtime.services.timeline, self.runtime.events)
 
     def _begin(self, session: Session, plan: Plan, checkpoint: Checkpoint | None, loading: Loading) -> None:
+        """Apply a new session's first plan, and go back to the earlier session if that fails."""
         runtime = self.runtime
         earlier = self.session
         moved = self.runtime.transfers.moved.total()
@@ -134,7 +135,7 @@ class Engine:
         MANAGER.admit(self.grantee, runtime.measurements)
 
     def keep(self, loader: Loader | None) -> None:
-        """The install will not be undone."""
+        """Make the install final, and let go of what was kept to undo it."""
         self.runtime.store.keep_loaded()
         self._earlier_checkpoint = None
         if loader:
@@ -201,7 +202,7 @@ class Engine:
             executor.weights.invalidate_copies()
 
     def report(self, session: Session) -> report.Report:
-        """For a session that has ended, this shows its calls and warnings beside where the weights are now."""
+        """Build a session's report. One that has ended shows its calls and warnings beside where weights are now."""
         self.recover()
         runtime = self.runtime
         plan = runtime.plan if session is self.session else None

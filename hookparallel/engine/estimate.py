@@ -32,6 +32,7 @@ _DOUBT = 0.9  # a call is refused only if even this part of its traced peak is t
 
 
 def guess_peak(module: nn.Module, size: CallSize, plan: Plan) -> int:
+    """Guess generously at the bytes of a call's activations, without running anything."""
     model = plan.tensor_index.modules[""]
     spec = plan.spec
     if size.is_picture and (module is not model or not spec.attention or traits.can_tile(model)):
@@ -51,7 +52,7 @@ def traced_peaks(
 
 
 def _trace(module: nn.Module, arguments: Arguments, plan: Plan) -> Peaks | None:
-    """None if the call's shapes cannot be traced."""
+    """Trace a call's shapes, and return its peaks. None if they cannot be traced."""
     kinds = {row.compute.partition(":")[0] for row in plan.placement.rows}
     if torch_compat.global_hooks() or any(map(torch.is_autocast_enabled, kinds)):
         return None
@@ -62,7 +63,7 @@ def _trace(module: nn.Module, arguments: Arguments, plan: Plan) -> Peaks | None:
 
 
 def room_for(peaks: Peaks) -> float:
-    """With the allocator's gaps, which grow with the largest tensor."""
+    """Return the room that a whole call needs, with the allocator's gaps, which grow with the largest tensor."""
     return max(peaks.whole / CLOSE, peaks.whole + 2 * peaks.largest)
 
 
@@ -72,6 +73,7 @@ def budgets_for_slices(runtime: Runtime) -> dict[torch.device, float]:
 
 
 def require_room(model: nn.Module, peaks: Peaks, room: float, cards: Collection[str], is_sliced: bool) -> None:
+    """Raise ``OutOfMemory``, with advice, if a call's traced peak clearly exceeds the room."""
     needed = peaks.sliced // _ON_THE_CARD if is_sliced else peaks.whole
     if _DOUBT * needed <= room:
         return
@@ -84,6 +86,7 @@ def require_room(model: nn.Module, peaks: Peaks, room: float, cards: Collection[
 
 
 def remedy(model: nn.Module, slices_would_help: bool) -> str:
+    """Return the advice for a call whose activations do not fit."""
     if traits.can_tile(model):
         return (
             "Call enable_tiling() on the model, or give that a smaller tile size. Tiles change the output a "

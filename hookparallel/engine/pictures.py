@@ -41,7 +41,10 @@ Trace = Callable[[], Peaks | None]
 
 
 def _frames_to_come(arguments: Arguments, size: CallSize) -> float:
-    """A call that is given an empty cache begins a video, and its input is a view of all the frames."""
+    """Return how many frames this call begins, or 1 if it begins no video.
+
+    A call that is given an empty cache begins a video, and its input is a view of all the frames.
+    """
     has_a_cache = any(traits.names_a_cache(str(name)) for name, value in arguments.items() if value is not None)
     first = next(iter(trees.tensors(arguments)), None)
     if size.cache_bytes or not has_a_cache or first is None or not is_raw(first.detach()):
@@ -50,7 +53,10 @@ def _frames_to_come(arguments: Arguments, size: CallSize) -> float:
 
 
 class Pictures:
-    """For a call that would not fit: weights give way; else it goes to a card that holds it; else it runs in bands."""
+    """Chooses the cards and the bands for a convolutional net's calls.
+
+    For a call that would not fit: weights give way; else it goes to a card that holds it; else it runs in bands.
+    """
 
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
@@ -60,7 +66,7 @@ class Pictures:
     def request(
         self, module: nn.Module, arguments: Arguments, size: CallSize, profile: CallProfile
     ) -> SplitRequest | None:
-        """None if the call is no such net's, or must be left as it is."""
+        """Return how to run the call. None if it is no convolutional net's, or must be left as it is."""
         runtime = self._runtime
         split = self._runtime.session.placement.split
         if profile.is_convolutional is None:
@@ -92,7 +98,7 @@ class Pictures:
         return session.tuner.strategy.may_slice or self._runtime.limits.is_hosted or bool(split and split.slices != 1)
 
     def _need(self, size: CallSize, profile: CallProfile, peaks: Trace) -> float | None:
-        """The room that the whole call should have, as far as it matters. None if it is not known."""
+        """Return the room that the whole call should have, as far as it matters. None if it is not known."""
         runtime = self._runtime
         card = self._runtime.executors[0].root.device
         room = runtime.room_on(card)
@@ -110,7 +116,7 @@ class Pictures:
         )
 
     def _choose_cards(self, size: CallSize, profile: CallProfile, peaks: Trace, frames: float) -> None:
-        """Under Auto, the model may share the call with another card, or move to one that has room for it."""
+        """Under Auto, replan to share the call with another card, or to move to one with room, if that pays."""
         runtime = self._runtime
         session = self._runtime.session
         own = runtime.executors[0].root.device
@@ -148,6 +154,7 @@ class Pictures:
         return seconds_in_bands(self._runtime.session.planner.machine, cards, peaks.work, peaks.halos, peaks.operations)
 
     def _plan(self, size: CallSize, profile: CallProfile, peaks: Trace, frames: float) -> SplitRequest:
+        """Choose the call's number of bands, and whether the first card takes it alone."""
         runtime = self._runtime
         session = self._runtime.session
         split = session.placement.split

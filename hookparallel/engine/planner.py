@@ -42,7 +42,7 @@ from ..utils.sizes import MAX_BYTES
 
 @contextlib.contextmanager
 def collector_paused() -> Iterator[None]:
-    """Planning makes many small objects, and the collections that they set off would be half of its time."""
+    """Pause the garbage collector. Planning makes many small objects, and collections would be half its time."""
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -67,13 +67,15 @@ class Plan:
 
 
 class Description(NamedTuple):
+    """A model as it is now, in the form that planning takes."""
+
     tensor_index: TensorIndex
     spec: ModelSpec
     held: Counter[str]  # the bytes that the model holds now, which a plan may use again
 
 
 def resolve_strategy(placement: object, described: Machine | None = None) -> Strategy:
-    """The strategy for whatever the user gave, with its defaults filled in for this machine or a described one."""
+    """Return the strategy for whatever the user gave, with its defaults for this machine or a described one."""
     cards = described.cards if described else backend.accelerators()
     return as_strategy(placement).resolve(Host(cards, backend.current_card, size_of_example))
 
@@ -85,7 +87,7 @@ def prepare_load(
     index_again: Callable[[], TensorIndex],
     events: Events | None,
 ) -> tuple[TensorIndex, Loading]:
-    """The model as the checkpoint needs it, and where each of its tensors comes from."""
+    """Reshape the model as the checkpoint needs it. Returns its index, and where each tensor comes from."""
     if loader is None:
         return tensor_index, {}
     budget = (strategy.budgets or {}).get(CPU, 0) if DISK in strategy.device_names() else MAX_BYTES
@@ -100,7 +102,7 @@ def prepare_load(
 
 
 def describe(model: nn.Module, strategy: Strategy, loader: Loader | None, events: Events | None) -> Description:
-    """For a model that is not placed, or that is about to be loaded anew."""
+    """Describe a model that is not placed, or that is about to be loaded anew."""
     tensor_index = TensorIndex(model)
     held = tensor_index.bytes_by_device()
     tensors = [region.tensor for region in tensor_index.regions]
@@ -135,7 +137,7 @@ class Planner:
 
     @staticmethod
     def without_a_model(events: Events, described: Machine | None = None) -> Planner:
-        """For a plan that is only shown."""
+        """Return a planner that belongs to no placed model, for a plan that is only shown."""
         measurements = MANAGER.measurements()
         transfers = TransferEngine(events, measurements.links)
         return Planner(events, transfers, measurements.speeds, Options(), described=described)
@@ -143,7 +145,7 @@ class Planner:
     def look_at_machine(
         self, strategy: Strategy, tensor_index: TensorIndex, held: Mapping[str, int], checkpoint: Checkpoint | None
     ) -> Machine:
-        """``held`` bytes are the model's own, and count as free."""
+        """Read free memory, and speeds once if needed. ``held`` bytes are the model's own, and count as free."""
         if not self._is_described:
             self.machine = probe.read_memory(
                 strategy.device_names(), MANAGER.cached_bytes() + Counter(held), self.machine
@@ -164,7 +166,7 @@ class Planner:
         checkpoint: Checkpoint | None = None,
         limits: Limits | None = None,
     ) -> Plan:
-        """Without ``limits``, the plan is only shown."""
+        """Make a plan, check it against the machine, and emit its notes. Without ``limits``, it is only shown."""
         lenient = limits is None and strategy.shown_if_overfull
         limits = limits or Limits()
         devices = self.look_at_machine(strategy, tensor_index, held, checkpoint).devices
@@ -193,7 +195,7 @@ class Planner:
 
 
 def refuse_other_owners(tensor_index: TensorIndex, engine: object) -> None:
-    """Two tools that place one weight would each move it away from where the other needs it."""
+    """Raise if something else places any of these weights, since each would move them from the other's place."""
     for path, module in tensor_index.modules.items():
         if owner_of(module) not in (None, engine):
             raise HookParallelError(
@@ -217,6 +219,7 @@ def refuse_other_owners(tensor_index: TensorIndex, engine: object) -> None:
 def require_sources(
     tensor_index: TensorIndex, placement: Placement, loading: Collection[Region], has_file: bool
 ) -> None:
+    """Raise if a tensor would be left without values, or is to stream from disk without a file."""
     for region in tensor_index.regions:
         if region.tensor.is_meta and region not in loading:
             raise HookParallelError(

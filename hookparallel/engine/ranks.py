@@ -36,6 +36,8 @@ from .planner import Plan
 
 
 class ReplicaDoesNotFit(Exception):
+    """A further rank ran out of memory as it was built. ``remaining`` is the placement without it."""
+
     def __init__(self, placement: Placement, rank: int) -> None:
         split = placement.split
         assert split is not None
@@ -49,7 +51,7 @@ class ReplicaDoesNotFit(Exception):
 
 @dataclass
 class RankGroup:
-    """What serves one plan."""
+    """The executors and splitters that serve one plan."""
 
     executors: list[Executor] = field(default_factory=list)
     sharded: ShardedSplitter | None = None
@@ -69,7 +71,10 @@ class RankGroup:
 def build_team(
     plan: Plan, machine: Machine, options: Options, record: SplitRecord, services: Services, spill: Spill | None
 ) -> RankGroup:
-    """Other ranks get modules and threads of their own only if replicas are wanted. Sharded tensors need neither."""
+    """Build an executor for each rank of a plan, and its splitters.
+
+    Other ranks get modules and threads of their own only if replicas are wanted. Sharded tensors need neither.
+    """
     placement = plan.placement
     tensor_index = plan.tensor_index
     layout = plan.layout
@@ -131,7 +136,7 @@ def build_team(
 def build_slicer(
     plan: Plan, team: RankGroup, options: Options, record: SplitRecord, services: Services
 ) -> ShardedSplitter:
-    """For a plan with no split: what runs a call in slices, if it would not fit otherwise."""
+    """Build the splitter that runs a call in slices if it would not fit otherwise, for a plan with no split."""
     split = Split("tokens", (1.0,), slices=AS_NEEDED)
     return ShardedSplitter(
         Ranks(split, None, plan.tensor_index, plan.spec.width, team.executors[:1], options, record, services)

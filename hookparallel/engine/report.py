@@ -49,7 +49,7 @@ class Usage:
 
     @property
     def moved(self) -> Counter[Link]:
-        """In the last call."""
+        """The bytes that crossed each link in the last call."""
         return Counter(self._last_call[1]) - Counter(self._last_call[0])
 
     def note_cards(self, devices: Iterable[torch.device]) -> None:
@@ -81,6 +81,7 @@ class Usage:
             self._events.emit("root_bypassed", once=True, block=path, lost="nothing was prefetched")
 
     def end(self, call: ActiveForward, executor: Executor, splitter: Splitter | None, completed: bool) -> None:
+        """Count a call that has ended, and warn of idle replicas and of hooks that never fired."""
         self._last_call = self._moved_before, dict(self._transfers.moved)
         if splitter and completed and len(dealt := +splitter.dealt) > 1:
             self.has_split = True
@@ -120,12 +121,16 @@ _UNREAD = 2  # calls; reading a later one's events would wait for the card
 
 
 class _TimedCall(NamedTuple):
+    """A call's events and spans, whose times have not been read yet."""
+
     start: StreamEvent
     end: StreamEvent
     spans: list[Span]
 
 
 class Activity:
+    """Times a model's calls, and how long each device computes in them, for a host that shows it."""
+
     def __init__(self, timeline: Timeline) -> None:
         self._timeline = timeline
         self._unread: deque[_TimedCall] = deque()
@@ -159,7 +164,7 @@ class Activity:
                     self._busy[str(span.device)] += span.seconds  # type: ignore[assignment]
 
     def totals(self) -> tuple[float, dict[str, float]]:
-        """The seconds that the calls took, and those that each device's blocks ran for."""
+        """Return the seconds that the calls took, and those that each device's blocks ran for."""
         self._read(leave=0)
         return self._seconds, dict(self._busy)
 
@@ -218,6 +223,7 @@ def build(
     splitter: Splitter | None,
     store: WeightStore,
 ) -> Report:
+    """Build one model's report from its counters and its live tensors."""
     weights = store.weight_bytes(store.index())
     calls = usage.earlier_block_calls.copy()
     buffers: Counter[str] = Counter()

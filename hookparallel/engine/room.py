@@ -66,7 +66,7 @@ class Grantee:
         return self._runtime.held(self._runtime.store.index())
 
     def held_on(self, card: str) -> int:
-        """Unlike ``held_bytes``, this reads no tensor."""
+        """Return the bytes that the model holds on a card. Unlike ``held_bytes``, this reads no tensor."""
         plan = self._runtime.plan
         if plan is None:
             return self._left_over[card]
@@ -117,7 +117,7 @@ class Grantee:
         return max(0, before - self.held_on(card))
 
     def _shrink(self, card: str, target: int) -> bool:
-        """False if so little is to be left that no plan is worth applying."""
+        """Apply a plan that holds at most ``target`` bytes on the card. False if so little is worth no plan."""
         runtime = self._runtime
         if runtime.plan is None or target < runtime.plan.spec.least_bytes:
             return False
@@ -130,7 +130,7 @@ class Grantee:
         return True
 
     def _evict(self, card: torch.device, nbytes: int, reason: str) -> None:
-        """Nothing serves the model after this, until it is planned again."""
+        """Free so many bytes of a card at once. Nothing serves the model after this, until it is planned again."""
         runtime = self._runtime
         before = backend.allocated(card)
         if runtime.spill is None:
@@ -190,11 +190,14 @@ class CallRoom:
 
     @property
     def _spill(self) -> Spill | None:
-        """Weights cannot give way while replicas copy them."""
+        """What moves this model's weights off a card. None while replicas copy them, when they cannot give way."""
         return None if self._runtime.team.replicated else self._runtime.spill
 
     def begin(self, is_compiled: bool) -> None:
-        """Compiled code allocates for itself and cannot be resumed, so it has only the room that is made now."""
+        """Make room on each crowded card, and start ``RetryMode`` if the call may need more.
+
+        Compiled code allocates for itself and cannot be resumed, so it has only the room that is made now.
+        """
         runtime = self._runtime
         # Replicas run on other threads, which no mode reaches.
         need = self._need = self._profile.need(self._size, not (is_compiled or runtime.team.replicated))
@@ -256,6 +259,7 @@ class CallRoom:
         return is_made
 
     def _give_way(self, card: torch.device, part: _Card, lack: int, operands: list[Tensor]) -> bool:
+        """Move some weights off the card, in the order of Note [Giving way]. Returns whether any moved."""
         runtime = self._runtime
         spill = self._spill
         taken = part.freed + (spill.most[card] if spill else 0)
@@ -268,7 +272,7 @@ class CallRoom:
         if freed or spill is None:
             return freed > 0
         executor = runtime.executors[0]
-        # The first refers to the memory that is about to be freed.
+        # The sync refers to the memory that is about to be freed.
         runtime.sync = None
         runtime.wants_room = True
         busy = {each.hooked.path for each in executor.calls}
@@ -280,6 +284,7 @@ class CallRoom:
         return freed > 0
 
     def end(self, completed: bool, ran_out: bool = False) -> None:
+        """Stop making room, and remember what the call needed if it was completed."""
         runtime = self._runtime
         if self._mode:
             self._mode.stop()
@@ -325,7 +330,7 @@ class CallRoom:
         return need
 
     def warn_of_paging(self) -> bool:
-        """Whether a card was overfilled, on a system where that raises no error."""
+        """Warn if a card was overfilled, on a system where that raises no error. Returns whether one was."""
         is_overfull = False
         for card, (meter, most, before) in self._paging.items():
             # Weights that left during the call have made room for its peak.

@@ -65,9 +65,10 @@ class Session:
 
 
 class Runtime:
-    """Installing again, replanning, and catching up with edited weights are all ``apply`` with another plan.
+    """Applies plans to one model, and holds what serves the one in force.
 
-    It moves only what differs. If it fails halfway, nothing serves the model, and the next call applies the plan again.
+    Installing again, replanning, and catching up with edited weights are all ``apply`` with another plan. It moves only
+    what differs. If it fails halfway, nothing serves the model, and the next call applies the plan again.
     """
 
     session: Session  # set by the first install
@@ -124,7 +125,7 @@ class Runtime:
         spill = Spill(tensor_index, layout, self.store) if set(yields) - {CPU, DISK} else None
         try:
             self.store.materialize(tensor_index, layout, ram, loading or {})
-            # Those that stream are watched too wherever their copies may be kept, or the card may be too small.
+            # Weights that stream are watched too wherever their copies may be kept, or the card may be too small.
             watched = layout.copied | set(layout.streamed if placement.pool or spill or spec.experts else ())
             self.store.watch(tensor_index.regions[key] for key in watched)
             if not placement.pool:  # or buffers and activations would be cut from what the weights have left
@@ -144,7 +145,7 @@ class Runtime:
         self.apply(Plan(placement, tensor_index, spec, Layout(spec, placement)))
 
     def _clear_cards(self, plan: Plan) -> None:
-        """Weights must not be cut from what activations have left cached. See Note [Slabs]."""
+        """Empty the caches if needed, so that weights are not cut from what activations left. See Note [Slabs]."""
         pool = plan.placement.pool
         layout = plan.layout
         fixed = layout.footprint - layout.rings
@@ -153,6 +154,7 @@ class Runtime:
             backend.release_card_caches()
 
     def _serve(self, plan: Plan) -> None:
+        """Put a plan in force once its weights are in place: attach the hooks, and begin to track changes."""
         primary = self.executors[0]
         ranks = [executor.weights for executor in self.executors]
         self.plan = plan
@@ -235,12 +237,16 @@ class Runtime:
         cards = [card for card in computing_cards(placement) if strategy.can_give_way(card)]
         with backend.unless_full() if cards else contextlib.nullcontext():
             return self.apply_placement(placement, None, tensor_index)
+        # This is reached only if a card was full.
         tensor_index, spec, held = self.describe()
         caps = {card: (held[card] + backend.memory(torch.device(card))[0]) * 3 // 4 for card in cards}
         self.apply_placement(shrunk(spec, placement, caps), "the last one no longer fits", tensor_index)
 
     def replan(self, reason: str | None) -> None:
-        """A move frees less than was planned if the model's own code holds on to a tensor. Then plan once more."""
+        """Plan again and apply the result, unless ``reason`` is None.
+
+        A move frees less than was planned if the model's own code holds on to a tensor. Then plan once more.
+        """
         if reason is None:
             return
         with contextlib.suppress(torch.OutOfMemoryError):
@@ -270,7 +276,7 @@ class Runtime:
             self._leave_the_rest_to_experts(plan.placement, plan.layout)
 
     def kv_bytes(self) -> Counter[str]:
-        """Of the KV cache, by device."""
+        """Return the bytes of the KV cache, by device."""
         found: Counter[str] = Counter()
         for tensor in trees.tensors(self.kv_cache()):
             found[str(tensor.device)] += tensor.nbytes
@@ -284,6 +290,7 @@ class Runtime:
         return Description(tensor_index, self.store.spec(tensor_index), held)
 
     def held(self, tensor_index: TensorIndex) -> Counter[str]:
+        """Return the bytes that the model holds on each device, and that a new plan may use again."""
         held = self.store.weight_bytes(tensor_index)
         held[CPU] += self.store.backed_bytes(tensor_index)
         for executor in self.executors:
@@ -294,16 +301,16 @@ class Runtime:
         return held
 
     def keepers(self, card: torch.device) -> Iterable[Prefetcher]:
-        """The prefetchers that keep weights on the card, outside its cache."""
+        """Return the prefetchers that keep weights on the card, outside its cache."""
         ranks = [executor.weights for executor in self.executors if not executor.weights.shares_its_card]
         return [weights.prefetchers[card] for weights in ranks if card in weights.prefetchers]
 
     def room_on(self, card: torch.device) -> float:
-        """What the coming call's activations can take, once weights have given way."""
+        """Return the bytes that the coming call's activations can take, once weights have given way."""
         return backend.memory(card)[0] + self.spare(card) if backend.has_streams(card) else math.inf
 
     def spare(self, card: torch.device) -> int:
-        """The bytes of weights, its own and others', that would give way to the coming call."""
+        """Return the bytes of weights, its own and others', that would give way to the coming call."""
         name = str(card)
         own = self.movable[name] * (not self.team.replicated) + sum(keeper.kept_bytes for keeper in self.keepers(card))
         others = sum(other.movable_bytes()[name] for other in MANAGER.others(self.model))

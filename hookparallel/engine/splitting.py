@@ -12,6 +12,7 @@ from ..utils.arguments import Arguments
 from .ranks import build_slicer
 from .runtime import Runtime
 
+# The number of slices, by the part of the whole call's memory that there is room for.
 # Slices cost little time, so a few too many do no harm.
 _SLICES = (
     (0.85, 4),
@@ -19,15 +20,16 @@ _SLICES = (
     (0.25, 16),
     (0.12, 32),
     (0.0, 64),
-)  # by the part of the whole call's memory that there is room for
+)
 
 
 def slices_for(whole: float | None, room: float) -> int:
-    """For a call that does not fit, and takes so many bytes ``whole``, if that is known."""
+    """Choose the number of slices for a call that does not fit, and takes so many bytes ``whole``, if known."""
     return next(count for part, count in _SLICES if (room / whole if whole else 0.5) >= part)
 
 
 def choose_splitter(runtime: Runtime, arguments: Arguments, request: SplitRequest) -> Splitter | None:
+    """Return the splitter for this call, if any. It is built now if the plan has none of the kind needed."""
     session = runtime.session
     team = runtime.team
     plan = runtime.plan
@@ -57,7 +59,10 @@ def choose_splitter(runtime: Runtime, arguments: Arguments, request: SplitReques
 
 
 def _suits_replicas(runtime: Runtime, split: Split, arguments: Arguments, is_needed: bool) -> bool:
-    """The table's replicas are used only where that ``is_needed``: for compiled blocks, or a short step."""
+    """Whether replicas should run this call.
+
+    Those that only the table vouches for are used only where that ``is_needed``: for compiled blocks, or a short step.
+    """
     assert runtime.plan is not None
     classes = runtime.plan.spec.classes
     session = runtime.session

@@ -47,7 +47,7 @@ class Samples:
         return torch.cat([view for _, view in self._views[kind]])
 
     def edited(self) -> set[Region]:
-        """Since the last look."""
+        """Return the regions whose samples have changed since the last look."""
         found: set[Region] = set()
         for kind, views in self._views.items():
             before = self._values[kind]
@@ -62,12 +62,12 @@ class Samples:
 
 
 def _checksum(values: Tensor) -> Tensor:
-    """One number, so that little crosses the link. It depends on the values' order too."""
+    """Reduce the values to one number, so that little crosses the link. It depends on their order too."""
     return values.cumsum(0).sum()
 
 
 def _sampled(tensor: Tensor) -> list[Tensor]:
-    """Views as whole numbers, since a NaN differs from itself."""
+    """Return views of some of a tensor's values, as whole numbers, since a NaN differs from itself."""
     flat = tensor.as_strided((span(tensor),), (1,)).view(_WHOLE_NUMBERS.get(tensor.itemsize, torch.int64))
     if tensor.is_cpu:
         return [flat[:: max(1, (len(flat) - 1) // (_SPOTS - 1))]]
@@ -87,7 +87,7 @@ class ModelSync:
         lasting: Sequence[Region],
         on_change: Callable[[], None],
     ) -> None:
-        """``lasting`` are the regions that have a lasting copy."""
+        """Note the model as it is now. ``lasting`` are the regions that have a lasting copy."""
         self._samples = Samples(region for region in lasting if not store.is_on_disk(region))
         self._lasting = [weight for region in lasting for weight in region.weights]
         self._on_change = on_change  # a setting of the model has changed
@@ -107,6 +107,7 @@ class ModelSync:
         return [adapter for module in self._paths for adapter in foreign_hooks.inactive_adapters(module)]
 
     def _choose_watched(self) -> list[Tensor] | None:
+        """Note which modules are compiled, and return the copied weights to watch in a call, if any are copied."""
         compiled = {path for module, path in self._paths.items() if torch_compat.is_compiled(module)}
         self.is_compiled = bool(compiled)
         inside = [
@@ -118,13 +119,13 @@ class ModelSync:
         return list({id(value): value for weights in self._ranks for value in weights.watch_all_but(compiled)}.values())
 
     def watching(self, is_compiled: bool) -> Watching:
-        """For a call, which ``is_compiled`` as a whole or not."""
+        """Return the weights whose class changes for a call, which ``is_compiled`` as a whole or not."""
         if is_compiled:
             return Watching(None, [weight.value for weight in self._lasting if formats.is_watched(weight.value)])
         return Watching(self._watched, self._in_compiled_code)
 
     def catch_up(self) -> bool:
-        """False if the weights must be placed again."""
+        """Take in what has changed since the last call. False if the weights must be placed again."""
         if self._copied and (self._ranks[0].is_outdated or formats.geometries(self._copied) != self._geometries):
             return False
         changes = self._tracker.changes()
@@ -149,11 +150,11 @@ class ModelSync:
         return True
 
     def accept(self) -> None:
-        """What a call did to the model's own state is no change by the user."""
+        """Accept the model as it is now, since what a call did to its own state is no change by the user."""
         self._tracker.accept()
 
     def bring_new_attributes(self) -> None:
-        """In the middle of a call, in which a hook may have given a block on another card a tensor."""
+        """Move new tensor attributes to their module's card, in mid-call, when a hook may have set one."""
         if changes := self._tracker.changes():
             self._bring_attributes(changes)
 

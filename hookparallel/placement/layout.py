@@ -26,6 +26,8 @@ class HookPoint:
 
 
 class Use(NamedTuple):
+    """One rank's use of a unit: the hook point that serves it, where it computes, and where it rests."""
+
     point: str
     unit: Unit
     compute: str
@@ -33,7 +35,7 @@ class Use(NamedTuple):
 
 
 def blocks_of(spec: ModelSpec, rows: Iterable[Row]) -> list[str]:
-    """The blocks that a table names, and the model's own wherever the table names none."""
+    """Return the blocks that a table names, and the model's own wherever the table names none."""
     named = {row.module for row in rows if row.block and row.module in spec.children}
     if others := [path for path in spec.blocks if path not in named]:
         above = {ancestor for path in named for ancestor in ancestors(path)}
@@ -42,7 +44,7 @@ def blocks_of(spec: ModelSpec, rows: Iterable[Row]) -> list[str]:
 
 
 def hook_points_of(spec: ModelSpec, compute: Mapping[str, str], blocks: Iterable[str]) -> dict[str, HookPoint]:
-    """The blocks, each module that computes on another device than its parent, their siblings, and the root."""
+    """Choose what to hook: the blocks, modules on another device than their parent, their siblings, and the root."""
     changes = [child for path, below in spec.children.items() for child in below if compute[child] != compute[path]]
     is_block = set(blocks)
     wanted = is_block | {path for change in changes for path in spec.called(change)}
@@ -78,7 +80,7 @@ class Layout:
     """
 
     def __init__(self, spec: ModelSpec, placement: Placement, staged: Collection[tuple[str, str]] = ()) -> None:
-        """``staged`` are the pairs of cards, in both orders, whose copies go through RAM."""
+        """Lay out each rank. ``staged`` are the pairs of cards, in both orders, whose copies go through RAM."""
         self._staged = staged
         self.buffers = placement.buffers
         self.staging = 0  # the RAM that streamed weights pass through
@@ -111,6 +113,7 @@ class Layout:
         return len({device for use in self.uses[0] for device in (use.compute, use.store)}) < 2
 
     def _add_rank(self, spec: ModelSpec, rows: tuple[Row, ...], buffers: int) -> list[tuple[int, str]]:
+        """Add a rank's hook points, streamed tensors and buffers. Returns the (key, device) of its resident ones."""
         where = resolve(spec, rows)
         streaming = [path for path in spec.experts if where[path][0] != where[path][1]]
         blocks = spec.around(streaming, blocks_of(spec, rows))  # so that a hook sees which experts are chosen
@@ -155,6 +158,7 @@ class Layout:
         return list(resident)
 
     def _use(self, path: str, point: HookPoint, unit: Unit, compute: str, store: str) -> Use:
+        """Return a unit's use, with another store than was asked for if it cannot stream from there."""
         if store != compute and point.encloses:
             actual = compute
             reason = f"it is in use for as long as {display_name(path)} runs"

@@ -46,6 +46,7 @@ class Limits:
         return self.for_itself | self.for_others
 
     def plan(self, strategy: Strategy, spec: ModelSpec, machine: Machine) -> Placement:
+        """Build the strategy's placement within these limits."""
         if self.is_hosted:
             return self._plan_within_caps(strategy, spec, machine)
         try:
@@ -112,7 +113,7 @@ class Limits:
 
 
 def _work(placement: Placement) -> object:
-    """Which device computes what."""
+    """Return which device computes what, in a form that can be compared."""
     tables = [[(row.module, row.compute) for row in rows if row.block or not row.module] for rows in placement._tables]
     return tables, placement.split and dataclasses.replace(placement.split, replicas=())
 
@@ -122,7 +123,7 @@ def computing_cards(placement: Placement) -> set[str]:
 
 
 def buffers_for_stages(placement: Placement) -> int:
-    """See Note [Streaming into stages]."""
+    """Return how many buffers to stream through: two stages' worth, or else 2. See Note [Streaming into stages]."""
     if "micro-batches" not in placement.mode:
         return 2
     stages = itertools.groupby(row.compute for row in placement.rows if row.block)
@@ -131,7 +132,7 @@ def buffers_for_stages(placement: Placement) -> int:
 
 
 def shrunk(spec: ModelSpec, placement: Placement, caps: Mapping[str, int]) -> Placement:
-    """The same devices compute, and what exceeds a cap rests in RAM, or on disk if the plan has weights there."""
+    """Refit a placement within caps. The same devices compute; the excess rests in RAM, or on disk if any does."""
     footprint = Layout(spec, placement).footprint
     if all(footprint[card] <= cap for card, cap in caps.items()):
         return placement

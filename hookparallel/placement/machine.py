@@ -22,13 +22,13 @@ _FOR_THE_DRIVER = 256 << 20
 
 
 def driver_room(memory: int) -> int:
-    """What to leave of a card for the kernels and handles that CUDA loads late. A tiny card cannot spare much."""
+    """Return what to leave of a card for the kernels and handles that CUDA loads late. A tiny one spares little."""
     return max(memory // 50, _FOR_THE_DRIVER if memory >= 8 * _FOR_THE_DRIVER else 0)
 
 
 @dataclass(frozen=True)
 class DeviceSpec:
-    """Speeds that were not measured or stated are those of a modest card on PCIe 3."""
+    """One device's memory and speeds. Speeds that were not measured or stated are a modest card's on PCIe 3."""
 
     memory: int
     free: int
@@ -51,6 +51,8 @@ UNMEASURED_DISK = DeviceSpec(MAX_BYTES, MAX_BYTES, link=1e9)
 
 @dataclass(frozen=True)
 class Machine:
+    """The devices that a plan may use, by name."""
+
     devices: Mapping[str, DeviceSpec]
     rooms: Mapping[str, int] = field(default_factory=dict)  # what calls are known to need, by card
     caps: Mapping[str, int] = field(default_factory=dict)  # what a host program grants, in place of working room
@@ -73,13 +75,14 @@ class Machine:
         return min(self[name].link for name in (source, target) if name != CPU)
 
     def latency(self, source: str, target: str, nbytes: float) -> float:
-        """The seconds that a copy takes beyond its bytes over the bandwidth."""
+        """Return the seconds that a copy takes beyond its bytes over the bandwidth."""
         seconds = nbytes / self.bandwidth(source, target)
         if target not in self[source].staged or not seconds:
             return COPY_LATENCY
         return COPY_LATENCY + seconds / math.ceil(seconds / CHUNK_SECONDS)
 
     def bytes_of(self, budgets: Mapping[str, int | str]) -> dict[str, int]:
+        """Return the budgets in bytes, with ``"*"`` as what the device can spare."""
         found = {name: self._spare(name) if budget == ALL else int(budget) for name, budget in budgets.items()}
         if budgets.get(CPU) == ALL:  # RAM is free only once
             found[CPU] = max(

@@ -103,7 +103,7 @@ class ModelSpec:
         return any(unit.on_disk for unit in self.units.values())
 
     def bundled(self, units: list[Unit]) -> list[Unit]:
-        """These units, with each whole bundle among them as one, under the path of its first."""
+        """Return these units, with each whole bundle among them as one, under the path of its first."""
         paths = {unit.path for unit in units}
         found = []
         for unit in units:
@@ -122,18 +122,18 @@ class ModelSpec:
         return sum(self.own_bytes[path] for path in self.experts)
 
     def parts_of(self, path: str) -> list[str]:
-        """The modules into which a block can be cut."""
+        """Return the modules into which a block can be cut."""
         return [part for child in self.children[path] for part in self.called(child)]
 
     def around(self, units: Iterable[str], blocks: list[str]) -> list[str]:
-        """The blocks, cut until each of these units is a block of its own."""
+        """Return the blocks, cut until each of these units is a block of its own."""
         above = {ancestor for path in units for ancestor in ancestors(parent(path))}
         while not above.isdisjoint(blocks):
             blocks = [part for path in blocks for part in (self.parts_of(path) if path in above else [path])]
         return blocks
 
     def called(self, path: str) -> Iterator[str]:
-        """The module if it has weights and can be called, or else the nearest such modules below it."""
+        """Yield the module if it has weights and can be called, or else the nearest such modules below it."""
         if path in self.containers:
             for child in self.children[path]:
                 yield from self.called(child)

@@ -22,8 +22,8 @@ from .token_plans import TokenPlan
 from .values import CPU, DISK, MAX_BUFFERS, MAX_MICRO_BATCHES
 
 Where = tuple[str, str]  # (compute, store)
-# It adds "pool", "models" for a job, micro-batches, slices, and token splits with no plan. A file that needs none of
-# these is written as version 1.
+# Version 2 adds "pool", "models" for a job, micro-batches, slices, and token splits with no plan. A file that needs
+# none of these is written as version 1.
 VERSION = 2
 
 
@@ -74,6 +74,8 @@ class Diagnostic:
 
 @dataclass(frozen=True)
 class Prediction:
+    """What ``Auto`` chose, the time that it expects of a step, and why the other choices lost."""
+
     choice: str
     seconds: float
     bottleneck: str
@@ -82,7 +84,7 @@ class Prediction:
 
 
 def resolve(spec: ModelSpec, rows: Iterable[Row]) -> dict[str, Where]:
-    """Where every module is, inheriting from its parent."""
+    """Return where every module is. One without a row inherits from its parent."""
     given = {row.module: (row.compute, row.store) for row in rows}
     where = {"": given[""]}
     for path in spec.children:
@@ -91,7 +93,7 @@ def resolve(spec: ModelSpec, rows: Iterable[Row]) -> dict[str, Where]:
 
 
 def tabulate(spec: ModelSpec, where: Mapping[str, Where], blocks: Iterable[str]) -> tuple[Row, ...]:
-    """The shortest table for a place per module: the root, the blocks, and whatever differs from its parent."""
+    """Return the shortest table for these places: the root, the blocks, and whatever differs from its parent."""
     is_block = set(blocks)
     governor = {"": ""}
     sizes = {"": 0}
@@ -200,7 +202,7 @@ def job_to_json(placements: Mapping[str, Placement]) -> str:
 
 
 def read(text: str | bytes) -> Placement | dict[str, Placement]:
-    """The placement in a file's text, or a job's by name."""
+    """Parse a file's text into its placement, or a job's placements by name."""
     data = parse_json(text, "The placement")
     version = data.get("version") if isinstance(data, dict) else None
     if type(version) is not int or version < 1:
@@ -228,7 +230,7 @@ def read(text: str | bytes) -> Placement | dict[str, Placement]:
 
 
 def checked(placement: Placement) -> Placement:
-    """A table from outside the planner, with its device names cleaned."""
+    """Check a table from outside the planner, and return it with its device names cleaned."""
     tables = [_checked_rows(rows) for rows in placement._tables]
     split = placement.split
     if not 1 <= placement.buffers <= MAX_BUFFERS:
@@ -276,12 +278,16 @@ def _checked_rows(rows: tuple[Row, ...]) -> tuple[Row, ...]:
 
 @dataclasses.dataclass
 class Pool:
+    """A ``CardPool`` as a placement file has it."""
+
     card: str
     limit: int | str | None = None
 
 
 @dataclasses.dataclass
 class Content:
+    """The schema of one placement in a file."""
+
     version: int
     rows: tuple[Row, ...]
     split: Split | None = None
@@ -320,7 +326,7 @@ def by_device(sizes: Mapping[str, int]) -> str:
 
 
 def _lines(rows: Sequence[Row]) -> Iterable[tuple[str, str, str]]:
-    """One line for each run of neighbouring blocks that are placed alike."""
+    """Yield one line for each run of neighbouring blocks that are placed alike."""
     heads: dict[str, tuple[Row, Counter[str]]] = {}
     for row in rows:
         head = next((heads[path] for path in ancestors(row.module) if path in heads and heads[path][0].block), None)

@@ -122,7 +122,7 @@ _PER_ROW = {
 
 
 def head_groups(seconds: float, heads: int) -> int:
-    """In how many parts to send keys and values that take the link so long. Attention can begin after the first."""
+    """Choose in how many parts to send keys and values that take the link so long. Attention begins after one."""
     return max(1, min(heads, 4, round(seconds / _GROUP_SECONDS)))
 
 

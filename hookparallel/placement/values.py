@@ -23,7 +23,7 @@ _DEVICE = re.compile(r"([a-z][a-z_]{0,30})(?:\s*:\s*([0-9]{1,3}))?")
 
 
 def device_name(value: object, *, storage: bool = False) -> str:
-    """``"CUDA"``, ``" cuda:0"`` and ``torch.device("cuda:0")`` are all ``"cuda:0"``."""
+    """Normalize a device's name: ``"CUDA"``, ``" cuda:0"`` and ``torch.device("cuda:0")`` are all ``"cuda:0"``."""
     match = _DEVICE.fullmatch(str(value).strip().lower()) if type(value).__name__ in ("str", "device") else None
     if not match or match[1] == "meta":
         raise HookParallelError(f"{quoted(value)} is not a device. Write one like 'cuda:0', 'cpu' or 'disk'.")

@@ -41,7 +41,7 @@ def guess_operations(spec: ModelSpec) -> int:
 
 
 def seconds_in_bands(machine: Machine, cards: Sequence[str], work: int, halos: Sequence[int], operations: int) -> float:
-    """Of a convolutional net's call, with a band on each card. ``halos`` has the bytes that each layer exchanges."""
+    """Predict a convolutional net's call with a band on each card. ``halos`` has the bytes each layer exchanges."""
     seconds = work / sum(machine[name].flops for name in cards)
     if len(cards) == 1:
         return max(seconds, operations * machine[cards[0]].launch)
@@ -52,6 +52,8 @@ def seconds_in_bands(machine: Machine, cards: Sequence[str], work: int, halos: S
 
 @dataclass(frozen=True)
 class Workload:
+    """What a model's calls are expected to be like, and what has been measured of them."""
+
     batch: int = 1
     tokens: int = DEFAULT_TOKENS
     flops: Mapping[str, float] | None = None  # of one sample, by block, with "" for the rest; None until measured
@@ -78,6 +80,8 @@ class Workload:
 
 @dataclass(frozen=True)
 class Candidate:
+    """One way to run a workload, with the predicted seconds of a step."""
+
     name: str
     seconds: float
     bottleneck: str
@@ -91,6 +95,8 @@ class Candidate:
 
 
 class StageTime(NamedTuple):
+    """One device's part of a step, in seconds."""
+
     seconds: float  # infinite if the weights do not fit
     computing: float
     streaming: float
@@ -105,13 +111,15 @@ class _Exchanging(NamedTuple):
 
 
 class _Blocks(NamedTuple):
+    """The totals of some blocks."""
+
     number: int
     nbytes: int
     flops: float
 
 
 def _running_sums(blocks: Sequence[_Blocks]) -> list[list[_Blocks]]:
-    """For each kind of block, smallest first, the totals up to each position. A kind is a size, within about 40%."""
+    """Return each kind of block's running totals, smallest kind first. A kind is a size, within about 40%."""
     kinds = [(block.nbytes**2).bit_length() for block in blocks]
     sums = {kind: [_Blocks(0, 0, 0.0)] for kind in sorted(set(kinds))}
     for own, block in zip(kinds, blocks):
@@ -121,7 +129,7 @@ def _running_sums(blocks: Sequence[_Blocks]) -> list[list[_Blocks]]:
 
 
 def _portions(kinds: Sequence[_Blocks], overflow: float, buffers: int) -> list[float]:
-    """The bytes that each kind streams: an equal portion of every block, which also makes room for the buffers."""
+    """Return the bytes that each kind streams: an equal portion of every block, which also frees the buffers."""
     sharing = sum(kind.number for kind in kinds) - buffers
     cap = math.inf
     for kind in kinds:
@@ -144,7 +152,7 @@ class Costs:
         workload: Workload,
         rooms: Mapping[str, int] | None = None,
     ) -> None:
-        """For a model that generates, a step is one token, and the budgets do not yet leave the cards' ``rooms``."""
+        """Sum the blocks' costs. If the model generates, a step is a token, and budgets still include ``rooms``."""
         workload = replace(workload, tokens=1, flops=None) if workload.lead else workload
         self._rooms = rooms or {}
         self.spec = spec
@@ -177,7 +185,7 @@ class Costs:
         return roomy[0] if roomy and self.spec.cache_per_token and self.spec.table else ""
 
     def with_overheads(self, candidate: Candidate) -> Candidate:
-        """With what a split leaves whole or gathers, and no faster than the host can dispatch its operations."""
+        """Add what a split leaves whole or gathers, and make it no faster than the host can dispatch operations."""
         if candidate.kind == "single":
             return candidate
         cards = list(candidate.shares)
@@ -201,7 +209,7 @@ class Costs:
         return replace(candidate, seconds=candidate.seconds + lost, bottleneck=bottleneck)
 
     def why_no_token_split(self) -> str | None:
-        """It is tried only on a model that looks like a diffusion transformer."""
+        """Return why no token split is tried, or None. It is tried only on what looks like a diffusion transformer."""
         workload = self.workload
         if workload.lead:
             return "the model generates, and every card would read all the weights for each token"
@@ -215,7 +223,7 @@ class Costs:
         return None if workload.flops else "no call has been measured yet"
 
     def candidates(self) -> Iterator[Candidate]:
-        """Those whose cards have room for the activations, if any card has."""
+        """Yield the candidates whose cards have room for the activations, or all if no card has."""
         workload = self.workload
         free = {name: self.machine[name].free for name in self._cards}
         able = {name for name in free if free[name] >= workload.least}
@@ -240,7 +248,7 @@ class Costs:
                 yield self.token_split(sorted(team, key=lambda name: self.machine[name].free < workload.least))
 
     def stores_for(self, computing: Iterable[str]) -> list[str]:
-        """The other devices, fastest first. RAM wins a near tie, since a donor is then free for other work."""
+        """Return the other devices, fastest first. RAM wins a near tie, since a donor is then free for other work."""
         primary, *_ = busy = list(computing)
         stores = [name for name in self.budgets if name not in busy]
         return sorted(stores, key=lambda name: -self.machine.bandwidth(name, primary) * (1.05 if name == CPU else 1))
@@ -250,7 +258,7 @@ class Costs:
         return [kind for parts in totals if (kind := _Blocks(*map(sum, zip(*parts)))).number]
 
     def _from_stores(self, device: str, stores: Sequence[str], nbytes: float) -> tuple[float, str]:
-        """The seconds that so many bytes stream for, and the slowest store that they come from."""
+        """Return the seconds that so many bytes stream for, and the slowest store that they come from."""
         seconds = 0.0
         for store in stores:
             taken = min(nbytes, self.budgets[store])
@@ -260,7 +268,7 @@ class Costs:
         return math.inf, ""
 
     def streaming(self, device: str, stores: Sequence[str], spans: Sequence[tuple[int, int]], buffers: int) -> float:
-        """The seconds that one pass over these blocks streams for. Infinite if they leave no room for the buffers."""
+        """Return the seconds that one pass over these blocks streams for. Infinite if the buffers have no room."""
         kinds = self._kinds(spans)
         overflow = sum(kind.nbytes for kind in kinds) + (0 if spans[0][0] else self.bytes[""]) - self.budgets[device]
         portions = _portions(kinds, overflow, buffers)
@@ -274,7 +282,7 @@ class Costs:
         return nbytes / self.machine.bandwidth(source, target) + self.machine.latency(source, target, nbytes)
 
     def pairs_and_fastest(self) -> list[tuple[str, ...]]:
-        """The teams of two, and of the fastest three, four and so on."""
+        """Return every pair of cards, and the fastest three, four and so on."""
         return [team for team in self._teams() if len(team) == 2 or team == tuple(self._cards[: len(team)])]
 
     def load(
@@ -285,7 +293,7 @@ class Costs:
         spans: Sequence[tuple[int, int]],
         exchanging: _Exchanging | None = None,
     ) -> StageTime:
-        """One device runs some stretches of the blocks. Whoever has the first also runs what is in no block."""
+        """Predict one device's time for some stretches of blocks. Whoever has the first also runs what is in none."""
         kinds = self._kinds(spans)
         rest = _Blocks(0, 0, 0.0) if spans[0][0] else _Blocks(0, self.bytes[""], self.flops[""])
         if self.workload.lead:
@@ -317,7 +325,7 @@ class Costs:
         return StageTime(max(overlapped, computing, streaming) + unhidden, computing, streaming, store)
 
     def beside_the_cache(self, device: str, blocks: int) -> tuple[int, float]:
-        """The budget of a device that has so many blocks and their KV cache, and a penalty in seconds if it is short.
+        """Return the budget of a device with so many blocks and their KV cache, and a penalty in seconds if short.
 
         A cache that does not fit is worse than any streaming, but some plan is needed all the same.
         """
@@ -335,13 +343,16 @@ class Costs:
         ].link
 
     def stages_of(self, candidate: Candidate) -> dict[str, tuple[int, float]]:
-        """``beside_the_cache`` for each device of a candidate that is no split."""
+        """Return ``beside_the_cache`` for each device of a candidate that is no split."""
         lead = next(iter(candidate.shares))
         counts = Counter(candidate.blocks.get(path, lead) for path in self.spec.blocks)
         return {name: self.beside_the_cache(name, count) for name, count in counts.items()}
 
     def _one_token(self, device: str, stores: Sequence[str], stage: _Blocks) -> StageTime:
-        """It reads every weight once, but only some experts. Those are copied on demand, so nothing hides that."""
+        """Predict a stage's time for one token.
+
+        It reads every weight once, but only some experts. Those are copied on demand, so nothing hides that.
+        """
         spec = self.spec
         card = self.machine[device]
         budget, penalty = self.beside_the_cache(device, stage.number)
@@ -367,7 +378,7 @@ class Costs:
         shares: Mapping[str, float],
         exchanging: Mapping[str, _Exchanging] | None = None,
     ) -> Candidate:
-        """Each rank computes its share of the samples, or of the tokens."""
+        """Return the candidate in which each rank computes its share of the samples, or of the tokens."""
         ranks = []
         for device, samples in shares.items():
             everything = [(0, len(self.spec.blocks))]
@@ -408,14 +419,14 @@ class Costs:
         return self._ranks("tokens", {name: speed / total for name, speed in speeds.items()}, exchanging)
 
     def _swap_wait(self, nbytes: float, pair: tuple[str, ...], block_seconds: float) -> float:
-        """How long a block waits for the other cards' keys and values, which come in groups of heads."""
+        """Return how long a block waits for the other cards' keys and values, which come in groups of heads."""
         seconds = nbytes / self.machine.bandwidth(*pair)
         groups = head_groups(seconds, self.spec.heads or 1)
         first = seconds / groups + self.machine.latency(pair[0], pair[1], nbytes / groups)
         return first + (groups - 1) * max(0.0, seconds - block_seconds * self._attention_part) / groups
 
     def _pipelines(self) -> Iterator[Candidate]:
-        """The best order and cuts for each set of cards, by dynamic programming over (cards used, blocks done)."""
+        """Yield each set of cards' best order and cuts, by dynamic programming over (cards used, blocks done)."""
         blocks = self.spec.blocks
         cards = self._cards[:_SEARCHED_CARDS]
         if len(cards) < 2 or not blocks:

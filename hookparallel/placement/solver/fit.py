@@ -51,6 +51,7 @@ def inherit(spec: ModelSpec, compute: Compute) -> dict[str, str]:
 def loads_of(
     rank: int, compute: Compute, hook_points: Mapping[str, HookPoint], only_disk: bool = False, kept: str | None = None
 ) -> list[DeviceWeights]:
+    """Return, for each device of a rank, the bytes that it computes with and the units that can stream."""
     loads: dict[str, DeviceWeights] = {}
     counted: set[tuple[int, str]] = set()
     for point in hook_points.values():
@@ -70,7 +71,7 @@ def loads_of(
 
 
 def table_of(spec: ModelSpec, compute: Compute, stores: Mapping[str, str], blocks: Iterable[str]) -> tuple[Row, ...]:
-    """A module whose layers all rest in one place gets one row for them all."""
+    """Return one rank's rows. A module whose layers all rest in one place gets one row for them all."""
     where: dict[str, tuple[str, str]] = {}
     elsewhere = set(stores.values())
     for path in reversed(spec.children):
@@ -113,6 +114,7 @@ def _fit(
     kept: str | None,
     buffer_counts: Sequence[int],
 ) -> Placement:
+    """Try each number of buffers, with ever finer blocks, until all fits. The unit ``kept`` does not stream."""
     computes = [inherit(spec, rank) for rank in ranks]
     computing = {device for compute in computes for device in compute.values()}
     given = tuple(budgets.items())
@@ -126,7 +128,7 @@ def _fit(
     blocks = spec.blocks
     if spec.experts and (ahead > 0 or _overflows(spec, computes, budgets)):
         blocks = spec.around(spec.experts, blocks)
-    # Not the error, whose traceback would hold the caller's weights until a collection.
+    # These two are kept in place of the error, whose traceback would hold the caller's weights until a collection.
     cause = ""
     remedy = None
     # Overlap matters most, so blocks are cut finer before the second buffer is given up.
@@ -193,6 +195,7 @@ def _choose(
     replicated: bool,
     experts: Sequence[str],
 ) -> _Chosen:
+    """Choose the portions that each device streams, beginning with the device that has the least room."""
     chosen: _Chosen = []
     for load in sorted(loads, key=lambda load: budgets.get(load.device, load.nbytes) - load.nbytes):
         budget = budgets.get(load.device)
@@ -251,7 +254,7 @@ def _refine(spec: ModelSpec, blocks: list[str]) -> list[str] | None:
 
 
 def _house(chosen: _Chosen, stores: Mapping[str, int], buffers: int) -> tuple[dict[str, str], list[Unit]]:
-    """A store for every unit that streams, and the units for which there is none."""
+    """Return a store for every unit that streams, and the units for which there is none."""
     rank = chosen[0][0].rank if chosen else 0
     portions = [units for load, found in chosen if load.rank == rank for units in found]
     homes, left = _deal(portions, stores)
@@ -281,6 +284,7 @@ def _no_place(left: list[Unit], budgets: Mapping[str, int]) -> DoesNotFit:
 
 
 def _deal(portions: list[list[Unit]], stores: Mapping[str, int]) -> tuple[dict[str, str], list[Unit]]:
+    """Fill the stores in their order. Returns each unit's store, and the units that are left over."""
     homes = {}
     room = dict(stores)
     batches = [(portions, list(stores))]
@@ -317,7 +321,7 @@ class PortionFinder:
         self._caps = sorted(ladder.union(totals[:: -math.ceil(len(totals) / 16) or 1]))
 
     def _measure(self, cap: int) -> tuple[int, int]:
-        """The bytes that stream when no portion exceeds ``cap``, and the bytes of the buffers."""
+        """Return the bytes that stream when no portion exceeds ``cap``, and the bytes of the buffers."""
         streamed = largest = 0
         for shape, count in self._counts.items():
             picked = _pick(shape, cap)
@@ -329,7 +333,7 @@ class PortionFinder:
         return max(0, *(streamed - ring for streamed, ring in map(self._measure, self._caps)))
 
     def free(self, nbytes: int, at_least: int = 0) -> list[list[Unit]] | None:
-        """Slices that free ``nbytes`` beyond their buffers and hold ``at_least`` bytes; None if there are none."""
+        """Return portions that free ``nbytes`` beyond their buffers and hold ``at_least`` bytes, or else None."""
 
         def surplus(cap: int) -> int:
             streamed, ring = self._measure(cap)

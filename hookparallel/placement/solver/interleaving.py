@@ -26,12 +26,16 @@ Span = tuple[int, int]  # of blocks
 
 
 class Stage(NamedTuple):
+    """Consecutive blocks on one card."""
+
     card: str
     start: int  # its first block
     end: int
 
 
 class _Schedule(NamedTuple):
+    """Some stages with their predicted time. The best sorts first."""
+
     leaves_a_card_out: bool
     score: float
     seconds: float
@@ -41,7 +45,7 @@ class _Schedule(NamedTuple):
 
 
 def candidates(costs: Costs, teams: Sequence[Sequence[str]]) -> Iterator[Candidate]:
-    """One for each team. Only the most promising is worked out in full."""
+    """Yield an interleaved pipeline for each set of cards. Only the two most promising are worked out in full."""
     batch = costs.workload.batch
     options = []
     for team in teams:
@@ -54,7 +58,7 @@ def candidates(costs: Costs, teams: Sequence[Sequence[str]]) -> Iterator[Candida
 
 
 def _even_shares(costs: Costs, team: Sequence[str]) -> dict[str, float]:
-    """The parts of the model that take each card equally long, to compute or else to stream."""
+    """Return the parts of the model that take each card equally long, to compute or else to stream."""
     stores = costs.stores_for(team)
     machine = costs.machine
 
@@ -72,7 +76,9 @@ def _even_shares(costs: Costs, team: Sequence[str]) -> dict[str, float]:
 
 
 class Interleaver:
-    """More stages leave the cards less idle at the start and the end of a step, and add crossings between them.
+    """Chooses the stages of an interleaved pipeline, for some cards and a number of micro-batches.
+
+    More stages leave the cards less idle at the start and the end of a step, and add crossings between them.
 
     Note [Streaming into stages]
     A card runs one stage for every micro-batch before it goes on to the next. With buffers for two stages, each weight
@@ -112,7 +118,7 @@ class Interleaver:
         )
 
     def _first_guesses(self) -> Iterator[tuple[Stage, ...]]:
-        """The blocks are dealt round the cards once, twice, and so on."""
+        """Yield stages that deal the blocks round the cards once, twice, and so on."""
         cards = list(self._shares)
         before = self._work_before
         for count in range(len(cards), max(len(cards), min(len(before) - 1, _MOST_STAGES)) + 1):
@@ -122,7 +128,7 @@ class Interleaver:
             yield _stages(owners, [0, *ends[:-1], len(before) - 1])
 
     def _refined(self, schedule: _Schedule, keep_shares: bool) -> _Schedule:
-        """Whole blocks make stages uneven, so one cut is moved at a time, alone or with all those after it."""
+        """Even out stages of whole blocks by moving one cut at a time, alone or with all those after it."""
         for _ in range(_ROUNDS):
             owners = [stage.card for stage in schedule.stages]
             cuts = [0, *(stage.end for stage in schedule.stages)]
@@ -139,13 +145,14 @@ class Interleaver:
         return schedule
 
     def _keeps_shares(self, stages: Sequence[Stage]) -> bool:
-        """Within a block."""
+        """Whether each card gets its share of the blocks, to within one."""
         blocks = len(self._work_before) - 1
         total = sum(self._shares.values())
         dealt = {card: sum(end - start for own, start, end in stages if own == card) for card in self._shares}
         return all(abs(dealt[card] - blocks * share / total) < 1 for card, share in self._shares.items())
 
     def _rate_once(self, stages: tuple[Stage, ...]) -> _Schedule:
+        """Predict a step through these stages, with whichever number of buffers scores best."""
         costs = self._costs
         spans: dict[str, list[Span]] = {card: [] for card in self._shares}
         for card, start, end in stages:
@@ -174,7 +181,10 @@ class Interleaver:
         return in_blocks + self._costs.bytes[""] * (card == self._root)
 
     def _by_span(self, card: str, spans: Sequence[Span], seconds: float) -> Iterator[tuple[Span, float]]:
-        """Each block streams an equal slice. Where that is all of a small block, the larger ones make up the rest."""
+        """Divide a card's streaming time among its spans.
+
+        Each block streams an equal portion. Where that is all of a small block, the larger ones make up the rest.
+        """
         speed = self._costs.machine.bandwidth(self._stores[0], card) if self._stores else math.inf
         equal = min(seconds / sum(end - start for start, end in spans), self._smallest / speed)
         beyond = [self._bytes_before[b] - self._bytes_before[a] - (b - a) * self._smallest + 1 for a, b in spans]
@@ -183,7 +193,7 @@ class Interleaver:
             yield (start, end), equal * (end - start) + rest * nbytes / sum(beyond)
 
     def _in_step(self, stages: tuple[Stage, ...], streaming: Mapping[Span, float]) -> float:
-        """Without buffers for two stages, the micro-batches pass each block together, and the cards take turns."""
+        """Predict a step without buffers for two stages: micro-batches pass each block together; cards take turns."""
         rows = sum(self._rows)
         before = self._work_before
         computing = [
@@ -195,7 +205,7 @@ class Interleaver:
         )
 
     def _play(self, stages: tuple[Stage, ...], streaming: Mapping[Span, float], buffers: int) -> float:
-        """The seconds of a step, in the order of Note [Waves]. ``streaming`` are the seconds that stages stream for."""
+        """Predict a step, in the order of Note [Waves]. ``streaming`` are the seconds that stages stream for."""
         machine = self._costs.machine
         rows = self._rows
         rest = self._costs.flops[""]
@@ -262,12 +272,12 @@ class _Link:
 
 
 def prefetched_in_turn(buffers: int, index: int, count: int) -> int:
-    """The blocks that follow one of so many micro-batches into a stage. See Note [Streaming into stages]."""
+    """Return how many blocks follow one of so many micro-batches into a stage. See Note [Streaming into stages]."""
     return buffers // 2 * (index + 1) // count - buffers // 2 * index // count
 
 
 def _stages(owners: Sequence[str], cuts: Sequence[int]) -> tuple[Stage, ...]:
-    """Without empty ones."""
+    """Return the stages between these cuts, without empty ones, and with neighbours on one card merged."""
     stages: list[Stage] = []
     for card, start, end in zip(owners, cuts, cuts[1:]):
         if end > start:

@@ -29,13 +29,14 @@ FLASH_SINCE = _FEATURES["attention"][0]
 
 
 def capability_for(units: str) -> tuple[int, int]:
-    """The first that has matrix units for "int8", "fp8" or "fp4"."""
+    """Return the first compute capability that has matrix units for "int8", "fp8" or "fp4"."""
     return _INT8_SINCE if units == "int8" else _FEATURES[units][0]
 
 
 def check_memory(
     layout: Layout, machine: Machine, lenient: bool, held_by_others: Callable[[], Mapping[str, int]]
 ) -> Iterator[Diagnostic]:
+    """Raise if the plan overfills a device, or only warn if ``lenient``. Also warn of a card that is nearly full."""
     for name, nbytes in layout.footprint.items():
         device = machine[name]
         if nbytes > device.free:
@@ -55,7 +56,7 @@ def check_memory(
 
 
 def lacking(capability: tuple[int, int] | None) -> list[str]:
-    """The needs that such a card does not meet."""
+    """Return the needs that such a card does not meet."""
     needs = [need for need, (since, *_) in _FEATURES.items() if capability and capability < since]
     return needs + ["plain fp8"] * ("fp8" in needs)
 
@@ -63,6 +64,7 @@ def lacking(capability: tuple[int, int] | None) -> list[str]:
 def check_features(
     spec: ModelSpec, layout: Layout, machine: Machine, remedied: Collection[str]
 ) -> Iterator[Diagnostic]:
+    """Yield a warning for each feature that a card lacks and its blocks need, unless that is ``remedied``."""
     said = set()
     for hook_points in layout.hook_points:
         for path, point in hook_points.items():
@@ -88,7 +90,10 @@ def check_features(
 
 
 def slowed_by_missing_features(machine: Machine, needs: Collection[str]) -> Machine:
-    """Speeds are probed in 16 bits. Matrix units for fp8 or fp4 double that, so beside them other cards count half."""
+    """Halve the speed of cards that lack the fp8 or fp4 matrix units that the model uses, if others have them.
+
+    Speeds are probed in 16 bits, and such units double that.
+    """
     used = {need.removeprefix("packed ") for need in needs} & {"fp8", "fp4"}
     since = max(map(capability_for, used), default=(0, 0))
     older = [name for name in machine.cards if (machine[name].capability or since) < since]
@@ -101,7 +106,7 @@ def slowed_by_missing_features(machine: Machine, needs: Collection[str]) -> Mach
 def within_budgets(
     spec: ModelSpec, placement: Placement, unstaged: Layout, staged: Collection[tuple[str, str]]
 ) -> tuple[Placement, Layout]:
-    """The placement, fitted again if it has outgrown its budgets, as when a LoRA adds layers or a link is staged."""
+    """Fit the placement again if it has outgrown its budgets, as when a LoRA adds layers or a link is staged."""
     layout = Layout(spec, placement, staged) if staged else unstaged
     budgets = dict(placement.budgets)
     if placement.pool or all(layout.footprint[name] <= budget for name, budget in budgets.items()):

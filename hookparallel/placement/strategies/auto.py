@@ -87,6 +87,7 @@ class Auto(Strategy):
         return bool(self.budgets and card in self.budgets and self.budgets.get(CPU) == ALL)
 
     def _room(self, spec: ModelSpec, machine: Machine, name: str) -> int:
+        """Return the bytes to leave free on a card for activations: measured if they have been, or else guessed."""
         device = machine[name]
         workload = self.workload
         if workload.activations is not None:
@@ -103,6 +104,7 @@ class Auto(Strategy):
         return int(room)
 
     def _usable(self, spec: ModelSpec, machine: Machine) -> dict[str, int]:
+        """Return each device's budget in bytes, less the room that calls and other models need."""
         assert self.budgets is not None
         budgets = machine.bytes_of(self.budgets)
         for name in budgets:
@@ -141,7 +143,7 @@ class Auto(Strategy):
         return _candidates(self._costs(spec, machine, self._usable(spec, machine)))
 
     def break_even(self, present: Placement, spec: ModelSpec, machine: Machine) -> float:
-        """After how many calls this strategy's plan would have saved the time that it takes to change to it."""
+        """Return after how many calls this strategy's plan would have saved the time that changing to it takes."""
         try:
             best = self.build_plan(spec, machine)
         except DoesNotFit:
@@ -164,6 +166,7 @@ class Auto(Strategy):
         return moved / min(machine[name].link for name in cards) / gain if gain > 0 else math.inf
 
     def _choose(self, spec: ModelSpec, machine: Machine, budgets: Mapping[str, int]) -> Placement:
+        """Build the fastest candidate that fits, with a prediction that says why the others lost."""
         costs = self._costs(spec, machine, budgets)
         # Between near equals, the one with fewer cards and copies loses less when an estimate is off.
         ranked = sorted(

@@ -36,11 +36,11 @@ class Strategy:
     shown_if_overfull = False  # a mere plan that overfills a device is returned with a warning
 
     def resolve(self, host: Host) -> Strategy:
-        """The strategy with its defaults filled in."""
+        """Return the strategy with its defaults filled in."""
         return self
 
     def device_names(self) -> list[str]:
-        """The devices that a plan may use. No others are touched."""
+        """Return the devices that a plan may use. No others are touched."""
         raise NotImplementedError
 
     def can_give_way(self, card: str) -> bool:
@@ -48,7 +48,7 @@ class Strategy:
         return bool(self.budgets and self.budgets.get(card) == self.budgets.get(CPU) == ALL)
 
     def build_plan(self, spec: ModelSpec, machine: Machine) -> Placement:
-        """Raises ``DoesNotFit`` if there is none. Most choose what computes where, and leave the rest to ``fit``."""
+        """Return the placement, or raise ``DoesNotFit``. Most choose what computes where, and then call ``fit``."""
         raise NotImplementedError
 
     def __repr__(self) -> str:
@@ -63,7 +63,7 @@ def with_notes(placement: Placement, notes: Iterable[Diagnostic]) -> Placement:
 
 
 def overflow_budgets(budgets: Budgets | None, computing: Iterable[str]) -> dict[str, int | str]:
-    """Budgets for a mode whose shares name the devices. The overflow goes to RAM unless a store is named."""
+    """Return budgets for a mode whose shares name the devices. The overflow goes to RAM unless a store is named."""
     if budgets is None:
         return {}
     parsed = {**dict.fromkeys(computing, ALL), **values.budgets(budgets)}

@@ -31,6 +31,8 @@ _FORM = "Write entries like 'cuda:0,4gb;cpu,*', 'cuda:0,25%;cpu,75%' or '#cuda:0
 
 @dataclass(frozen=True)
 class _AllocationEntry:
+    """One device and its amount, in an allocation string."""
+
     text: str
     device: str
     mode: str  # "bytes", "ratio", "fraction", or "star" for the rest
@@ -135,7 +137,7 @@ class Allocation(Strategy):
         return [self._compute, *self._donors, *(entry.device for entry in self._entries)]
 
     def _quotas(self, total: int, machine: Machine) -> tuple[dict[str, float], list[Diagnostic]]:
-        """Bytes by device. What no device is given stays on the one that computes."""
+        """Return the bytes for each device, and any notes. What no device is given stays on the one that computes."""
         entries = [entry for entry in self._entries if entry.mode != "star"]
         rest = self._star
         left = float(total)
@@ -187,7 +189,7 @@ class Allocation(Strategy):
 
 
 def chain_shares(chain: Sequence[Any]) -> dict[str, float]:
-    """A device that is listed twice gets the sum."""
+    """Return each device's share in a device chain. One that is listed twice gets the sum."""
     if not 0 < len(chain) <= values.MAX_DEVICES:
         raise HookParallelError(f"A device chain needs 1 to {values.MAX_DEVICES} entries. Add a device to it.")
     summed: dict[str, float] = {}

@@ -41,7 +41,7 @@ class GivenPlacement(Strategy):
 
 
 def saved_job(placement: object) -> dict[str, Placement] | None:
-    """The placements by name, if this is the path of a job's placement file."""
+    """Return the placements by name, if this is the path of a job's placement file."""
     if isinstance(placement, str) and placement.strip().lower().endswith(".json"):
         placement = Path(placement.strip())
     found = read(read_file(placement)) if isinstance(placement, os.PathLike) else None

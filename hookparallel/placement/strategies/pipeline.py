@@ -89,7 +89,7 @@ def interleave(
 
 
 def apportion_blocks(spec: ModelSpec, shares: Mapping[str, float]) -> dict[str, str]:
-    """Each block goes to the device in whose share its middle lies. What is in no block counts for the first."""
+    """Give each block to the device in whose share its middle lies. What is in no block counts for the first."""
     names = [name for name, share in shares.items() if share]
     total = sum(shares.values())
     ends = [spec.nbytes * end / total for end in itertools.accumulate(shares[name] for name in names)]

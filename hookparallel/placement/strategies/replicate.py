@@ -22,7 +22,7 @@ from .base import Budgets, Host, Shares, Strategy, overflow_budgets, with_notes
 def replicate(
     spec: ModelSpec, machine: Machine, shares: Mapping[str, float], budgets: Mapping[str, int], split: Split
 ) -> Placement:
-    """A rank on each device. A device but the first that cannot hold its replica is dropped."""
+    """Place a rank on each device. A device but the first that cannot hold its replica is dropped."""
     primary, *others = shares
     kept = [primary]
     notes = []
@@ -171,7 +171,10 @@ class SequenceParallel(Strategy):
 
 
 def _own_card(host: Host) -> str:
-    """torchrun numbers a machine's processes in ``LOCAL_RANK``. A launcher may also show each one only its own card."""
+    """Return this process's card: number ``LOCAL_RANK``, or else the current one.
+
+    torchrun numbers a machine's processes in that variable. A launcher may also show each one only its own card.
+    """
     number = os.environ.get("LOCAL_RANK", "")
     return host.cards[int(number)] if number.isdecimal() and int(number) < len(host.cards) else host.current_card()
 

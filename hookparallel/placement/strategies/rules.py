@@ -24,6 +24,8 @@ _RANGE = re.compile(r"([0-9]{1,9})\s*-\s*([0-9]{1,9})")
 
 @dataclass(frozen=True)
 class _Rule:
+    """One parsed rule: a pattern of module paths, and the devices that it gives them."""
+
     text: str
     segments: tuple[str, ...]
     compute: str | None
@@ -31,7 +33,7 @@ class _Rule:
 
     @property
     def specificity(self) -> tuple[int, int, int]:
-        """Among rules for one module, names beat ranges, narrow ranges beat wide ones, and ranges beat stars."""
+        """The rank among a module's rules: names beat ranges, narrow ranges beat wide ones, and ranges beat stars."""
         ranges = [int(m[2]) - int(m[1]) for segment in self.segments if (m := _RANGE.fullmatch(segment))]
         return -sum("*" in segment for segment in self.segments), -len(ranges), -sum(ranges)
 
@@ -125,7 +127,7 @@ def _named(segment: str, names: Mapping[str, str]) -> list[str]:
 
 
 def _merge_tensor_rules(spec: ModelSpec, winners: dict[str, _Rule]) -> list[Diagnostic]:
-    """A rule for one tensor holds only if it agrees with the rest of that tensor's unit."""
+    """Turn rules for single tensors into rules for their units. One holds only if the rest of its unit agrees."""
     notes = []
     for owner in dict.fromkeys(parent(path) for path in winners if path not in spec.children):
         paths = [f"{owner}.{name}".lstrip(".") for name in spec.units[owner].tensor_names]
@@ -166,6 +168,8 @@ def from_device_map(device_map: Mapping[str, object], main_device: object = None
 
 
 class _DeviceMap(Strategy):
+    """One of accelerate's device maps, which becomes ``Rules`` once the kind of card is known."""
+
     def __init__(self, device_map: dict[str, object], main_device: object) -> None:
         self._map = device_map
         self._main = main_device

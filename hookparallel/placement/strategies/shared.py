@@ -30,9 +30,10 @@ Key = TypeVar("Key")
 
 
 class Shared(Strategy):
-    """All the weights that can stream rest in RAM. Which of them are on the card is decided as the models run.
+    """Streams a model through a card that it shares with others.
 
-    With ``ram``, only so many bytes do, and the rest stay in their file.
+    All the weights that can stream rest in RAM. Which of them are on the card is decided as the models run. With
+    ``ram``, only so many bytes rest there, and the others stay in their file.
     """
 
     needs_speeds = True
@@ -78,7 +79,7 @@ class JobUsage:
 
 
 class Spreadable(Shared):
-    """For a model of a job on several cards, which may go over to ``auto`` and so compute on all of them."""
+    """The shared strategy of a job's model on several cards. It may go over to ``auto``, and compute on them all."""
 
     may_fall_back = True
 
@@ -93,7 +94,7 @@ class Spreadable(Shared):
         return self.auto.device_names()
 
     def among_others(self, measured: Auto, spec: ModelSpec, machine: Machine) -> Workload:
-        """Its workload, with the room that it leaves. Weights that gain it nothing would only have to give way."""
+        """Return its workload, with the room it leaves. Weights that gain it nothing would only have to give way."""
         # The caller needs room between jobs, as beside the cache.
         room = max(measured.workload.room, machine[self.pool.card].working_room)
         for_others = max((other.least for other in self._others), default=0)
@@ -112,7 +113,7 @@ class Spreadable(Shared):
         return 0.0 if math.isinf(spread) or CLEARLY * alone <= spread <= alone else alone - spread
 
     def seconds_to_spread(self, measured: Auto, spec: ModelSpec, machine: Machine) -> float:
-        """That it takes to move the weights which Auto's plan keeps on the cards."""
+        """Return the seconds that it takes to move the weights which Auto's plan keeps on the cards."""
         try:
             footprint = Layout(spec, measured.build_plan(spec, machine)).footprint
         except DoesNotFit:
@@ -120,7 +121,10 @@ class Spreadable(Shared):
         return sum(footprint[name] / machine[name].link for name in machine.cards)
 
     def seconds_lost_by_others(self) -> float:
-        """So far, if they had streamed all their weights. One that has not run is taken to be like this one."""
+        """Return the seconds that the other models would have lost so far by streaming all their weights.
+
+        One that has not run is taken to be like this one.
+        """
         own = self.turns
         lost = 0.0
         for other in self._others:
@@ -130,7 +134,7 @@ class Spreadable(Shared):
 
 
 def cards_to_share(strategy: Strategy, specs: Collection[ModelSpec] | None) -> dict[str, int | None]:
-    """The cards on which these models, or any at all, can share memory under this strategy, each with its limit."""
+    """Return the cards, with their limits, on which this strategy lets these models, or any at all, share memory."""
     if not isinstance(strategy, (Auto, Offload)) or not strategy.budgets:
         return {}
     ram = strategy.budgets.get(CPU, 0)
@@ -150,7 +154,7 @@ def _can_overflow(strategy: Strategy, specs: Iterable[ModelSpec]) -> bool:
 
 
 def ram_if_short(strategy: Strategy, specs: Collection[ModelSpec], machine: Callable[[], Machine]) -> int | None:
-    """The budget of RAM, if the models' weights exceed it and may stay on disk instead."""
+    """Return the budget of RAM, if the models' weights exceed it and may stay on disk instead."""
     if not (strategy.budgets and _can_overflow(strategy, specs)):
         return None
     ram = machine().bytes_of(strategy.budgets).get(CPU, 0)
@@ -160,7 +164,7 @@ def ram_if_short(strategy: Strategy, specs: Collection[ModelSpec], machine: Call
 def deal_models(
     specs: Mapping[Key, ModelSpec], strategy: Strategy, cards: Mapping[str, int | None], machine: Machine
 ) -> dict[Key, Shared]:
-    """Models use the fastest card. If they overfill it, they spread over the cards that are nearly as fast."""
+    """Deal each model a card: the fastest, or if they overfill it, also those that are nearly as fast."""
     sizes = {model: spec.nbytes for model, spec in specs.items()}
     pools = {name: CardPool(name, limit) for name, limit in cards.items()}
     room = {name: min(machine[name].free, limit or machine[name].free) for name, limit in cards.items()}
@@ -192,7 +196,7 @@ def deal_models(
 
 
 def divided(strategy: Strategy, specs: Mapping[Key, ModelSpec], ram: int | None) -> dict[Key, Strategy]:
-    """The strategy for each model, with its part of each budget that is given in bytes. ``ram`` replaces RAM's."""
+    """Return each model's strategy, with its part of each budget that is given in bytes. ``ram`` replaces RAM's."""
     if not strategy.budgets:
         return dict.fromkeys(specs, strategy)
     budgets = {**strategy.budgets, **({CPU: ram} if ram else {})}
@@ -204,7 +208,7 @@ def divided(strategy: Strategy, specs: Mapping[Key, ModelSpec], ram: int | None)
 
 
 def _allot(specs: Mapping[Key, ModelSpec], budget: int, is_ram: bool) -> dict[Key, int]:
-    """Each model gets what it cannot do without, and then a part of the rest by its size."""
+    """Divide a budget: each model gets what it cannot do without, and then a part of the rest by its size."""
     has_disk = is_ram and any(spec.on_disk for spec in specs.values())
     least = {model: _least(spec, has_disk) for model, spec in specs.items()}
     first = min(1.0, budget / max(1, sum(least.values())))
@@ -214,7 +218,7 @@ def _allot(specs: Mapping[Key, ModelSpec], budget: int, is_ram: bool) -> dict[Ke
 
 
 def _least(spec: ModelSpec, from_disk: bool) -> int:
-    """What cannot stream, and two buffers for the largest layer that can."""
+    """Return the bytes of what cannot stream, and of two buffers for the largest layer that can."""
     streaming = [unit for unit in spec.units.values() if not unit.tied and unit.path != spec.anchor]
     if from_disk:
         streaming = [unit for unit in streaming if unit.on_disk and not unit.converted]
