@@ -27,7 +27,7 @@ _STORY = (
 
 
 def read_log(data: bytes) -> tuple[list[Event], list[int]]:
-    """The events, and the numbers of the lines that hold none, such as one that a crash cut short."""
+    """Return the events, and the numbers of the lines that hold none, such as one that a crash cut short."""
     events: list[Event] = []
     unreadable: list[int] = []
     lines = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data), errors="replace")

@@ -37,6 +37,7 @@ _STEPS = 5
 
 
 def run(with_benchmark: bool = False) -> Result:
+    """Measure the devices and their links, run the self-tests, and describe it all for a bug report."""
     events = Events()
     cards = backend.accelerators()
     transfers = TransferEngine(events, {})
@@ -84,7 +85,7 @@ def run(with_benchmark: bool = False) -> Result:
 
 
 def _anonymous(node: Any) -> Any:
-    """Errors from other libraries may name paths, and so the user."""
+    """Return the data with its paths hidden. Errors from other libraries may name paths, and so the user."""
     if isinstance(node, str):
         home = os.path.expanduser("~")
         return _PATH.sub("<path>", node.replace(home, "~") if len(home) > 1 else node)
@@ -141,7 +142,7 @@ def _text(data: dict[str, Any]) -> str:
 
 
 def _benchmark(machine: Machine, dtype: torch.dtype) -> list[dict[str, Any]]:
-    """The step times that Auto predicts, beside those measured."""
+    """Return the step times that Auto predicts, beside those measured."""
     cards = machine.cards[:2] or [CPU]
     variant = Variant(dtype=dtype, width=_width(machine, cards, dtype))
     model = self_tests.build(variant)
@@ -165,7 +166,7 @@ def _benchmark(machine: Machine, dtype: torch.dtype) -> list[dict[str, Any]]:
 
 
 def _width(machine: Machine, cards: list[str], dtype: torch.dtype) -> int:
-    """The model has 144 width^2 weights, and is given twice its width in tokens."""
+    """Choose a width that fits and runs fast. The model has 144 width^2 weights, and gets twice its width in tokens."""
     flops = min(machine[name].flops for name in cards)
     free = min(machine[name].free for name in [*cards, CPU])
     fitting = (w for w in (2048, 1024, 512, 256) if 4 * 144 * w**2 * dtype.itemsize < free)

@@ -45,6 +45,7 @@ def run(
     tokens: int | None,
     save: Path | None,
 ) -> Result:
+    """Plan for the empty models, save the placement if asked, and show it with each device's memory."""
     is_auto = placement.strip().lower() == "auto"
     if not is_auto and (batch or tokens):
         raise HookParallelError("--batch and --tokens are hints for --placement auto. Leave them out, or use auto.")
@@ -90,7 +91,7 @@ def run(
 
 
 def _memory(plans: list[tuple[Plan, Machine]]) -> tuple[dict[str, dict[str, int]], int]:
-    """What is used of each device, and the bytes on disk. Models that share a card share its buffers too."""
+    """Return what is used of each device, and the bytes on disk. Models that share a card share its buffers too."""
     used: Counter[str] = Counter()
     shared: Counter[str] = Counter()
     totals = {name: found.memory for _, machine in plans for name, found in machine.devices.items() if name != DISK}
@@ -116,7 +117,7 @@ def request_for(path: Path, dtype: str, variant: str | None, rename: list[str], 
 def models_in(
     request: LoadRequest, prefix: str | None = None, class_name: str | None = None
 ) -> dict[str | None, Built]:
-    """The empty models to plan for, by name in a pipeline, or under None. They are of the real classes, if known."""
+    """Build the empty models to plan for, by name in a pipeline or under None, of the real classes if known."""
     path = Path(request.source)
     is_pipeline = (path / "model_index.json").is_file()
     if class_name or is_pipeline or (prefix is None and _names_a_class(path)):
@@ -143,12 +144,14 @@ def _names_a_class(path: Path) -> bool:
 
 
 class _HeaderLayer(nn.Module):
+    """A module of a skeleton, of which only the tensors are known."""
+
     def forward(self) -> None:
-        """Never run. Having one marks a module as callable."""
+        """Do nothing. It is never run, but having one marks a module as callable."""
 
 
 def skeleton(infos: dict[str, Source]) -> nn.Module:
-    """A meta model with a checkpoint's module tree, for planning from the header alone."""
+    """Build a meta model with a checkpoint's module tree, for planning from the header alone."""
     tree: dict[str, object] = {}
     for key, info in sorted(infos.items(), key=lambda item: [part.zfill(9) for part in item[0].split(".")]):
         *route, name = key.split(".")

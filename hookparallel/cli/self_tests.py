@@ -81,6 +81,8 @@ class _Block(nn.Module):
 
 
 class SampleTransformer(nn.Module):
+    """A stack of blocks, each an attention and a feed-forward network."""
+
     def __init__(self, variant: Variant = PLAIN, blocks: int = _BLOCKS) -> None:
         super().__init__()
         self.blocks = nn.ModuleList(_Block(variant) for _ in range(blocks))
@@ -93,7 +95,7 @@ class SampleTransformer(nn.Module):
 
 
 def build(variant: Variant = PLAIN, blocks: int = _BLOCKS) -> nn.Module:
-    """The same weights every time."""
+    """Build the transformer, with the same weights every time."""
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = SampleTransformer(variant, blocks)
@@ -122,7 +124,7 @@ def check(
     from_disk: bool = False,
     timeline: Path | None = None,
 ) -> tuple[str | None, bool, Report]:
-    """How the output differs from the unplaced model's, if it does; whether it has the same bits; and the report."""
+    """Run the model placed. Return how its output differs, if it does; whether it has the same bits; and the report."""
     model = build(variant)
     x = tokens(variant, str(expected.device))
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:
@@ -171,7 +173,7 @@ def demo(timeline: Path | None) -> Result:
 
 
 def run(cards: list[str]) -> dict[str, str]:
-    """Each outcome starts with "passed", "FAILED" or "skipped"."""
+    """Run every self-test that these cards allow. Each outcome starts with "passed", "FAILED" or "skipped"."""
     primary = cards[0] if cards else CPU
     expected = functools.cache(lambda: plain_result(PLAIN, primary))
     tests: dict[str, Callable[[], str | None]] = {
@@ -237,7 +239,7 @@ def _try_mode(strategy: object, expected: Callable[[], torch.Tensor], variant: V
 
 @torch.no_grad()
 def _try_job(placement: object, primary: str) -> str | None:
-    """Three models take turns, run after run."""
+    """Let three models take turns, run after run, and return the first problem, if any."""
     sizes = {"encoder": 6, "denoiser": 12, "decoder": 2}
 
     def run_job(models: dict[str, torch.nn.Module]) -> torch.Tensor:
@@ -261,7 +263,7 @@ def _refusal(report: Report) -> str | None:
 
 
 def _idle_device(report: Report) -> str | None:
-    """A right result proves nothing about a card that took no part in it."""
+    """Say which device took no part, if any did not. A right result proves nothing about such a card."""
     for name, row in report["devices"].items():
         if report["split_by"] and not row["share"]:
             return f"{name} computed no share"
@@ -272,7 +274,7 @@ def _idle_device(report: Report) -> str | None:
 
 
 def _variants() -> dict[str, Variant]:
-    """The weight formats and attention kernels to try, as far as they are installed."""
+    """Return the weight formats and attention kernels to try, as far as they are installed."""
     found = {"int8 weights with scales": Variant(_ScaledLinear)}
     if importlib.util.find_spec("comfy_kitchen"):
         for name, layout in _KITCHEN.items():
@@ -285,6 +287,8 @@ def _variants() -> dict[str, Variant]:
 
 
 class _ScaledLinear(nn.Module):
+    """A linear layer with int8 weights, and a scale for each output."""
+
     def __init__(self, inputs: int, outputs: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randint(-127, 128, (outputs, inputs), dtype=torch.int8), requires_grad=False)

@@ -21,7 +21,7 @@ _UNUSUAL = ("ref_latents", "attention_mask", "control", "reference_latent", "ref
 
 
 class ComfyBatchSpec(BatchSpec):
-    """A call has a row for each cond and latent, grouped by cond. The options describe those rows, and have none."""
+    """ComfyUI's batch: a row for each cond and latent, by cond. The options describe those rows, and have none."""
 
     cuts_lists = False  # ``control`` and the reference latents are lists of batched tensors
 
@@ -35,7 +35,10 @@ class ComfyBatchSpec(BatchSpec):
         return self.is_patched or has_patches or not AttentionOverride(options.get(OVERRIDE)).is_dense
 
     def for_a_split(self, arguments: Arguments) -> Arguments | None:
-        """Only then, since an override switches off the kernels that a checkpoint names, and their early freeing."""
+        """Return the arguments with our attention override.
+
+        Only a split gets it, since it switches off the kernels that a checkpoint names, and their early freeing.
+        """
         if (options := arguments.get(OPTIONS)) is None:
             return None
         return {**arguments, OPTIONS: {**options, OVERRIDE: AttentionOverride(options.get(OVERRIDE))}}

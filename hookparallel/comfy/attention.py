@@ -53,7 +53,7 @@ class AttentionOverride:
 
 
 def _whole(override: Attention, function: Attention, args: Any, kwargs: Any) -> Tensor:
-    """For an override whose compiled kernel needs the tensors' addresses."""
+    """Call an override on gathered tensors, because its compiled kernel needs their addresses."""
     calls = {shard.store.call for shard in map(shard_of, trees.tensors(args)) if shard}
     gather_all(trees.tensors([args, kwargs.get("mask")]), "another node's attention")
     with contextlib.ExitStack() as stack:

@@ -54,12 +54,12 @@ class HostedEngine(Engine):
 
     @property
     def latest(self) -> Session | None:
-        """Whether it is installed now or not."""
+        """The last session, whether it is installed now or not."""
         return getattr(self.runtime, "session", None)
 
     @property
     def strategy(self) -> Strategy:
-        """With what it has learned about the calls."""
+        """The strategy, with what it has learned about the calls."""
         return self.latest.tuner.strategy if self.latest else self._request
 
     @property
@@ -67,14 +67,14 @@ class HostedEngine(Engine):
         return self.latest.split_record.unsplittable if self.latest else ()
 
     def look(self) -> tuple[ModelSpec, Machine]:
-        """The model and the machine as they are now."""
+        """Describe the model and the machine as they are now."""
         runtime = self.runtime
         tensor_index, spec, held = runtime.describe()
         planner = Planner(runtime.events, runtime.transfers, runtime.measurements.speeds, Config())
         return spec, planner.look_at_machine(self.strategy, tensor_index, held, None)
 
     def preview(self) -> dict[str, Where]:
-        """Where an install would put each module now."""
+        """Return where an install would put each module now."""
         spec, machine = self.look()
         self.runtime.transfers.verify(map(torch.device, machine.cards), spec.nbytes)
         return resolve(spec, self.limits.plan(self.strategy, spec, machine).rows)
@@ -97,7 +97,7 @@ class HostedEngine(Engine):
         return super()._new_session(config, strategy, tensor_index, held, loading, checkpoint)
 
     def counts(self) -> Counter[str]:
-        """The blocks that the present install has run on each device, and under "" its calls."""
+        """Count the blocks that the present install has run on each device, and under "" its calls."""
         if self.session is None:
             return Counter()
         usage = self.session.usage

@@ -25,7 +25,7 @@ def management() -> Any:
 
 
 def current_run() -> str | None:
-    """The id of the prompt that the server is running, if there is one."""
+    """Return the id of the prompt that the server is running, if there is one."""
     running = sys.modules.get("comfy_execution.utils")
     context = running and running.get_executing_context()
     return context.prompt_id if context else None
@@ -36,12 +36,12 @@ def free_bytes(card: str) -> int:
 
 
 def least_room() -> int:
-    """What ComfyUI leaves free for any model, with the user's ``--reserve-vram``."""
+    """Return the bytes that ComfyUI leaves free for any model, with the user's ``--reserve-vram``."""
     return int(management().minimum_inference_memory())
 
 
 def loaded_on(card: str) -> list[Any]:
-    """ComfyUI's records of the models there. Those that are being loaded are not among them."""
+    """Return ComfyUI's records of the models on a card. Those that are being loaded are not among them."""
     records = getattr(management(), "current_loaded_models", ())
     return [each for each in records if str(each.device) == card and each.model and each.model_loaded_memory()]
 
@@ -52,7 +52,7 @@ def relist(patcher: Any) -> None:
 
 
 class CompilerSwitch:
-    """Newer ComfyUIs record the allocations of some forwards, and replay them. Ours differ from call to call."""
+    """Switches off newer ComfyUIs' recording and replay of a forward's allocations. Ours differ from call to call."""
 
     def __init__(self) -> None:
         self._was_off: bool | None = None
@@ -73,13 +73,13 @@ def _settings() -> Any:
 
 
 class PinBudget:
-    """ComfyUI has one budget for pinned RAM, and one count of what is used. Ours is added to that count."""
+    """Keeps our pinned RAM within ComfyUI's one budget for it, and adds it to ComfyUI's one count of what is used."""
 
     def __init__(self) -> None:
         self._counted = 0
 
     def cap(self, asked: bool | int | str) -> int:
-        """For all placed models together. ComfyUI's limit is -1 under ``--disable-pinned-memory``."""
+        """Return what all placed models together may pin. ComfyUI's limit is -1 under ``--disable-pinned-memory``."""
         self.update()
         host = management()
         left = max(0, getattr(host, "MAX_PINNED_MEMORY", 0) - getattr(host, "TOTAL_PINNED_MEMORY", 0) + self._counted)
@@ -96,7 +96,7 @@ PINS = PinBudget()
 
 
 def leave_dynamic_vram(patcher: Any, events: Events) -> Any | None:
-    """A plain patcher over a module of its own, or None. Every other model stays dynamic."""
+    """Return a plain patcher over a module of its own, or None. Every other model stays dynamic."""
     if getattr(patcher, "cached_patcher_init", None) is None:
         events.emit("dynamic_vram_kept", reason="its loader is not one of ComfyUI's own, and cannot load it again")
         return None
@@ -115,13 +115,16 @@ def leave_dynamic_vram(patcher: Any, events: Events) -> Any | None:
 
 
 def _loaded_again(patcher: Any) -> Any:
-    """As a dynamic model, so that its weights are mapped and not read."""
+    """Load the model again as a dynamic one, so that its weights are mapped and not read."""
     loader, arguments, *position = patcher.cached_patcher_init
     return loader(*arguments)[position[0]] if position else loader(*arguments)
 
 
 def _over_the_same_memory(model: nn.Module) -> nn.Module:
-    """Before its first load, a dynamic model's weights are plain views of the mapped file, in the file's dtype."""
+    """Return a twin of a dynamic model, over the same memory.
+
+    Before its first load, such a model's weights are plain views of the mapped file, in the file's dtype.
+    """
     tree = ReplicaTree(model)
     twins: dict[int, Any] = {}
     for module in tree.of.values():

@@ -21,26 +21,26 @@ _PREFIX = "diffusion_model"
 
 
 def network_of(model: nn.Module) -> nn.Module:
-    """The module that is placed: a model's denoiser, or a text encoder as a whole."""
+    """Return the module that is placed: a model's denoiser, or a text encoder as a whole."""
     network = model._modules.get(_PREFIX)
     return model if network is None else network
 
 
 def file_name(patcher: Any) -> str | None:
-    """Of the file that one of ComfyUI's own loaders has read, without its suffix."""
+    """Return the name of the file that one of ComfyUI's own loaders has read, without its suffix."""
     _, arguments, *_ = getattr(patcher, "cached_patcher_init", None) or (None, ())
     return next((Path(each).stem for each in arguments[:1] if isinstance(each, str)), None)
 
 
 def network_patches(patcher: Any) -> dict[str, int]:
-    """The identities of the object patches and weight wrappers that reach the placed module."""
+    """Return the identities of the object patches and weight wrappers that reach the placed module."""
     whole = network_of(patcher.model) is patcher.model
     found = {key: id(new) for key, new in patcher.object_patches.items() if whole or key.startswith(_PREFIX)}
     return found | {f"{key}()": hash((*map(id, new),)) for key, new in patcher.weight_wrapper_patches.items()}
 
 
 def code_in(options: Any) -> list[int]:
-    """The identities of the patches and wrappers in a patcher's options."""
+    """Return the identities of the patches and wrappers in a patcher's options."""
     if isinstance(options, (dict, list)):
         return [
             each for inner in (options.values() if isinstance(options, dict) else options) for each in code_in(inner)
@@ -49,13 +49,13 @@ def code_in(options: Any) -> list[int]:
 
 
 def path_in_network(model: nn.Module, key: str) -> str:
-    """Of the layer that has the weight with this key."""
+    """Return the path, within the placed module, of the layer that has the weight with this key."""
     owner = key.rpartition(".")[0]
     return owner if network_of(model) is model else owner.removeprefix(_PREFIX).lstrip(".")
 
 
 def mapped_tensors(network: nn.Module) -> list[Tensor]:
-    """The loaders of dynamic VRAM, GGUF and safetensors lend torch a mapping, which it cannot resize like its own."""
+    """Return the tensors over a mapping from dynamic VRAM, GGUF or safetensors, which torch cannot resize."""
     weights = itertools.chain(network.parameters(), network.buffers())
     tensors = [formats.bare(tensor) for weight in weights for tensor in formats.inner_tensors(weight)]
     return [t for t in tensors if t.is_cpu and t.nbytes and not t.untyped_storage().resizable() and not t.is_pinned()]
@@ -70,13 +70,13 @@ def require_mapped_for_disk(model: nn.Module, strategy: Strategy) -> None:
 
 
 def remedied(network: nn.Module, home: str) -> list[str]:
-    """ComfyUI has chosen kernels to suit the model's own card. Only its "fast" layers multiply plain fp8."""
+    """Return the needs that ComfyUI's kernels for the home card remedy. Only "fast" layers multiply plain fp8."""
     is_fast = any("fp8_ops" in type(module).__qualname__ for module in network.modules())
     return validate.lacking(backend.capability(torch.device(home))) + ["plain fp8"] * (not is_fast)
 
 
 def repair_inference_tensors(network: nn.Module) -> None:
-    """An inference tensor that was moved outside inference mode, as by Unload Models, has no version and needs one."""
+    """Remake inference tensors that lack a version, from a move outside inference mode such as Unload Models."""
     repaired: dict[int, Tensor] = {}
     for module in network.modules():
         for name, weight in module._parameters.items():
@@ -95,7 +95,7 @@ def _lacks_a_version(tensor: Tensor) -> bool:
 
 
 def prepare_layers(patcher: Any, device: torch.device) -> None:
-    """After ``reset_layers``."""
+    """Set the layers up as ComfyUI's ``load`` does, and move what is not placed. Call it after ``reset_layers``."""
     model = patcher.model
     for path, module in model.named_modules():
         if getattr(module, "graph_dynamic_vbar_blocks", False):  # or generating text would record around our calls
@@ -118,7 +118,10 @@ def prepare_layers(patcher: Any, device: torch.device) -> None:
 
 
 def mode_of_the_weights(model: nn.Module, backup: dict[str, Any]) -> torch.inference_mode:
-    """ComfyUI wraps each weight anew when it unloads. In the other mode, that copies a quantized one or fails."""
+    """Return the inference mode that the quantized weights were made in.
+
+    ComfyUI wraps each weight anew when it unloads. In the other mode, that copies a quantized one or fails.
+    """
     weights = [*model.parameters(), *(each.weight for each in backup.values())]
     quantized = [weight.is_inference() for weight in weights if not formats.is_plain(weight)]
     return torch.inference_mode(all(quantized) if quantized else torch.is_inference_mode_enabled())

@@ -82,7 +82,7 @@ def _memory_inputs() -> dict[str, Any]:
 
 
 def _strategy(mode: str, chain: list[Any] | None, lead: str) -> object:
-    """Without a chain, the model's load device leads, which a Select Device node may have set."""
+    """Return a mode's strategy. Without a chain, the model's load device leads, which Select Device may have set."""
     cards = sorted(backend.accelerators(), key=lambda card: card != lead) or [CPU]
     shares = (
         chain_shares(chain)
@@ -107,7 +107,7 @@ def _strategy(mode: str, chain: list[Any] | None, lead: str) -> object:
 
 
 def allocation(compute: str, amount: float, donor: str, expert: str) -> Allocation:
-    """An expert string is parsed as it was typed, so that an error quotes that."""
+    """Return a Donor node's allocation. An expert string is parsed as it was typed, so that an error quotes that."""
     gibibytes = f"{amount:.12f}".rstrip("0").rstrip(".")
     with advising(FOR_NODES):
         return Allocation(expert if expert.strip() else f"#{compute};{gibibytes};{donor}", compute)
@@ -121,11 +121,13 @@ def purge(models: bool, cache: bool) -> None:
 
 
 class ChecksDevices:
+    """A mixin for the nodes that have a device among their inputs."""
+
     @classmethod
     def VALIDATE_INPUTS(
         cls, device: Any = None, device_id: Any = None, compute_device: Any = None, donor_device: Any = None
     ) -> bool | str:
-        """In place of ComfyUI's own check of these lists, which does not say why a card is missing."""
+        """Check the devices in place of ComfyUI, whose check of these lists does not say why a card is missing."""
         named = [each for each in (device, device_id, compute_device, donor_device) if each not in (None, _MODES[0])]
         return why_unseen(named) or True
 
@@ -137,6 +139,8 @@ class _Node:
 
 
 class _ForModel(_Node):
+    """A node that places its input named ``SUBJECT``, and returns the placed clone."""
+
     RETURN_TYPES: ClassVar[tuple[str, ...]] = ("MODEL",)
     SUBJECT = "model"
 
@@ -312,7 +316,7 @@ class DeviceList(_Node):
     def VALIDATE_INPUTS(
         cls, device_1: Any = None, device_2: Any = None, device_3: Any = None, device_4: Any = None
     ) -> bool:
-        """A device that is left out need not exist. The others are checked when a model is placed."""
+        """Accept any device. One that is left out need not exist, and the others are checked when a model is placed."""
         return True
 
     def run(self, **given: Any) -> tuple[list[Any]]:
@@ -341,7 +345,7 @@ class ShowReport(_Node):
 
     @classmethod
     def IS_CHANGED(cls, **given: Any) -> float:
-        """It speaks of each run, so it is never cached."""
+        """Tell ComfyUI never to cache this node, since it speaks of each run."""
         return math.nan
 
     def run(self, model: Any, after: Any) -> dict[str, Any]:

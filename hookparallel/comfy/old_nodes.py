@@ -33,7 +33,7 @@ def _device(tooltip: str, default: str | None = None) -> Any:
 
 
 def _placed(loaded: Any, device: str, request: object = None) -> Any:
-    """These packs make the device the model's load device. With no request, ComfyUI's own one needs no placement."""
+    """Place a model, and like these packs make ``device`` its load device. With no request, skip one that has it."""
     if loaded is None or (request is None and str(getattr(patcher_of(loaded), "load_device", None)) == device):
         return loaded
     placed = place_for_node(loaded, request or (CPU if device == CPU else Offload(device, {device: ALL, CPU: ALL})))
@@ -48,7 +48,7 @@ def _with_donor(loaded: Any, device: str, amount: float, donor: str, expert: str
 
 
 class _LoaderNode(nodes.ChecksDevices):
-    """``<loader>MultiGPU``. The host's loader is looked up at each use, since its pack may be loaded after this one."""
+    """A ``<loader>MultiGPU`` node. It looks the loader up at each use, since that one's pack may be loaded later."""
 
     CATEGORY = "hookparallel/older packs"
     FUNCTION = "run"
@@ -96,6 +96,8 @@ class _LoaderNode(nodes.ChecksDevices):
 
 
 class _DisTorch2(_LoaderNode):
+    """A ``<loader>DisTorch2MultiGPU`` node, which names a donor."""
+
     @classmethod
     def _own_inputs(cls) -> dict[str, Any]:
         is_encoder = "CLIP" in cls.LOADER
@@ -109,6 +111,8 @@ class _DisTorch2(_LoaderNode):
 
 
 class _DisTorch1(_LoaderNode):
+    """A ``<loader>DisTorchMultiGPU`` node, whose donors are RAM and, if asked, the other cards."""
+
     @classmethod
     def _own_inputs(cls) -> dict[str, Any]:
         return {
@@ -120,6 +124,8 @@ class _DisTorch1(_LoaderNode):
 
 
 class _CheckpointNode(_LoaderNode):
+    """A checkpoint loader with a device each for the denoiser, the text encoder and the VAE."""
+
     LOADER = "CheckpointLoaderSimple"
     RETURN_TYPES = ("MODEL", "CLIP", "VAE")
 
@@ -132,6 +138,8 @@ class _CheckpointNode(_LoaderNode):
 
 
 class _CheckpointDisTorch2(_CheckpointNode):
+    """A checkpoint loader that also has donors for the denoiser and the text encoder."""
+
     @classmethod
     def _own_inputs(cls) -> dict[str, Any]:
         inputs = {}
@@ -185,7 +193,7 @@ def _has_gguf_pack(registered: Mapping[str, Any]) -> bool:
 
 
 def classes(registered: Mapping[str, Any]) -> dict[str, type]:
-    """By name, for the loaders that this ComfyUI has."""
+    """Return the older packs' node classes by name, for the loaders that this ComfyUI has."""
     outputs = {name: tuple(registered[name].RETURN_TYPES) for name in _STOCK if name in registered}
     outputs |= _GGUF if _has_gguf_pack(registered) else {}
     found: dict[str, type] = {}

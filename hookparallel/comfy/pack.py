@@ -6,7 +6,7 @@ from . import nodes, old_nodes
 
 
 def mappings() -> tuple[dict[str, type], dict[str, str]]:
-    """The classes and the display names. A name of an older pack is left to that pack if it is there.
+    """Return the classes and the display names. A name of an older pack is left to that pack if it is there.
 
     One that was loaded earlier has the name already, and one that is loaded later takes it over.
     """

@@ -31,7 +31,7 @@ def _placed_class(base: Any) -> type:
 
 
 class Placed:
-    """Mixed in ahead of a patcher's own class. Unknown arguments pass through, since signatures drift."""
+    """A placed model's patcher, mixed in ahead of its own class. Unknown arguments pass, since signatures drift."""
 
     model: Any
     load_device: Any
@@ -68,7 +68,7 @@ class Placed:
         )
 
     def model_size(self) -> int:
-        """On the load device. The shares stand for the other cards."""
+        """Return the model's bytes on the load device. The shares stand for the other cards."""
         if self._placed is None:
             return self._stock.model_size()
         return max(1, self.loaded_size(), self._placed.asks[str(self.load_device)])
@@ -81,12 +81,12 @@ class Placed:
         return max(1, loaded.held(str(self.load_device)))  # another branch's placement gives way to this one
 
     def get_free_memory(self, device: Any) -> float:
-        """The sampler asks this to decide whether cond and uncond go into one batch, which a split needs."""
+        """Return the room by which the sampler decides whether to batch cond and uncond, which a split needs."""
         free = self._stock.get_free_memory(device)
         return max(free, _PAIRS_AT * self._placed.room_for_a_batch()) if self._placed else free
 
     def model_patches_models(self) -> Any:
-        """ComfyUI asks this in a load, but also of every cached output."""
+        """Return the models to load too, shares first. ComfyUI asks in a load, but also of every cached output."""
         return [*self._placed.shares(self.load_device), *self._stock.model_patches_models()]
 
     def partially_load(self: Any, device_to: Any, extra_memory: float = 0, *args: Any, **kwargs: Any) -> int:
@@ -123,7 +123,7 @@ class Placed:
             self._stock.unpatch_model(device_to, unpatch_weights=unpatch_weights, **kwargs)
 
     def detach(self, unpatch_all: bool = True, **kwargs: Any) -> Any:
-        """Without ``unpatch_all`` the placement stays, for the next load to judge. See Note [Plain branches]."""
+        """Detach. Without ``unpatch_all`` the placement stays for the next load to judge. See Note [Plain branches]."""
         if self._is_loaded:
             self._placed.engine.recover()  # a plain branch may write to the weights next
             if self._placed.is_in_a_call:  # see Note [Loads within a call]
@@ -132,7 +132,10 @@ class Placed:
         return self._stock.detach(unpatch_all, **kwargs)
 
     def __del__(self) -> None:
-        """ComfyUI goes on with the parent of a loaded clone that is dropped, as one is when its LoRA changes."""
+        """Hand a loaded clone's placement to its parent, or else unload it.
+
+        ComfyUI goes on with the parent of a loaded clone that is dropped, as one is when its LoRA changes.
+        """
         self._is_collected = True
         parent = getattr(self, "parent", None)
         if self._is_loaded and not sys.is_finalizing():
@@ -162,13 +165,14 @@ class Placed:
         getattr(self._stock, "unpatch_hooks", lambda *_, **__: None)(*args, **kwargs)
 
     def _note_edits(self) -> None:
-        """A LoRA on the conditioning edits weights in place, which their second copies do not show."""
+        """Invalidate the second copies of the weights that a LoRA on the conditioning edits in place."""
         if loaded := loaded_placement(self.model):
             loaded.engine.recover()  # or the edit would reach the stand-ins of a cancelled call
             loaded.patches.note_edits(self.hook_backup)
 
 
 def around_the_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wrap ``apply_model``: afterwards clean up a cancelled call, and tell ComfyUI what the model holds."""
     placed = loaded_placement(executor.class_obj)
     if placed is None or not placed.is_loaded:
         return executor(*args, **kwargs)
@@ -186,6 +190,7 @@ def around_the_model(executor: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 def around_the_conds(executor: Any, model: Any, conds: Any, *args: Any, **kwargs: Any) -> Any:
+    """Wrap ``calc_cond_batch``: prepare for a pair of conds, and for Control LoRAs."""
     found = list(itertools.chain.from_iterable(filter(None, conds)))
     placed = loaded_placement(model)
     if len(found) > 1 and placed and placed.is_loaded and not placed.is_in_a_call:

@@ -21,7 +21,7 @@ _SPARE_RAM = 0.15  # of it all must be free, or no merged weight is kept
 
 
 class Backup(NamedTuple):
-    """As in ``ModelPatcher.backup``, from which ComfyUI restores the weight at unload."""
+    """An entry of ``ModelPatcher.backup``, from which ComfyUI restores the weight at unload."""
 
     weight: Any
     inplace_update: bool = False
@@ -36,7 +36,7 @@ class _Shelved(NamedTuple):
 
 
 def _identity(weight: Any) -> tuple[weakref.ref[torch.UntypedStorage], int, int | None]:
-    """Of its values. ComfyUI copies a quantized weight's scales whenever it unloads the model."""
+    """Return what identifies a weight's values. Not its scales, which ComfyUI copies whenever it unloads the model."""
     values = max(_memory_of(weight), key=lambda each: each.nbytes)
     return weakref.ref(values.untyped_storage()), int(values.storage_offset()), formats.version(values)
 
@@ -55,7 +55,7 @@ class _DeferredPatches:
         self._by_card = dict[str, list[Any]]()
 
     def __iter__(self) -> Iterator[Any]:
-        """In a block's forward, whose card is the current one. An upload there each time would stall the prefetch."""
+        """Iterate over the patches on the running block's card. An upload each time would stall the prefetch."""
         card = backend.current_card()
         if card not in self._by_card:
             moved = trees.map_tensors(self._patches, lambda tensor: tensor.to(card), fresh=True)
@@ -72,7 +72,7 @@ class _DeferredPatches:
 
 
 def _guarded(adapter: Any) -> Any:
-    """See Note [Swallowed errors]."""
+    """Return a copy of the adapter that cannot swallow running out of memory. See Note [Swallowed errors]."""
     if not hasattr(adapter, "calculate_weight"):
         return adapter
     guarded = copy.copy(adapter)
@@ -101,7 +101,7 @@ class MergedPatches:
         return self._model.get_submodule(owner), name
 
     def merge_all(self, patcher: Any, store_of: Callable[[str], torch.device]) -> None:
-        """Before the model is placed. Each merged weight goes straight to where it will rest."""
+        """Merge every patch before the model is placed. Each merged weight goes straight to where it will rest."""
         for weight in self._model.parameters():
             if isinstance(vars(weight).get("patches"), list):
                 vars(weight)["patches"] = _DeferredPatches()
@@ -118,7 +118,7 @@ class MergedPatches:
         self._merged = {key: copy.copy(patches) for key, patches in patcher.patches.items()}
 
     def update(self, patcher: Any) -> None:
-        """While it is placed."""
+        """Merge again the weights whose patches differ, while the model is placed."""
         keys = [
             key
             for key in {**self._merged, **patcher.patches}
@@ -134,13 +134,13 @@ class MergedPatches:
         self.note_edits(key for key in keys if key in patcher.backup)
 
     def note_edits(self, keys: Iterable[str]) -> None:
-        """Their second copies are out of date."""
+        """Invalidate the second copies of these weights."""
         layers = {self._slot(key)[0] for key in keys}
         for executor in self._runtime.executors if layers else ():
             executor.weights.invalidate_copies(layers)
 
     def _back_up(self, patcher: Any, key: str) -> Any:
-        """Returns a weight to edit. A merged model holds the first one, and expects it to keep its values."""
+        """Back a weight up, and return one to edit. A merged model holds the first, and expects it not to change."""
         layer, name = self._slot(key)
         if key not in patcher.backup:
             original = getattr(layer, name)
@@ -178,13 +178,13 @@ class MergedPatches:
         return True
 
     def _merge_anywhere(self, patcher: Any, key: str, store: torch.device) -> Any:
-        """On the store if there is room, and otherwise in RAM."""
+        """Return the merged weight, on the store if there is room, and otherwise in RAM."""
         with backend.unless_full(), never_silently_short(self._grantee.drop_kept):
             return self._merge(patcher, key, store, patcher.load_device)
         return self._merge(patcher, key, backend.CPU, backend.CPU)
 
     def _merge(self, patcher: Any, key: str, store: torch.device, card: torch.device) -> Any:
-        """The weight with its patches, on the store. The layer is left with the weight that it had."""
+        """Return the weight with its patches, on the store. The layer is left with the weight that it had."""
         layer, name = self._slot(key)
         live = getattr(layer, name)
         if _defers(live):
@@ -212,7 +212,7 @@ class MergedPatches:
             setattr(layer, name, live)
 
     def make_editable(self, patcher: Any, keys: Iterable[str]) -> None:
-        """A LoRA on the conditioning edits weights in place, so none may be a mapping, or return to one unseen."""
+        """Ensure that no weight is a mapping, or returns to one unseen: a LoRA on the conditioning edits in place."""
         for key in keys:
             layer, name = self._slot(key)
             if any(self._store.backings.of(tensor) is not None for tensor in _memory_of(getattr(layer, name))):
@@ -221,7 +221,7 @@ class MergedPatches:
                     setattr(layer, name, formats.copied_to(live, backend.CPU, self._transfers))
 
     def undo(self, backup: dict[str, Any], keys: Iterable[str]) -> None:
-        """Before the model is unloaded, so that no merged weight is downloaded only to be dropped."""
+        """Put the originals back before an unload, so that no merged weight is downloaded only to be dropped."""
         free, total = backend.memory(backend.CPU)
         for key in [key for key in keys if not getattr(backup[key], "inplace_update", False)]:
             merged = getattr(*self._slot(key))
@@ -250,19 +250,19 @@ def _put(layer: nn.Module, name: str, weight: Any) -> None:
 
 
 def _defers(weight: Tensor) -> bool:
-    """GGUF merges a patch only into a weight that is stored as plain floats."""
+    """Whether it applies its patches in every forward. GGUF merges them only into a weight stored as plain floats."""
     return isinstance(vars(weight).get("patches"), _DeferredPatches) and weight.dtype == torch.uint8
 
 
 def _merges_on(weight: Any, store: torch.device, load_device: torch.device) -> torch.device:
-    """Quantizing again is far too slow for a CPU, unless that is where ComfyUI would do it too."""
+    """Choose where to merge. Quantizing again is far too slow for a CPU, unless ComfyUI would do it there too."""
     if formats.is_plain(weight) and weight.dtype.itemsize > 1:
         return store
     return load_device if backend.CPU in (store, load_device) else store
 
 
 def _same(first: list[Any] | None, second: list[Any] | None) -> bool:
-    """Clones share the entries of their lists."""
+    """Whether two lists of patches have the very same entries, as those of clones do."""
     if first is None or second is None:
         return first is second
     return list(map(id, first)) == list(map(id, second))

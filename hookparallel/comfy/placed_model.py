@@ -52,6 +52,8 @@ PLACED: weakref.WeakValueDictionary[object, PlacedModel] = weakref.WeakValueDict
 
 
 class Holder(Protocol):
+    """What a ``Share`` needs of its placed model."""
+
     model: Any
     asks: Counter[str]
 
@@ -61,7 +63,7 @@ class Holder(Protocol):
 
 
 class Share:
-    """ComfyUI counts a model on one device. So each further card gets one of these, loaded like a ModelPatcher."""
+    """A model's part on a further card, loaded like a ModelPatcher, since ComfyUI counts a model on one device."""
 
     parent = None
     offload_device = backend.CPU
@@ -84,7 +86,7 @@ class Share:
         return self.load_device
 
     def partially_load(self, device_to: Any, extra_memory: float = 0, **kwargs: Any) -> int:
-        """The model itself is loaded next, and then fills all its cards."""
+        """Note what ComfyUI offers on this card. The model itself is loaded next, and then fills all its cards."""
         self._holder.offer(self._card, extra_memory)
         return 0
 
@@ -106,10 +108,10 @@ class Share:
         return []
 
     def model_patches_to(self, device: Any) -> None:
-        """It has no patches."""
+        """Do nothing, since a share has no patches."""
 
     def model_dtype(self) -> None:
-        """Nor weights of its own."""
+        """Return None, since a share has no weights of its own."""
 
     def lowvram_patch_counter(self) -> int:
         return 0
@@ -193,7 +195,9 @@ class PlacedModel:
 
     @property
     def is_in_a_call(self) -> bool:
-        """Note [Loads within a call]
+        """Whether a call of the model is running, or ComfyUI has yet to count it again after one.
+
+        Note [Loads within a call]
         Some model patches run a VAE inside the model's forward, and ComfyUI then unloads and loads around that. The
         model stays as it is, and its weights give way as they do to any activation.
         """
@@ -203,7 +207,7 @@ class PlacedModel:
         return self.engine.grantee.held_on(card) if self.is_loaded else 0
 
     def shares(self, load_device: torch.device) -> list[Share]:
-        """Those that a load should include. What it notes of the cards takes effect only if one follows."""
+        """Return the shares that a load should include. What it notes of the cards takes effect only if one follows."""
         self._offers = {}
         self.asks = Counter(self._footprint)
         others = [card for card in self._cards if card != str(load_device)]
@@ -222,7 +226,7 @@ class PlacedModel:
         return not self._neighbours(card) or bool(self.held(card)) or host.free_bytes(card) > 2 * room
 
     def _may_use(self, card: str, others: list[str]) -> bool:
-        """Where all the models and the activations fit the cards together, Auto evicts none for a second card."""
+        """Whether Auto may use a second card. It evicts nothing if all models and activations fit the cards."""
         neighbours = {each: self._neighbours(each) for each in others}
         in_all = self._nbytes + sum(each.model_loaded_memory() for found in neighbours.values() for each in found)
         in_all += sum(each._nbytes for each in PLACED.values() if each._is_another_denoiser(self))
@@ -233,7 +237,7 @@ class PlacedModel:
         return self._evicts_nothing(card)
 
     def _is_another_denoiser(self, other: PlacedModel) -> bool:
-        """Of the same workflow: it ran in this run, or in the other's last."""
+        """Whether this is another denoiser of the same workflow: it ran in this run, or in the other's last."""
         is_beside = self.run.has_begun and self.run.key in (host.current_run(), other.run.key)
         return is_beside and self.model is not other.model and self.network is not self.model
 
@@ -241,7 +245,7 @@ class PlacedModel:
         return [each for each in host.loaded_on(card) if getattr(each.model, "share_of", None) != id(self.model)]
 
     def offer(self, card: str, extra: float, held: int | None = None) -> None:
-        """``extra`` is what ComfyUI allows beyond what is held, after its guess at activations and its reserve."""
+        """Note a card's cap and room. ComfyUI allows ``extra`` beyond what is held, after activations and reserve."""
         if extra >= _NO_LIMIT and not self._reserve:
             self._offers[card] = None
             return
@@ -280,7 +284,7 @@ class PlacedModel:
                 self._events.emit("probe_failed", what=f"what ComfyUI can free on {card}", reason=summary(error))
 
     def _batch_ranks(self) -> int:
-        """Over how many cards a batch may be split."""
+        """Return over how many cards a batch may be split."""
         strategy = self.engine.strategy
         splits = isinstance(strategy, (Auto, Chain, Replicate)) or getattr(strategy, "micro_batches", 1) > 1
         if not splits or "batch" in self.engine.refused_splits:
@@ -288,13 +292,13 @@ class PlacedModel:
         return len([card for card in self._computing if self.engine.limits.caps.get(card, 1)])
 
     def room_for_a_batch(self) -> int:
-        """The activations that the cards can take together, or 0 if a batch would not be split."""
+        """Return the bytes of activations that the cards can take together, or 0 if a batch would not be split."""
         ranks = self._batch_ranks()
         rooms = [self._rooms[card] for card in self._computing if self._rooms[card]]
         return ranks * min(rooms) if ranks > 1 and rooms else 0
 
     def expect_a_pair(self) -> None:
-        """A pair that cannot be split after all runs whole, so the room for its other rows must be easy to free."""
+        """Keep the room for a pair's other rows easy to free, since one that cannot be split after all runs whole."""
         limits = self.engine.limits
         ranks = self._batch_ranks()
         lead = self.home if isinstance(self.engine.strategy, Auto) else next(iter(self._cards), CPU)
@@ -307,7 +311,7 @@ class PlacedModel:
             self.engine.grantee.settle(is_patched_otherwise=False)
 
     def _begin_run(self) -> None:
-        """Without ComfyUI's server, each load is a run."""
+        """Begin a new run's figures, unless this prompt has begun one. Without ComfyUI's server, each load is a run."""
         key = host.current_run()
         if key is not None and key == self.run.key:
             return
@@ -319,7 +323,7 @@ class PlacedModel:
             self.engine.session.usage.has_split = False
 
     def figures(self) -> dict[str, Any]:
-        """Of its latest run. Its cards show the most that they held in it, since a VAE may have emptied them."""
+        """Return its latest run's figures. Cards show the most that they held, since a VAE may have emptied them."""
         found: dict[str, Any] = self.report() or {"devices": {}, "mode": "", "warnings": [], "moved_last_call": {}}
         counts = self.run.counts + self.engine.counts()
         seconds, busy = self.engine.activity.totals()
@@ -344,6 +348,7 @@ class PlacedModel:
         }
 
     def load(self, patcher: Any, device: torch.device) -> None:
+        """Install the model within what was offered or, if it is installed for a like patcher, bring it up to date."""
         structure = patcher.force_cast_weights, bool(patcher.injections), loading.network_patches(patcher)
         self.owner = id(patcher)
         options = getattr(patcher, "model_options", {})
@@ -457,6 +462,6 @@ class _Claim:
 
 
 def loaded_placement(model: nn.Module) -> PlacedModel | None:
-    """The placement that holds the model now."""
+    """Return the placement that holds the model now, if any."""
     placed = getattr(vars(model).get(_CLAIM), "placement", None)
     return placed if placed and placed.model is model else None  # a copy of the model has the attribute too

@@ -55,12 +55,13 @@ def place(model_patcher: Any, placement: object, **options: Any) -> Any:
 
 
 def place_for_node(given: Any, placement: object, **options: Any) -> Any:
-    """As ``place``, with advice in the words of our nodes."""
+    """Do as ``place`` does, with advice in the words of our nodes."""
     with advising(FOR_NODES):
         return _place(given, placement, {**options, "remedies": FOR_NODES})
 
 
 def _place(given: Any, placement: object, options: dict[str, Any]) -> Any:
+    """Return a copy of a MODEL, CLIP, VAE, image encoder or CONTROL_NET whose patcher is placed."""
     if hasattr(given, "encode_from_tokens"):
         clip = given.clone()
         clip.patcher = _place_patcher(clip.patcher, placement, options, "Text encoder")
@@ -94,6 +95,7 @@ def _place(given: Any, placement: object, options: dict[str, Any]) -> Any:
 
 
 def _place_patcher(patcher: Any, placement: object, options: dict[str, Any], name: str | None = None) -> Any:
+    """Return a clone of the patcher with a ``PlacedModel`` attached, which equal requests share."""
     if missing := [name for name in _RELIED_ON if not hasattr(patcher, name)]:
         raise HookParallelError(
             f"This {type(patcher).__name__} lacks {', '.join(missing)}. Pass a MODEL, CLIP, VAE or CONTROL_NET; if "
@@ -134,7 +136,7 @@ def _place_patcher(patcher: Any, placement: object, options: dict[str, Any], nam
 
 
 def _identity(value: object) -> object:
-    """Equal for two requests that are the same."""
+    """Return a key that is equal for two requests that are the same."""
     if isinstance(value, Strategy):
         return type(value), _identity(vars(value))
     if isinstance(value, dict):
@@ -146,7 +148,7 @@ def _identity(value: object) -> object:
 
 
 def _led_by(strategy: Auto, card: str) -> Auto:
-    """Among equals, Auto picks the first card."""
+    """Return the strategy with this card first, since among equals Auto picks the first."""
     assert strategy.budgets is not None
     led = copy.copy(strategy)
     led.budgets = dict(sorted(strategy.budgets.items(), key=lambda item: item[0] != card))
@@ -154,7 +156,7 @@ def _led_by(strategy: Auto, card: str) -> Auto:
 
 
 def _on_a_card_of_its_own(strategy: Auto, patcher: Any) -> Strategy:
-    """An encoder, VAE or ControlNet leaves the first card to the denoiser, unless a Select Device node has chosen."""
+    """Choose an encoder's, VAE's or ControlNet's card. The denoiser keeps the first, unless Select Device chose."""
     budgets = strategy.budgets or {}
     card = str(patcher.load_device)
     totals = {name: backend.memory(torch.device(name))[1] for name in budgets if name not in (CPU, DISK)}
@@ -168,7 +170,7 @@ def _on_a_card_of_its_own(strategy: Auto, patcher: Any) -> Strategy:
 
 
 def report(model_patcher: Any) -> Report | None:
-    """What really happened under the placement of a MODEL, CLIP, VAE or CONTROL_NET.
+    """Report what really happened under the placement of a MODEL, CLIP, VAE or CONTROL_NET.
 
     Returns:
         The report, or None if it has no placement or was never loaded.
@@ -186,12 +188,12 @@ def placement_of(given: Any) -> PlacedModel | None:
 
 
 def all_placed() -> list[PlacedModel]:
-    """Those that something still holds, which in the server are those of the present workflow."""
+    """Return the placed models that something still holds, which in the server are those of the present workflow."""
     return list(PLACED.values())
 
 
 def why_unseen(names: Iterable[object]) -> str | None:
-    """What to tell the user if ComfyUI lacks one of these devices."""
+    """Return what to tell the user if ComfyUI lacks one of these devices."""
     visible = [*backend.accelerators(), CPU, DISK]
     for name in names:
         if name not in visible:

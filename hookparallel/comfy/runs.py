@@ -19,7 +19,7 @@ Picture = dict[str, Any]
 
 
 def picture(subject: PlacedModel | None, models: Sequence[PlacedModel], run: object) -> Picture:
-    """``subject`` is the model that the node was given. With ``run`` None, each model's last run is shown."""
+    """Return what the Report node shows for its model, ``subject``. With ``run`` None, each model's last run."""
     if subject is None:  # the node is linked to the loader
         used = [each for each in models if each.run.has_begun and run is not None and run == each.run.key]
         subject = next((each for each in used if each.network is not each.model), None)
@@ -58,7 +58,7 @@ def picture(subject: PlacedModel | None, models: Sequence[PlacedModel], run: obj
 
 
 def _verdict(model: dict[str, Any] | None, computing: set[str]) -> str:
-    """``computing`` are the devices that ran any model."""
+    """Say in a sentence or two which devices computed the model. ``computing`` are those that ran any model."""
     if model is None:
         return "This model has no placement, so ComfyUI ran it as usual."
     if not model["is_current"] or not model["calls"]:
@@ -76,7 +76,7 @@ def _verdict(model: dict[str, Any] | None, computing: set[str]) -> str:
 
 
 def _why_not_split(model: dict[str, Any]) -> str:
-    """The best split that "automatic" did not choose, and why."""
+    """Name the best split that "automatic" did not choose, and say why."""
     chosen = model["prediction"]
     if not (chosen and model["is_current"] and model["calls"]) or model["was_split"]:
         return ""

@@ -37,6 +37,8 @@ _AHEAD = 2  # parts, for prefetching. A band also reads the next one, for its ha
 
 
 class ShardedCall:
+    """The state of one split call, and the means by which its steps cut, run and gather tensors."""
+
     def __init__(
         self,
         mesh: Mesh,
@@ -46,7 +48,7 @@ class ShardedCall:
         held: HeldBack | None,
         pager: Pager | None = None,
     ) -> None:
-        """Without ``held``, nothing runs beside an exchange. With a ``pager``, deferred parts may rest in RAM."""
+        """Start a call. Without ``held``, nothing runs beside an exchange. A ``pager`` lets parts rest in RAM."""
         self.mesh = mesh
         self.seeds = seeds
         self.transfers = transfers
@@ -66,7 +68,7 @@ class ShardedCall:
         self.after_exchange: Callable[[], None] = lambda: None
         self.after_flush: dict[Callable[[], None], int] = {}  # each with the turn that all parts must have finished
         self._stores = 0
-        self._defers_all = False  # the operation whose arguments are being dealt out
+        self._defers_all = False  # while the arguments of a held-back operation are dealt out
 
     def count_store(self) -> int:
         self._stores += 1
@@ -76,7 +78,7 @@ class ShardedCall:
 
     @contextlib.contextmanager
     def direct(self) -> Iterator[None]:
-        """For work on parts that does not begin in the dispatcher. As there, no mode or autocast applies to it."""
+        """Let code outside the dispatcher work on parts. As in the dispatcher, no mode or autocast applies to it."""
         was_paused = self.is_paused
         self.is_paused = True
         try:
@@ -89,7 +91,7 @@ class ShardedCall:
 
     @contextlib.contextmanager
     def unseeded(self) -> Iterator[None]:
-        """For code whose results must be plain if its operands are."""
+        """Start no split meanwhile, for code whose results must be plain if its operands are."""
         before = self.may_seed
         self.may_seed = False
         try:
@@ -104,7 +106,7 @@ class ShardedCall:
         return [part for part in partition.parts if mesh.site_of(part) == mesh.home]
 
     def can_run(self, partition: Partition) -> bool:
-        """A rank of a process group learns a result's shape from a part of its own, so each must have one."""
+        """Whether every rank of a process group has a part, since each learns a result's shape from its own."""
         mesh = self.mesh
         if len(mesh.homes) == 1:
             return True
@@ -114,7 +116,7 @@ class ShardedCall:
     # Running on each part
 
     def rows(self, args: Sequence[Any], axes: Sequence[tuple[int, int | None]], cut: Cut, home: Any, name: str) -> Rows:
-        """Each part's arguments. ``axes`` has the position of each tensor, and the axis on which to cut it, if any."""
+        """Return each part's arguments. ``axes`` has each tensor's position, and the axis to cut it on, if any."""
         rows = {part: list(args) for part in self.local_parts(cut.partition)}
         for index, axis in axes:
             if isinstance(args[index], Tensor):
@@ -129,7 +131,7 @@ class ShardedCall:
     def pieces(
         self, tensor: Tensor, axis: int | None, partition: Partition, home: torch.device, name: str | None
     ) -> Parts:
-        """For each part, its own indices of one axis of the tensor or, with no axis, all of it."""
+        """Return for each part its own indices of one axis of the tensor or, with no axis, all of it."""
         shard = shard_of(tensor)
         mesh = self.mesh
         if shard is None:
@@ -156,7 +158,7 @@ class ShardedCall:
         return pieces if axis is None else {part: take(pieces[part], axis, partition.ranges[part]) for part in pieces}
 
     def runs(self, tensor: Tensor, axis: int, wanted: Mapping[int, Ranges]) -> dict[int, list[Any]]:
-        """For each part, tensors that together have these indices of the axis, which other parts may want too."""
+        """Return for each part the tensors that together have its ``wanted`` indices, which others may want too."""
         shard = shard_of(tensor)
         mesh = self.mesh
         if shard and shard.store.whole is None and shard.layout.cut and shard.layout.cut.axis == axis:
@@ -194,7 +196,7 @@ class ShardedCall:
         stride: tuple[int, ...] | None = None,
         role: Role = Role.CHEAP,
     ) -> Any:
-        """Returns the parts' results as a sharded tensor, or a tuple of them. ``stride`` overrules the parts' own."""
+        """Run a function on each part, and return a sharded tensor or several. ``stride`` overrules the parts' own."""
         slices = self.mesh.slices
         results: Parts = {}
         for part, row in rows.items():
@@ -264,7 +266,7 @@ class ShardedCall:
         return sharded(store, layout, home)
 
     def write(self, function: Callable[..., Any], rows: Rows, targets: Mapping[int, Shard]) -> None:
-        """Run an operation that writes to the arguments at these positions. See Note [Thunk parts]."""
+        """Run an operation that writes to the arguments at these positions. See Note [Deferred parts]."""
         if self.tape.pending and self.mesh.slices == 1:  # what is held back may read the old values
             self.flush()
         home = next(iter(targets.values())).device
@@ -286,7 +288,7 @@ class ShardedCall:
                 own[part] = self.tape.record(part, operator.getitem, new, index, role=Role.SUM)
 
     def computed(self, value: Any) -> Any:
-        """A value, or a list of them, that may have been deferred."""
+        """Return a value, or a list of them, computing whatever was deferred."""
         if self.tape.pending and any(
             type(each) in (Thunk, list) for each in (value if type(value) is list else [value])
         ):
@@ -314,7 +316,7 @@ class ShardedCall:
                 self.tape.run_through(part, position)
 
     def before_own_use(self, tensors: list[Tensor], writes: bool) -> None:
-        """The library is about to use plain tensors, as when a block's edit of its argument goes home."""
+        """Prepare lent tensors for the library's own use, as when a block's edit of its argument goes home."""
         lent = list(filter(self.mirrors.is_read_later, tensors))
         for tensor in lent:
             self.mirrors.of(tensor)  # so that it is marked again
@@ -323,7 +325,7 @@ class ShardedCall:
             self.mirrors.forget(lent[0], self.mirrors.of(lent[0]))
 
     def before_unseen_use(self, tensor: Tensor) -> None:
-        """The plain tensor is about to be used in a way that its mark would not survive."""
+        """Finish reading a plain tensor and drop its copies, before a use that its mark would not survive."""
         with self.direct():
             memory = self.mirrors.of(tensor)
             if not memory.weights:
@@ -333,7 +335,7 @@ class ShardedCall:
                 memory.has_escaped = True
 
     def end_loans(self, through: float = math.inf) -> None:
-        """Nothing that was deferred up to this turn reads a plain tensor any more."""
+        """Release the plain tensors that were lent up to this turn, since nothing deferred reads them any more."""
         self.mirrors.end_loans(through)
         for callback in [callback for callback, turn in self.after_flush.items() if turn <= through]:
             del self.after_flush[callback]
@@ -342,7 +344,7 @@ class ShardedCall:
     # Gathering
 
     def gathered(self, shard: Shard) -> Tensor:
-        """A plain tensor with its values, which is not to be written."""
+        """Return a plain tensor with the shard's values, which is not to be written."""
         if shard.store.whole is not None:
             return self.whole_view(shard)
         self.mirrors.check_lent()
@@ -360,14 +362,14 @@ class ShardedCall:
         return view_of(whole, shard.layout.geometry)
 
     def on_card(self, shard: Shard, card: torch.device) -> Tensor | None:
-        """The same tensor on another card of a pipeline, whose parts follow when needed. None if they cannot."""
+        """Return the same tensor on another card of a pipeline. Its parts follow when needed; None if they cannot."""
         if self.mesh.size > 1 or not backend.has_streams(card) or shard.store.whole is not None:
             return None
         self.stages.wanted.append(weakref.ref(moved := sharded(shard.store, shard.layout, card)))
         return moved
 
     def rows_on(self, card: torch.device, tensor: Tensor) -> Tensor | None:
-        """A copy of a plain tensor on another card of a pipeline, each of whose micro-batches leaves by itself.
+        """Copy a plain tensor to another card of a pipeline, so that each of its micro-batches leaves by itself.
 
         One copy of it all would wait for all that its own card has queued. None if it has no rows.
         """
@@ -438,7 +440,7 @@ def _refuse_exchange(*_: Any, **__: Any) -> Any:
 
 
 def _conformed(result: Any, layouts: Sequence[ShardLayout], part: int) -> Any:
-    """A kernel may lay out its result differently on each card, and a view of it is found by its layout."""
+    """Return a part's result in the promised layout, which views go by. A kernel's own may differ between cards."""
     if not isinstance(result, Tensor):
         return [_conformed(each, [layout], part) for each, layout in zip(result, layouts)]
     dtype, size, stride, _ = layouts[0].pieces[part]

@@ -18,7 +18,7 @@ Wanted = tuple[int, Ranges]  # a site, and the indices that it needs
 
 
 def collect(mesh: Mesh, shard: Shard, wanted: Sequence[Wanted]) -> list[Any]:
-    """New tensors with some indices of the shard's own axis. Those for sites in other processes are None."""
+    """Return new tensors with the wanted indices of the shard's own axis; None for sites in other processes."""
     geometry = shard.layout.geometry
     home = shard.device
     assert shard.layout.cut is not None
@@ -51,7 +51,7 @@ def collect(mesh: Mesh, shard: Shard, wanted: Sequence[Wanted]) -> list[Any]:
 
 
 def runs_for(mesh: Mesh, tape: Tape, shard: Shard, wanted: Mapping[int, Ranges]) -> dict[int, list[Any]]:
-    """Unlike ``collect``, this joins nothing, and computes only what must go to another site."""
+    """Return each part's wanted runs. Unlike ``collect``, it joins none, and computes only those that change site."""
     assert shard.layout.cut is not None
     axis, partition = shard.layout.cut
     parts = shard.parts()
@@ -78,7 +78,7 @@ def runs_for(mesh: Mesh, tape: Tape, shard: Shard, wanted: Mapping[int, Ranges])
 
 
 def copies(mesh: Mesh, shard: Shard, sites: Sequence[int]) -> list[Any]:
-    """All of a sharded tensor, at each of these sites."""
+    """Return all of a sharded tensor at each of these sites."""
     source = shard if shard.layout.cut else Shard(shard.store, shard.store.layout, shard.device)
     assert source.layout.cut is not None
     everything = ((0, source.layout.cut.partition.length),)

@@ -45,12 +45,14 @@ class Leaf(NamedTuple):
 
 
 class Dispatcher:
+    """Runs each operation of one call: by a rule's step, as the start of a split, gathered, or on plain tensors."""
+
     def __init__(self, call: ShardedCall, steps: Steps, decompose: Decompose) -> None:
         self.call = call
         self.full_card: torch.device | None = None  # the fullest, when an operation ran out of memory
         self.steps = steps
         self._decompose = decompose
-        self.leaves: list[Leaf] | None = None  # while someone wants to know
+        self.leaves: list[Leaf] | None = None  # while a shortcut is being learned
         self._ran: Step | None = None
         self._entry_for = functools.cache(entry_for)
 
@@ -74,6 +76,7 @@ class Dispatcher:
         return self.run(func, has_sharded, args, kwargs)
 
     def _noting(self, leaves: list[Leaf], op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run the operation, and add it to ``leaves`` unless it was taken apart into others."""
         before = len(leaves)
         self._ran = None
         leaves.append(Leaf(args, kwargs, None, None, False))  # in case it raises, and the function goes on
@@ -88,6 +91,7 @@ class Dispatcher:
         return result
 
     def _with_sharded(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+        """Run an operation by the step for its signature. Without one, take it apart, or else gather."""
         shards: list[Shard] = []
         key = op, _signature(args, shards), (kwargs and (*kwargs, _signature(kwargs.values(), shards))) or None
         call = self.call
@@ -125,6 +129,7 @@ class Dispatcher:
         return step
 
     def _plan(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Step | None:
+        """Return the step for a signature that is new, or None if no rule serves it."""
         if op.reshapes:
             return (
                 view(op, args, kwargs) if op.name in ("squeeze_", "unsqueeze_", "transpose_", "t_", "detach_") else None
@@ -229,7 +234,7 @@ class Dispatcher:
             return None
 
     def _split_patches(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-        """A patch embedding is cheap and runs whole, but the tokens that it makes are split at once."""
+        """Run a patch embedding whole, since it is cheap, and split at once the tokens that it makes."""
         picture, weight = args[:2]
         stride, padding = (op.get(args, kwargs, name) for name in ("stride", "padding"))
         is_patchwise = list(stride) == list(weight.shape[2:]) and not isinstance(padding, str) and not any(padding)
@@ -247,7 +252,7 @@ class Dispatcher:
         return viewed(split, lambda meta: meta.view(patches.shape))
 
     def _new_hidden_state(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-        """A blank that the model is about to fill with its tokens must be split from the start, or it never can be."""
+        """Make a sharded blank for the model to fill with tokens. It is split from the start, or it never can be."""
         call = self.call
         at = op.positions["size"]
         if call.depth or not (call.seeds.longest and call.seeds.is_hidden_state(size := args[at])):
@@ -269,7 +274,7 @@ class Dispatcher:
     # Gathering
 
     def _with_gathered_stores(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """Some operands are plain tensors by now, or were left over from a call that failed."""
+        """Run an operation some of whose operands are plain by now, or were left over from a call that failed."""
         if op.reshapes or op.outs:
             return self._gather(op, args, kwargs)
         used: dict[Tensor, tuple[Tensor, Shard]] = {}
@@ -287,7 +292,7 @@ class Dispatcher:
         return self._as_given(op, args, kwargs, self._with_sharded(op, args, kwargs), used)
 
     def _gather(self, op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        """What the operator may write to or return a view of is gathered for good, and the rest is copied."""
+        """Run an operation whole. What it may write to or return a view of is gathered for good, the rest copied."""
         call = self.call
         used = {}
         names = op.written(args, kwargs)
@@ -341,7 +346,7 @@ class Dispatcher:
         return not (call.is_paused or op.written(args, kwargs))
 
     def _retreat(self) -> None:
-        """The first card does the rest of the call alone."""
+        """Gather every sharded tensor, so that the first card does the rest of the call alone."""
         self.call.is_splitting = self.call.may_seed = self.call.held.is_worthwhile = False
         self.call.mesh.drain()
         for shard in filter(None, map(shard_of, self.call.survivors())):
@@ -353,12 +358,12 @@ def _indexed(device: torch.device) -> torch.device:
 
 
 def _is_leaving(op: Op, kwargs: dict[str, Any], call: ShardedCall) -> bool:
-    """A result that goes to the CPU after the last block would have to be gathered anyway."""
+    """Whether a result goes to the CPU after the last block, and so would have to be gathered anyway."""
     return op.name == "_to_copy" and not call.depth and kwargs.get("device") == backend.CPU
 
 
 def _signature(values: Any, shards: list[Shard]) -> tuple[Any, ...]:
-    """All that a rule may depend on. The sharded tensors that it meets are added to ``shards``."""
+    """Return a key of all that a rule may depend on. The sharded tensors that it meets are added to ``shards``."""
     key = []
     for value in values:
         kind = type(value)
@@ -399,7 +404,7 @@ def _compact_copy(tensor: Tensor) -> Tensor:
 
 
 def _reshape(tensor: Tensor, new: Tensor) -> Tensor:
-    """For an operator such as ``squeeze_``, which changes the geometry of its argument."""
+    """Give a sharded tensor the geometry of ``new`` in place, for an operator such as ``squeeze_``."""
     shard = vars(new)[SHARD]
     with torch_compat.without_subclass_dispatch():
         tensor.as_strided_(*shard.layout.geometry[1:])

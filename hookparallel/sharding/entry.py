@@ -16,7 +16,7 @@ from .tensor import make_plain, shard_of
 
 
 def attend_in_parts(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None) -> Tensor:
-    """The kernel's result, whether the tensors are sharded or not."""
+    """Return the attention kernel's result, computed part by part if the tensors are sharded and allow it."""
     tensors = [each for each in (query, key, value, mask) if each is not None]
     calls = {shard.store.call for shard in map(shard_of, tensors) if shard}
     if len(calls) == 1 and (call := calls.pop()).may_seed and can_attend(query, key, value, mask):
@@ -31,7 +31,7 @@ def attend_in_parts(kernel: Kernel, query: Tensor, key: Tensor, value: Tensor, m
 
 
 def by_tokens(layer: Callable[..., Tensor], tokens: Tensor, *weights: Tensor | None) -> Tensor:
-    """The result of a linear layer, whatever kernel it uses."""
+    """Return a linear layer's result, computed on each part of the tokens if it can be, whatever kernel it uses."""
     shard = shard_of(tokens)
     given = (tokens, *weights)
     cut = shard.layout.cut if shard and shard.store.whole is None else None
@@ -47,7 +47,7 @@ def by_tokens(layer: Callable[..., Tensor], tokens: Tensor, *weights: Tensor | N
 
 
 def gather_all(tensors: list[Tensor], name: str) -> None:
-    """Make them plain for good, for code that needs their addresses."""
+    """Make these tensors plain for good, for code that needs their addresses."""
     for tensor in tensors:
         if (shard := shard_of(tensor)) and shard.store.whole is None:
             shard.store.call.tally.add_gather(name, tensor)

@@ -31,7 +31,7 @@ def refuse_backward(output: Any, since: int) -> None:
 
 
 def refuse_gradients(stand_in: Tensor) -> None:
-    """They would never reach the weight that it stands for."""
+    """Make a gradient for this stand-in raise, since it would never reach the weight that it stands for."""
     if stand_in.requires_grad and not stand_in.is_inference():
         stand_in.register_post_accumulate_grad_hook(refuse)
 
@@ -43,6 +43,8 @@ def refuse(gradients: object) -> NoReturn:
 
 
 class _Unrecorded(torch.autograd.Function):
+    """An autograd node that passes a result through, and whose backward raises."""
+
     @staticmethod
     def forward(context: Any, result: list[Tensor], anchor: Tensor) -> Tensor:
         return result[0]

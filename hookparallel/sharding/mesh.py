@@ -85,11 +85,11 @@ class Mesh:
 
     @property
     def speed(self) -> float:
-        """In bytes a second, and the same in every process."""
+        """The speed of the link between sites, in bytes a second. It is the same in every process."""
         return self._transfers.speed(self.cards[0], self.cards[-1]) or DeviceSpec.link
 
     def send(self, messages: Sequence[Message], home: torch.device, overlap: bool = False) -> Arrivals:
-        """With ``overlap`` the cards compute meanwhile, and the tensors must not be edited until they have arrived."""
+        """Send the messages. With ``overlap`` the cards compute meanwhile, so edit no tensor until it has arrived."""
         tensors: list[Any] = [message.tensor for message in messages]
         leaving = [index for index, message in enumerate(messages) if message.source != message.target]
         if not overlap:
@@ -121,11 +121,11 @@ class Mesh:
         return wait
 
     def on_all(self, flags: list[bool], home: torch.device) -> list[bool]:
-        """Which of them are true in every process."""
+        """Return, for each flag, whether it is true in every process."""
         return flags
 
     def drain(self) -> None:
-        """After a fault, copies may still be using tensors that are about to be freed."""
+        """Wait for copies in flight, which after a fault may still be using tensors that are about to be freed."""
         if self._in_flight:
             for card in self.cards:
                 backend.synchronize(card)
@@ -133,7 +133,7 @@ class Mesh:
 
 
 class ProcessMesh(Mesh):
-    """Each rank of a process group is one site, and computes the plain tensors for itself. Tensors travel as bytes."""
+    """A mesh whose sites are a process group's ranks. Each computes the plain tensors itself, and sends raw bytes."""
 
     def __init__(
         self, group: Any, timeout: float, card: torch.device, slices: int, transfers: TransferEngine, timeline: Timeline
@@ -200,7 +200,7 @@ class ProcessMesh(Mesh):
 
 
 def _nbytes(message: Message) -> int:
-    """Padded, so that the next is aligned for any dtype."""
+    """Return a message's size, padded so that the next is aligned for any dtype."""
     return -(-math.prod(message.size) * message.dtype.itemsize // 16) * 16
 
 

@@ -36,7 +36,7 @@ class MirroredWeights(NamedTuple):
 
 
 class PlainStorage:
-    """One plain storage."""
+    """What a call knows about one plain storage: its copies, the weights in it, and who may still use it."""
 
     __slots__ = (
         "copies",
@@ -62,17 +62,18 @@ class PlainStorage:
 
 
 class Mirrors:
+    """Keeps the other cards' copies of plain tensors, and drops those that a write makes stale."""
+
     def __init__(self, transfers: TransferEngine) -> None:
-        self.used: dict[
-            PlainStorage, Tensor
-        ] = {}  # what the present operation has found marked. Its kernels may clear that.
+        # What the present operation has found marked. Its kernels may clear that.
+        self.used: dict[PlainStorage, Tensor] = {}
         self.edited: set[Hashable] = set()  # the keys of weights
         self._transfers = transfers
         self._memories: dict[int, PlainStorage] = {}  # by the id of the storage
         self._read_later: dict[PlainStorage, tuple[Tensor, int]] = {}  # each with the last turn that reads it
 
     def of(self, tensor: Tensor) -> PlainStorage:
-        """What is known, and still true, of the tensor's storage."""
+        """Return what is known, and still true, of the tensor's storage."""
         storage = tensor.untyped_storage()
         memory = self._memories.get(id(storage))
         if memory is None:
@@ -91,7 +92,7 @@ class Mirrors:
         return memory
 
     def guard(self, tensor: Tensor, memory: PlainStorage) -> bool:
-        """Have any write to it show from now on. False if that cannot be done."""
+        """Mark the tensor, so that any write to it shows from now on. Returns False if that cannot be done."""
         if not (memory.is_marked or memory.has_escaped or memory.weights):
             memory.is_marked = torch_compat.mark(tensor)
             memory.has_escaped = not memory.is_marked
@@ -99,14 +100,14 @@ class Mirrors:
         return memory.is_marked
 
     def mark_again(self) -> None:
-        """After an operation. A kernel that only reads may ask for a writable address all the same."""
+        """Restore the marks after an operation, since a kernel that only reads may ask for a writable address."""
         for memory, tensor in self.used.items():
             if memory.is_marked and not torch_compat.is_marked(tensor):
                 torch_compat.mark(tensor)
         self.used = {}
 
     def forget(self, tensor: Tensor, memory: PlainStorage) -> None:
-        """It is about to be written, and its copies are not."""
+        """Drop the copies of a tensor that is about to be written without them."""
         memory.copies = {}
         memory.pieces = {}
         memory.turn = math.inf
@@ -142,7 +143,7 @@ class Mirrors:
             memory.weights.pop(weight.start, None)
 
     def note_input(self, tensor: Tensor) -> PlainStorage | None:
-        """It is an argument of the model or of a block. None if it is no ordinary tensor."""
+        """Note an argument of the model or of a block as an activation. Returns None if it is no ordinary tensor."""
         if type(tensor) is not Tensor or tensor.layout is not torch.strided or tensor.is_nested or shard_of(tensor):
             return None
         memory = self.of(tensor)
@@ -157,7 +158,7 @@ class Mirrors:
         return bool(weight.copies if weight else memory.copies)
 
     def on(self, card: torch.device, tensor: Tensor, memory: PlainStorage) -> Tensor:
-        """The tensor on another card. Whatever must be copied for that is kept."""
+        """Return the tensor on another card. Whatever must be copied for that is kept."""
         copy = self._known_copy(card, tensor, memory)
         if copy is None and _fills_its_storage(tensor) and self.guard(tensor, memory) and card not in memory.copies:
             flat = view_of(tensor, Geometry(torch.uint8, (tensor.untyped_storage().nbytes(),), (1,)))
@@ -168,7 +169,7 @@ class Mirrors:
     def piece(
         self, card: torch.device, tensor: Tensor, memory: PlainStorage, axis: int, ranges: Ranges | None
     ) -> Tensor:
-        """Some ranges of one axis, on any card. It is kept unless it is a mere view, as every block may want it."""
+        """Return some ranges of one axis on any card. All but a mere view is kept, as every block may want it."""
         key = card, _form(tensor), tensor.storage_offset(), tensor.is_conj(), tensor.is_neg(), axis, ranges
         piece = memory.pieces.get(key)
         if piece is None:
@@ -199,7 +200,7 @@ class Mirrors:
         return view_of(copy, (tensor.dtype, tensor.shape, tensor.stride(), offset))
 
     def lend(self, tensor: Tensor, home: torch.device, turn: int) -> Tensor:
-        """Call this for a plain tensor that a deferred operation will read, or whose copy it will.
+        """Note that a deferred operation will read this plain tensor, or its copy.
 
         Returns what to record for it: another object, since a weight's may be pointed at other memory meanwhile.
         """
@@ -216,7 +217,7 @@ class Mirrors:
         return memory is not None and memory.is_read_later and memory.is_marked
 
     def check_lent(self) -> None:
-        """Before deferred operations run."""
+        """Raise if a lent tensor may have been written unseen. Call this before deferred operations run."""
         for alias, _ in self._read_later.values():
             self.of(alias)
 
@@ -252,12 +253,12 @@ def _weight_at(tensor: Tensor, memory: PlainStorage) -> MirroredWeights | None:
 
 
 def _fills_its_storage(tensor: Tensor) -> bool:
-    """About. Other views of a small storage are likely to follow, such as the chunks of a block's modulation."""
+    """Whether it roughly fills its storage, whose other views are then likely to follow, like a modulation's chunks."""
     return 0 < tensor.untyped_storage().nbytes() <= 16 * tensor.nbytes
 
 
 def copy_of_result(made: Tensor, others: Mapping[torch.device, Any]) -> dict[torch.device, Tensor]:
-    """The same operation's results on other cards, if all lie in memory as the first card's does."""
+    """Return the same operation's results on other cards if all lie in memory as the first card's does, else none."""
     geometry = geometry_of(made)
     return dict(others) if all(geometry_of(other) == geometry for other in others.values()) else {}
 

@@ -27,6 +27,8 @@ CONVOLUTIONS = ("conv1d", "conv2d", "conv3d", "convolution", "cudnn_convolution"
 
 
 class Op:
+    """One overload of an operator, with the facts about it that the dispatcher and the rules ask for."""
+
     def __init__(self, func: Any) -> None:
         schema = torch_compat.schema_of(func)
         tags = func.tags
@@ -54,7 +56,7 @@ class Op:
         self.call: Callable[..., Any] = torch_compat.kernel_of(func) if self.is_aten else self._call_on_its_card
 
     def _call_on_its_card(self, *args: Any, **kwargs: Any) -> Any:
-        """Extensions often launch on the current card, wherever their tensors are."""
+        """Call it with its tensors' card current. Extensions often launch on the current card, wherever those are."""
         cards = [tensor.device.index for tensor in tensors_in((*args, *kwargs.values())) if not tensor.is_cpu]
         with torch.accelerator.device_index(cards[0] if cards else None):
             return self.func(*args, **kwargs)
@@ -64,11 +66,11 @@ class Op:
         return args[index] if index < len(args) else kwargs.get(name, self._defaults.get(name))
 
     def written(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[str]:
-        """The names of the arguments that this call writes to. A batch norm writes only in training."""
+        """Return the names of the arguments that this call writes to. A batch norm writes only in training."""
         return [] if self._written and self.get(args, kwargs, "training") is False else self._written
 
     def work(self, args: Sequence[Any], result: Any) -> int:
-        """About how many multiplications a product, convolution or attention took."""
+        """Return about how many multiplications a product, convolution or attention took."""
         if self.name in _PRODUCTS:
             return result.numel() * args[_PRODUCTS[self.name]].shape[-1]
         if self.name == ATTENTION:

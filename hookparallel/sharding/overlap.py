@@ -19,7 +19,10 @@ from .tensor import Store, shard_of
 
 
 class HeldBack:
-    """``needed_sooner`` has a layer's step and its number since the last exchange. It lasts from call to call."""
+    """Chooses the layers to hold back in one call.
+
+    ``needed_sooner`` has a layer's step and its number since the last exchange. It lasts from call to call.
+    """
 
     def __init__(self, needed_sooner: set[Hashable]) -> None:
         self.is_worthwhile = False  # the last exchange took the link a noticeable time
@@ -29,7 +32,7 @@ class HeldBack:
         self._layers = 0
 
     def layer(self, step: Hashable, function: Callable[..., Any]) -> Callable[..., Any] | None:
-        """What to defer for a linear layer, or None if it is to run at once."""
+        """Return the function to defer for a linear layer, or None if it is to run at once."""
         self._layers += 1
         key = step, self._layers
         if key in self._needed_sooner:
@@ -46,11 +49,11 @@ class HeldBack:
         return any(shard.store in self.stores for shard in map(shard_of, tensors) if shard)
 
     def restart(self) -> None:
-        """At an exchange, and when a block begins."""
+        """Count the layers from zero again, at an exchange and when a block begins."""
         self._layers = 0
 
     def settle(self) -> None:
-        """After all that was deferred has run."""
+        """Replace the held-back parts by their values, after all that was deferred has run."""
         for store in self.stores:
             for parts in store.buffers.values():
                 parts.update({part: now(value) for part, value in parts.items()})

@@ -43,7 +43,7 @@ class Pager:
     """Keeps the pages on each card within a budget. The least recently used leave first."""
 
     def __init__(self, transfers: TransferEngine, allocate: Callable[[int], Tensor]) -> None:
-        """``allocate`` gives so many bytes of RAM, pinned if it can."""
+        """Start with no budgets. ``allocate`` gives so many bytes of RAM, pinned if it can."""
         self.budgets: Mapping[torch.device, float] = {}
         self.moved: Counter[torch.device] = Counter()  # the bytes that have left each card
         self._transfers = transfers
@@ -53,7 +53,7 @@ class Pager:
         self._buffers: list[tuple[Tensor, torch.device, weakref.ref[Page]]] = []  # each with the last page to use it
 
     def page(self, value: object) -> object:
-        """What a deferred operation keeps of its result."""
+        """Return what a deferred operation is to keep of its result: a page if it may leave the card, else itself."""
         if type(value) is not Tensor or value.device not in self.budgets:
             return value
         if value.storage_offset() or value.untyped_storage().nbytes() != value.nbytes or 0 in value.stride():
@@ -74,7 +74,7 @@ class Pager:
         return page.tensor
 
     def prefetching(self, pages: Iterable[Page]) -> contextlib.AbstractContextManager[None]:
-        """They come back beside the work that is queued in the context."""
+        """Return a context in which these pages come back, beside the work that is queued in it."""
         room = {card: budget / 4 for card, budget in self.budgets.items()}
         wanted = []
         for page in pages:
@@ -91,7 +91,7 @@ class Pager:
             self._upload(page)
 
     def give_way(self, card: torch.device) -> bool:
-        """The card is full after all. Returns whether anything has left it."""
+        """Evict more pages from a card that is full after all. Returns whether anything has left it."""
         if card not in self.budgets:
             return False
         had_any = bool(self._held(card) or self._in_flight[card])
@@ -101,7 +101,7 @@ class Pager:
         return had_any
 
     def finish(self) -> None:
-        """At the end of a call. A card that was short of room is left to the caller, whose code no hook sees."""
+        """End the call. Cards that were short of room lose all their pages, since no hook sees the caller's code."""
         self.budgets = dict.fromkeys(self.moved, 0)
         for card in self.budgets:
             self._keep_to_budget(card)
@@ -139,7 +139,7 @@ class Pager:
         del self._on_card[page.card][weakref.ref(page)]
 
     def _buffer_for(self, page: Page) -> Tensor:
-        """Fresh RAM is slow to touch and to pin, so that of pages which are gone is used again."""
+        """Return RAM for a page. Fresh RAM is slow to touch and to pin, so that of pages which are gone is reused."""
         fitting = (
             index
             for index, (buffer, card, user) in enumerate(self._buffers)

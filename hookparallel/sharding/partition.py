@@ -27,7 +27,7 @@ class Partition:
         self.parts = [part for part, count in enumerate(self.counts) if count]
 
     def indexed(self) -> tuple[np.ndarray, np.ndarray]:
-        """For each index, the part that owns it and its position there."""
+        """Return, for each index, the part that owns it and its position there."""
         owners, positions = np.empty((2, self.length), np.int64)
         for part in self.parts:
             indices = _indices(self.ranges[part])
@@ -44,7 +44,7 @@ def partition_of(ranges: tuple[Ranges, ...]) -> Partition:
 
 
 def in_turn(counts: Sequence[int]) -> Partition:
-    """Each part gets so many consecutive indices."""
+    """Return the partition in which each part gets so many consecutive indices."""
     spans = itertools.pairwise(itertools.accumulate(counts, initial=0))
     return partition_of(tuple(((start, stop),) if stop > start else () for start, stop in spans))
 
@@ -62,12 +62,12 @@ def _indices(ranges: Ranges) -> np.ndarray:
 
 
 def joined(partitions: Sequence[Partition]) -> Partition:
-    """Of the concatenation of such axes."""
+    """Return the partition of the concatenation of such axes."""
     return by_owners(np.concatenate([each.indexed()[0] for each in partitions]), len(partitions[0].ranges))
 
 
 def _period(partition: Partition) -> Partition:
-    """The shortest partition of which this one is a repetition, as after flattening the batch into the tokens."""
+    """Return the shortest partition of which this one is a repetition, as after flattening batch and tokens."""
     owners = partition.indexed()[0]
     for laps in range(max(map(len, partition.ranges)), 1, -1):
         if not partition.length % laps and ((rows := owners.reshape(laps, -1)) == rows[0]).all():
@@ -93,6 +93,8 @@ def runs_of(partition: Partition, wanted: Ranges) -> list[Run]:
 
 
 class Geometry(NamedTuple):
+    """Where a tensor's elements lie in its storage."""
+
     dtype: torch.dtype
     size: tuple[int, ...]
     stride: tuple[int, ...]
@@ -100,6 +102,8 @@ class Geometry(NamedTuple):
 
 
 class Cut(NamedTuple):
+    """The axis along which a tensor is split, and which part owns which of its indices."""
+
     axis: int  # counted from the end, as broadcasting does
     partition: Partition
 
@@ -125,7 +129,7 @@ class ShardLayout:
 
 @functools.lru_cache(_CACHED)
 def dense_layout(dtype: torch.dtype, size: tuple[int, ...], stride: tuple[int, ...], cut: Cut) -> ShardLayout:
-    """Of a new tensor whose axes lie in memory in the same order as those of its part with this size and stride."""
+    """Return the layout of a new tensor whose axes lie in the same order as in its part with this size and stride."""
     order = sorted(range(len(size)), key=lambda dim: (-stride[dim], size[dim] == 1, dim))
 
     def with_length(length: int) -> Geometry:
@@ -145,11 +149,12 @@ def dense_layout(dtype: torch.dtype, size: tuple[int, ...], stride: tuple[int, .
 
 @functools.lru_cache(_CACHED)
 def view_layout(period: Partition, unit: int, geometry: Geometry) -> ShardLayout:
-    """The one rule for all views. The address of every index is worked out, so the answer is proved, not guessed."""
+    """Return the layout of any view. The address of every index is worked out, so it is proved, not guessed."""
     return ShardLayout(period, unit, geometry, *(_locate(period, unit, geometry) or (None, {})))
 
 
 def _locate(period: Partition, unit: int, geometry: Geometry) -> tuple[Cut, dict[int, Geometry]] | None:
+    """Return a view's cut and its piece in each part's buffer, or None if those are not single strided pieces."""
     dtype, size, stride, offset = geometry
     if unit % dtype.itemsize or not size or 0 in size:
         return None

@@ -23,6 +23,7 @@ _LARGEST_REPEATED = 32 << 20  # bytes of a result that is not made from weights;
 
 
 def run_plain(call: ShardedCall, op: Op, args: Sequence[Any], kwargs: dict[str, Any], may_repeat: bool) -> Any:
+    """Run an operation on the first card and, with ``may_repeat``, on the others too where that saves copying."""
     mirrors = call.mirrors
     given = [each for each in tensors_in((*args, *kwargs.values())) if _is_ordinary(each)]
     memories = [mirrors.of(each) for each in given]
@@ -61,7 +62,7 @@ def _is_ordinary(tensor: Tensor) -> bool:
 
 
 def _missing(call: ShardedCall, given: Sequence[Tensor], memories: Sequence[PlainStorage]) -> int:
-    """The bytes of these operands that the other cards lack."""
+    """Return the bytes of these operands that the other cards lack."""
     home = call.mesh.cards[0]
     pairs = zip(given, memories)
     return sum(
@@ -90,6 +91,7 @@ def _write(
     targets: list[Tensor],
     may_repeat: bool,
 ) -> Any:
+    """Run an operation that writes to plain tensors, and either repeat it on their copies or drop those."""
     mirrors = call.mirrors
     others = call.mesh.cards[1:]
     memories = [given[each] for each in targets]
@@ -132,7 +134,7 @@ def _is_all(tensor: Tensor) -> bool:
 
 
 def _agree(call: ShardedCall, drawn: list[Tensor]) -> None:
-    """Each process has drawn its own random numbers, and all go on with the first one's."""
+    """Give every process the first one's random numbers, in place of those that it has drawn itself."""
     mesh = call.mesh
     for tensor in drawn if len(mesh.homes) > 1 else ():
         message = functools.partial(Message, None if mesh.home else tensor, 0, size=tensor.shape, dtype=tensor.dtype)

@@ -25,7 +25,7 @@ class Seeds:
         width: int = 0,
         least: int | None = None,
     ) -> None:
-        """With ``least``, only pictures of at least so many bytes are split, into bands."""
+        """Start with nothing dealt. With ``least``, only pictures of at least so many bytes are split, into bands."""
         self.by_rows = rows is not None
         self.by_bands = least is not None
         self.least = least or 0
@@ -38,7 +38,7 @@ class Seeds:
         self._known: dict[int, Partition] = {}
 
     def note(self, partition: Partition) -> None:
-        """Tensors of one length are likely to meet, so the next is dealt as the last was."""
+        """Remember a partition, to deal the next axis of its length alike. Tensors of one length are likely to meet."""
         if self._known.get(partition.length) is not partition and not self.by_rows:
             sites = {self._mesh.site_of(part) for part in partition.parts}
             if len(sites) == self._mesh.size and len(partition.parts) > 1:
@@ -56,7 +56,7 @@ class Seeds:
         return len(size) > 1 and size[-1] in self.widths and self.is_long(size)
 
     def cut(self, size: Sequence[int], core: int) -> Cut | None:
-        """For a tensor whose last ``core`` axes must stay whole."""
+        """Choose the cut for a tensor whose last ``core`` axes must stay whole, or None to leave it plain."""
         axes = range(-len(size), -core)
         if not axes or 0 in size or self.by_bands:
             return None
@@ -71,7 +71,7 @@ class Seeds:
         return Cut(axis, self.partition(size[axis])) if size[axis] >= max(FEWEST_TOKENS, 2 * self._mesh.size) else None
 
     def bands(self, rows: int, nbytes: int) -> Partition | None:
-        """For a picture. Where that costs little balance, their edges stay whole numbers when it is halved."""
+        """Deal a picture's rows into bands, whose edges stay whole when it is halved, if that costs little balance."""
         mesh = self._mesh
         if nbytes < self.least or rows < _THINNEST * max(2, mesh.size):
             return None

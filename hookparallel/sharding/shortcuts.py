@@ -27,6 +27,8 @@ _UNKNOWN = object()
 
 
 class _Replay(NamedTuple):
+    """The one step that a function call came to, and how to make its arguments from the function's."""
+
     step: Step
     args: list[Any]  # of the operator, with a ``_Given`` for each tensor
     kwargs: dict[str, Any]
@@ -42,7 +44,7 @@ class _Unusual(Exception):
 
 
 def run(dispatcher: Dispatcher, func: Callable[..., Any], slow: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """``slow(func, args, kwargs)`` calls the function through the dispatcher."""
+    """Call a function by its shortcut, or else through the dispatcher, which ``slow(func, args, kwargs)`` does."""
     call = dispatcher.call
     tensors: list[Tensor] = []
     key: tuple[Any, ...] | None
@@ -66,7 +68,7 @@ def run(dispatcher: Dispatcher, func: Callable[..., Any], slow: Callable[..., An
 
 
 def _replay(call: ShardedCall, replay: _Replay, tensors: list[Tensor]) -> Any:
-    """None if the dispatcher must do it after all: the model has entered a mode of its own, or a card is full."""
+    """Run a noted step. None if the dispatcher must after all: the model entered its own mode, or a card is full."""
     args = [
         tensors[arg]
         if type(arg) is _Given
@@ -119,7 +121,7 @@ def _shortcut(leaves: list[Leaf], tensors: list[Tensor], result: Any) -> Any:
 
 
 def _signature(values: Sequence[Any], tensors: list[Tensor], call: ShardedCall) -> tuple[Any, ...]:
-    """Unlike a rule's, it has the values of floats, since those stand in the arguments that are replayed."""
+    """Return a key for the arguments. Unlike a rule's, it has the values of floats, since those are replayed."""
     key: list[Any] = []
     for value in values:
         kind = type(value)

@@ -33,11 +33,15 @@ from .tensor import Store, shard_of, view_of
 
 @dataclass
 class _Buffer:
+    """Bytes on a card that a copy between stages reads or fills."""
+
     flat: Tensor
     event: StreamEvent  # of its last use
 
 
 class Stages:
+    """Tracks the stage that each part has reached, and carries parts from card to card. See Note [Waves]."""
+
     def __init__(self, tape: Tape, transfers: TransferEngine, timeline: Timeline) -> None:
         self.turn = 0  # the stages so far
         self.card: torch.device | None = None  # of the present one
@@ -45,9 +49,8 @@ class Stages:
         self._tape = tape
         self._transfers = transfers
         self._timeline = timeline
-        self._behind: dict[int, deque[tuple[torch.device | None, int]]] = defaultdict(
-            deque
-        )  # each part's stages to run
+        # Each part's stages to run.
+        self._behind: dict[int, deque[tuple[torch.device | None, int]]] = defaultdict(deque)
         self._left: dict[tuple[torch.device, int], tuple[int, StreamEvent]] = {}  # by card and part: turn, and its end
         self._reads: dict[tuple[torch.device, int], list[_Buffer]] = defaultdict(list)  # by side streams, from there
         self._landings: dict[tuple[torch.device, int, int], _Buffer] = {}
@@ -87,9 +90,8 @@ class Stages:
                 shard.buffers()
 
     def carry(self, store: Store, card: torch.device) -> None:
-        """The first part goes at once, and each of the others when it has come this far."""
-        # The latest, whose card has the least queued.
-        origin = next(reversed(store.buffers))
+        """Copy a store to a card. The first part goes at once, and each of the others when it has come this far."""
+        origin = next(reversed(store.buffers))  # the latest, whose card has the least queued
         copies = {}
         for part, piece in store.layout.pieces.items():
             landing = self._landing(card, part, math.prod(piece.size) * piece.dtype.itemsize)
@@ -108,7 +110,7 @@ class Stages:
         return self._landings[key]
 
     def _cross(self, landing: _Buffer, part: int, geometry: Geometry, made: float, source: Tensor) -> Tensor:
-        """The source was ``made`` in that turn."""
+        """Copy one part's buffer to the card of ``landing``. The source was ``made`` in that turn."""
         origin = source.device
         card = landing.flat.device
         if not (backend.has_streams(origin) and backend.has_streams(card)):
@@ -127,13 +129,13 @@ class Stages:
         return buffer
 
     def finish_reads(self, card: torch.device, part: int) -> None:
-        """After this, the part's buffers on the card may be written or freed."""
+        """Make the card wait for the copies that read the part's buffers, which may then be written or freed."""
         for read in self._reads.get((card, part), ()):
             read.event.make_wait(backend.current_stream(card))
         self._reads.pop((card, part), None)
 
     def before_write(self, card: torch.device) -> None:
-        """To a plain tensor there, which side streams may be reading."""
+        """Make the card wait for side streams, which may be reading a plain tensor that is about to be written."""
         for own, part in list(self._reads):
             if own == card:
                 self.finish_reads(card, part)

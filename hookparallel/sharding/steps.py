@@ -30,6 +30,8 @@ class CannotSplit(Exception):
 
 @dataclass
 class Signature:
+    """What a rule is given: an operator, its arguments (also by name, with ``[]``), and the cut to follow."""
+
     op: Op
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
@@ -44,7 +46,7 @@ class Signature:
         return self.cut.axis
 
     def each(self, axes: Mapping[int, int], result_axis: int | None = None, **options: Any) -> Each | None:
-        """The step that runs the operator on each part. ``axes`` says, by position, which arguments to cut and where.
+        """Return the step that runs the operator on each part. ``axes`` says, by position, what to cut and where.
 
         None if one has another length there, so that torch judges the whole call.
         """
@@ -69,7 +71,7 @@ class Signature:
         return Each(op, slots, self.cut, Cut(result_axis or self.axis, self.cut.partition), written, **options)
 
     def all_along(self, result_axis: int | None = None, **options: Any) -> Each | None:
-        """Every tensor is cut like the leading one, unless it broadcasts there."""
+        """Return the step that cuts every tensor like the leading one, unless it broadcasts there."""
         return self.each(dict.fromkeys(range(len(self.args)), self.axis), result_axis, **options)
 
 
@@ -78,6 +80,8 @@ Rule = Callable[[Signature], Step | None]
 
 @dataclass(eq=False)
 class Each:
+    """The step that runs an operator on each part by itself."""
+
     op: Op
     slots: list[tuple[int, int | None]]
     cut: Cut

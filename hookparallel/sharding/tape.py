@@ -69,7 +69,7 @@ def _resolved(arg: Any, known: Mapping[Thunk, Any]) -> Any:
 
 
 def now(value: Any) -> Any:
-    """The value itself, computed and kept if it was deferred."""
+    """Return the value itself, computing and keeping it if it was deferred."""
     if type(value) is not Thunk:
         return [now(each) for each in value] if type(value) is list else value
     if value.function:
@@ -82,7 +82,7 @@ def now(value: Any) -> Any:
 
 
 def then(value: Any, function: Callable[..., Any], *args: Any) -> Any:
-    """``function(value, *args)``, deferred if the value is."""
+    """Return ``function(value, *args)``, deferred if the value is."""
     if type(value) is Thunk:
         is_ready = not (value.function or type(value.value) is Page)
         return function(value.value, *args) if is_ready else Thunk(function, value, *args)
@@ -94,7 +94,7 @@ def _is_pending(value: Any) -> bool:
 
 
 def _needed_for(values: Sequence[Any]) -> list[Thunk]:
-    """Latest first."""
+    """Return the thunks that must still run for these values, latest first."""
     waiting = list(filter(_is_pending, values))
     found = set(waiting)
     while waiting:
@@ -145,7 +145,7 @@ def _evaluate(values: Sequence[Any], kept: Collection[Thunk]) -> list[Any]:
 
 
 def _worth_keeping(order: list[Thunk], uses: Counter[Thunk]) -> set[Thunk]:
-    """An earlier attention must not run again. Keep the first sum that all such results went into, or else those."""
+    """Choose what to keep so that no attention runs again: the first sum that their results went into, or those."""
     costly = [node for node in order if node.role is Role.COSTLY]
     live: set[Thunk] = set()  # what descends from them, and is yet to be read
     for node in order if costly else ():
@@ -173,14 +173,14 @@ class Tape:
         return node
 
     def keep(self, value: Any) -> Thunk:
-        """A value that has been computed, in a form that may rest in RAM."""
+        """Wrap a value that has been computed, so that it may rest in RAM."""
         node = Thunk(_raise_lost)
         node.pager = self.pager
         node.keep(value)
         return node
 
     def schedule(self, part: int, function: Callable[..., Any], *args: Any) -> None:
-        """For something that has no result, and is to run all the same."""
+        """Record something that has no result, and is to run all the same."""
         node = Thunk(function, *args)
         self.pending[part].append(lambda: node)
 
@@ -188,7 +188,7 @@ class Tape:
         self.pending[part].append(None)
 
     def run(self, part: int) -> None:
-        """Up to the end of a stage, if one has ended."""
+        """Run a part's deferred operations, up to the end of a stage if one has ended."""
         queue = self.pending[part]
         while queue and (reference := queue[0]):
             if (node := reference()) and node.function:
@@ -200,11 +200,11 @@ class Tape:
             del self.pending[part]
 
     def position(self) -> int:
-        """Whatever is recorded from now on has a higher serial."""
+        """Return the present position. Whatever is recorded from now on has a higher serial."""
         return next(_serials)
 
     def _nodes(self, part: int, through: float) -> Iterator[Thunk]:
-        """Those that are yet to run, up to a position and within the stage."""
+        """Yield a part's thunks that are yet to run, up to a position and within the stage."""
         for reference in itertools.takewhile(bool, list(self.pending.get(part, ()))):
             node = reference()  # type: ignore[misc]
             if node and node.serial > through:
@@ -217,7 +217,7 @@ class Tape:
             node.keep(node.compute())
 
     def prefetching(self, part: int, through: float = math.inf) -> AbstractContextManager[None]:
-        """The pages that this part will read come back meanwhile."""
+        """Return a context in which the pages that this part will read come back."""
         return self.prefetching_for(arg for node in self._nodes(part, through) for arg in node.args)
 
     def prefetching_for(self, values: Iterable[Any]) -> AbstractContextManager[None]:

@@ -59,7 +59,7 @@ class Shard:
         return store.buffers[self.device]
 
     def parts(self) -> Parts:
-        """Those that this process holds."""
+        """Return this view's piece of each part that this process holds."""
         buffers = self.buffers()
         layout = self.layout
         if layout is self.store.layout:
@@ -80,7 +80,7 @@ def sharded(store: Store, layout: ShardLayout, device: torch.device) -> Tensor:
 
 
 def viewed(tensor: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
-    """A view of any tensor, for code that runs inside the dispatcher."""
+    """Return a view of any tensor, for code that runs inside the dispatcher."""
     if not (shard := shard_of(tensor)):
         return view(tensor)
     geometry = geometry_of(view(on_meta(shard.layout.geometry)))
@@ -101,7 +101,7 @@ def make_plain(tensor: Tensor) -> Tensor:
 
 
 def _dispatch_outside_a_call(func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-    """For a tensor that another thread uses, or that an error has left sharded."""
+    """Run an operation whole, on a sharded tensor that another thread uses or that an error has left sharded."""
     if len(types) > 1 and torch_compat.dispatch_modes():  # a mode has left the operation to a quantized weight
         return NotImplemented
 
@@ -117,7 +117,7 @@ def _dispatch_outside_a_call(func: Any, types: Any, args: Any = (), kwargs: Any 
 
 
 def view_of(buffer: Tensor, geometry: Geometry | tuple[Any, ...]) -> Tensor:
-    """The offset counts from the start of the buffer's storage."""
+    """Return a view of the buffer with this geometry, whose offset counts from the start of the buffer's storage."""
     dtype, size, stride, offset = geometry
     if buffer.dtype is dtype:
         return buffer.as_strided(size, stride, offset)
@@ -129,7 +129,7 @@ def geometry_of(tensor: Tensor) -> Geometry:
 
 
 def on_meta(geometry: Geometry) -> Tensor:
-    """A tensor with no values, on which torch works out what an operation does to a geometry."""
+    """Return a tensor with no values, on which torch works out what an operation does to a geometry."""
     return view_of(torch.empty(1 << 44, dtype=geometry.dtype, device="meta"), geometry)
 
 
@@ -139,7 +139,7 @@ def take(tensor: Tensor, axis: int, ranges: Ranges) -> Tensor:
 
 
 def tensors_in(values: Any) -> list[Tensor]:
-    """Among an operation's arguments or results."""
+    """Return the tensors among an operation's arguments or results."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
@@ -150,7 +150,7 @@ def tensors_in(values: Any) -> list[Tensor]:
 
 
 def with_tensors(values: Any, replace: Any) -> list[Any]:
-    """An operation's arguments, with each tensor replaced."""
+    """Return an operation's arguments with each tensor replaced."""
     return [
         replace(value) if isinstance(value, Tensor) else with_tensors(value, replace) if type(value) is list else value
         for value in values

@@ -15,7 +15,7 @@ Arguments = dict[str, Any]
 
 @functools.lru_cache(maxsize=1024)
 def _parameters(forward: Any) -> tuple[tuple[str, ...], tuple[str, ...], bool]:
-    """The positional names, all names, and whether it takes others too."""
+    """Return the positional names, all names, and whether it takes others too."""
     try:
         found = list(inspect.signature(forward).parameters.values())[1:]
     except (TypeError, ValueError):
@@ -38,7 +38,7 @@ def accepts(module: nn.Module, name: str) -> bool:
 
 
 def by_name(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
-    """Positional arguments come first; one that has no name goes by its index."""
+    """Return a call's arguments by name. Positional ones come first; one that has no name goes by its index."""
     positional, names, _ = _parameters(_forward(module))
     named = {positional[index] if index < len(positional) else str(index): value for index, value in enumerate(args)}
     named.update({name: kwargs[name] for name in names if name in kwargs})

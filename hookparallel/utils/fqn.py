@@ -10,7 +10,7 @@ def parent(path: str) -> str:
 
 
 def ancestors(path: str) -> Iterator[str]:
-    """The path, then each ancestor up to the root."""
+    """Yield the path, then each ancestor up to the root."""
     while path:
         yield path
         path = parent(path)

@@ -39,7 +39,7 @@ def require(library: str) -> None:
 
 
 def describe_versions() -> str:
-    """For an error that a library has raised."""
+    """Name the loaded libraries' versions and those that are needed, for an error that one of them has raised."""
     loaded = [library for library in OLDEST if library in sys.modules]
     return " and ".join(f"{name} {version(name)} ({OLDEST[name]} or later is needed)" for name in loaded)
 

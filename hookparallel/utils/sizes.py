@@ -36,7 +36,7 @@ def readable(nbytes: float) -> str:
 
 
 def apportion(count: int, speeds: Sequence[float], least: Sequence[int] = (1,), most: Sequence[int] = ()) -> list[int]:
-    """Deal so that the slowest finishes soonest. ``least`` and ``most`` bound the first few.
+    """Deal ``count`` things so that the slowest finishes soonest. ``least`` and ``most`` bound the first few.
 
     The first takes what the caps leave over.
     """

@@ -38,7 +38,7 @@ pop_mode = torch._C._pop_torch_function_stack
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 push_dispatch_mode = _python_dispatch._push_mode
 pop_dispatch_mode = _python_dispatch._pop_mode
-# Faster.
+# These two are faster than the pair above.
 pop_innermost = torch._C._pop_torch_dispatch_stack
 push_innermost = torch._C._push_on_torch_dispatch_stack
 count_dispatch_modes = torch._C._len_torch_dispatch_stack
@@ -69,7 +69,7 @@ _LAZY_BITS = torch._C.DispatchKey.Conjugate, torch._C.DispatchKey.Negative
 
 
 class _Wrapper(Tensor):
-    """torch makes a tensor without memory only for a class that has this method."""
+    """A class with ``__torch_dispatch__``, since torch makes a tensor without memory only for such a class."""
 
     @classmethod
     def __torch_dispatch__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -93,7 +93,7 @@ def is_sharded(value: object) -> bool:
 
 
 def alias(tensor: Tensor) -> Tensor:
-    """The same memory under a new version counter, and an inference tensor exactly if that mode is on."""
+    """Return the same memory under a new version counter, as an inference tensor exactly if that mode is on."""
     fresh = torch.empty(0, dtype=tensor.dtype, device=tensor.device)
     return fresh.set_(tensor.untyped_storage(), tensor.storage_offset(), tensor.shape, tensor.stride())
 
@@ -109,7 +109,7 @@ def mark(tensor: Tensor) -> bool:
 
 
 def unmark(storage: torch.UntypedStorage) -> None:
-    storage.data_ptr()
+    storage.data_ptr()  # asking for a writable address clears the mark
 
 
 def schema_of(operator: Any) -> Any:
@@ -121,7 +121,7 @@ def kernel_of(operator: Any) -> Callable[..., Any]:
 
 
 def names_of_written_arguments(operator: Any) -> list[str]:
-    """Unlike the schema, this knows of a batch norm's running statistics."""
+    """Return the names of the arguments it may write to: unlike the schema, also a batch norm's running statistics."""
     info = torch._C._SchemaInfo(operator._schema)
     return [argument.name for argument in operator._schema.arguments if info.is_mutable(argument.name)]
 
@@ -131,19 +131,19 @@ def is_composite(operator: Any) -> bool:
 
 
 def allow_lazy_conjugates() -> None:
-    """torch switches them off in a mode's handler, but a composite operator may conjugate a view inside."""
+    """Switch lazy conjugates back on in a mode's handler, since a composite operator may conjugate a view inside."""
     for key in _LAZY_BITS:
         torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
 
 
 def had_autocast(device_type: str) -> bool:
-    """In a mode's handler, whether the operation was called under autocast."""
+    """Whether the operation that a mode's handler is serving was called under autocast."""
     with _as_when_called():
         return torch.is_autocast_enabled(device_type)
 
 
 def decompose(mode: TorchDispatchMode, operator: Any, args: Any, kwargs: Any, with_autocast: bool) -> Any:
-    """In the mode's handler: run a composite operator so that the mode sees the operators inside it."""
+    """Run a composite operator, from the mode's handler, so that the mode sees the operators inside it."""
     push_dispatch_mode(mode)
     try:
         with _as_when_called() if with_autocast else contextlib.nullcontext():
@@ -167,7 +167,7 @@ def like_a_handler(mode: object) -> Iterator[None]:
 
 
 def with_present_autocast(function: Callable[..., Any], device_type: str) -> Callable[..., Any]:
-    """The function, to be called inside ``like_a_handler`` or later, under the autocast that is on now."""
+    """Return the function under the autocast that is on now, to be called inside ``like_a_handler`` or later."""
     if not torch.is_autocast_enabled(device_type):
         return function
     return torch.autocast(device_type, torch.get_autocast_dtype(device_type), cache_enabled=False)(function)
@@ -182,7 +182,7 @@ def attention_kernels() -> list[Any]:
 
 
 def global_hooks() -> list[Any]:
-    """Those that run around every module."""
+    """Return the hooks that run around every module."""
     return [*nn.modules.module._global_forward_pre_hooks.values(), *nn.modules.module._global_forward_hooks.values()]
 
 
@@ -195,7 +195,7 @@ def restore_compiler_stance(stance: Any) -> None:
 
 
 def shared_settings() -> tuple[list[Any], dict[str, bool]]:
-    """What torch's ``with`` blocks save and restore for all threads at once: attention kernels, and modes' flags."""
+    """Return what torch's ``with`` blocks save and restore for all threads at once: attention kernels, modes' flags."""
     flags = {name: value for name, value in vars(_python_dispatch).items() if name.startswith("_is_in_")}
     return attention._cur_sdpa_kernel_backends(with_priority=True), flags
 
@@ -213,35 +213,35 @@ def is_profiling() -> bool:
 
 
 def count_users(storage: torch.UntypedStorage) -> int:
-    """How many tensors use it, plus a constant."""
+    """Return how many tensors use the storage, plus a constant."""
     return torch._C._storage_Use_Count(storage._cdata)
 
 
 def record_offsets(path: os.PathLike[str]) -> dict[str, int]:
-    """Where each record of a ``torch.save`` archive starts."""
+    """Return where each record of a ``torch.save`` archive starts."""
     with open(path, "rb") as file:
         reader: Any = torch._C.PyTorchFileReader(file)
         return {name: reader.get_record_offset(name) for name in reader.get_all_records()}
 
 
 def offset_in_file(tensor: Tensor) -> int:
-    """Of the storage of a tensor that ``torch.load`` put on meta; -1 if this torch does not say."""
+    """Return where the storage of a tensor that ``torch.load`` put on meta starts; -1 if this torch does not say."""
     return getattr(tensor.untyped_storage(), "_checkpoint_offset", -1)
 
 
 def empty_host_cache() -> None:
-    """Only for CUDA: ``torch.accelerator.empty_host_cache`` crashes on a backend that has no such cache."""
+    """Empty CUDA's cache of pinned RAM. ``torch.accelerator.empty_host_cache`` crashes on a backend with none."""
     if torch.cuda.is_initialized():
         torch._C._host_emptyCache()
 
 
 def card_with_a_context() -> int:
-    """The index of a CUDA card that is in use already, so that asking it opens no context."""
+    """Return the index of a CUDA card that is in use already, so that asking it opens no context."""
     return next(filter(torch._C._cuda_hasPrimaryContext, range(torch.cuda.device_count())), 0)  # type: ignore[attr-defined]
 
 
 def remove_dispatch_modes(unwanted: Callable[[object], bool]) -> None:
-    """Other modes may have been entered on top of them."""
+    """Take the unwanted modes off the stack, even if other modes have been entered on top of them."""
     if any(map(unwanted, dispatch_modes())):
         for mode in reversed([pop_dispatch_mode() for _ in dispatch_modes()]):
             if not unwanted(mode):
@@ -250,7 +250,7 @@ def remove_dispatch_modes(unwanted: Callable[[object], bool]) -> None:
 
 @contextlib.contextmanager
 def outside_the_dispatcher(mode: TorchDispatchMode) -> Iterator[None]:
-    """In a mode's handler, bring back version counters and the rest of what the dispatcher has switched off."""
+    """Bring back, in a mode's handler, version counters and the rest of what the dispatcher has switched off."""
     with torch.overrides.enable_reentrant_dispatch():
         push_dispatch_mode(mode)  # that also restores the flag that a mode is on, which only a pop clears
         pop_dispatch_mode()
@@ -303,7 +303,7 @@ def is_converting_a_module() -> bool:
 
 
 def module_call_frame() -> FrameType:
-    """In a hook, the frame of the module call that runs it."""
+    """Return the frame of the module call that is running this hook."""
     return _enclosing(sys._getframe(), "_call_impl") or sys._getframe()
 
 
@@ -332,7 +332,7 @@ def never_compile(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def original_of(function: Any) -> Any:
-    """What a function that torch.compile returned was made from. None for any other."""
+    """Return what a function from torch.compile was made from, or None for any other function."""
     return getattr(function, "_torchdynamo_orig_callable", None)
 
 
@@ -341,7 +341,7 @@ def is_compiled(module: nn.Module) -> bool:
 
 
 def uncompiled(module: nn.Module) -> nn.Module:
-    """The module itself, for one that torch.compile has wrapped."""
+    """Return the module inside torch.compile's wrapper, or any other module as it is."""
     return cast(nn.Module, module._modules[WRAPPED]) if WRAPPED in module._modules else module
 
 
@@ -353,7 +353,7 @@ def compile_like(compiled: Any, function: Any) -> Any:
 
 
 def forget_compiled_code(modules: Iterable[nn.Module]) -> None:
-    """Code that was traced without hooks has no guard that would notice them, and is shared by a whole class."""
+    """Drop these modules' compiled code. A whole class shares it, and it has no guard that would notice new hooks."""
     classes = {cls for module in modules for cls in type(module).__mro__} | {nn.Sequential}
     for function in [*(vars(cls).get("forward") for cls in classes), external_utils.wrap_inline(print)]:
         while function is not None:

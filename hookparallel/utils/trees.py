@@ -37,6 +37,8 @@ GONE = object()
 
 
 class NodeKind(enum.Enum):
+    """How a node's children are reached, if it has any."""
+
     OPAQUE, TENSOR, TUPLE, LIST, DICT, OBJECT = range(6)
 
 
@@ -79,7 +81,7 @@ def is_container(node: Any) -> bool:
 
 
 def is_flat_container(node: Any) -> bool:
-    """A set or a numpy array: it can be edited, and has no children."""
+    """Whether it is a set or a numpy array, which can be edited and has no children."""
     return isinstance(node, (set, getattr(sys.modules.get("numpy"), "ndarray", set)))
 
 
@@ -101,7 +103,7 @@ def children(node: Any) -> list[tuple[Any, Any]]:
 
 
 def is_service(node: Any) -> bool:
-    """An object that owns a file, a lock or a thread. It is no part of a model's state, so it is never copied."""
+    """Whether it owns a file, a lock or a thread. Such an object is no part of a model's state, and is never copied."""
     if kind_of(type(node)) is not OBJECT:
         return False
     return hasattr(type(node), "__del__") or any(type(child).__module__ in _SERVICES for _, child in children(node))
@@ -112,7 +114,7 @@ def holds_a_module(node: Any) -> bool:
 
 
 def get(node: Any, key: Any) -> Any:
-    """A child, or None if it is gone."""
+    """Return a child, or None if it is gone."""
     if kind_of(type(node)) is OBJECT:
         return getattr(node, key, None)
     try:
@@ -164,7 +166,7 @@ def tuple_like(node: Any, items: list[Any]) -> Any:
 
 
 def remade(node: Any, values: dict[Any, Any]) -> Any:
-    """A shallow copy with some children replaced."""
+    """Return a shallow copy with some children replaced."""
     if kind_of(type(node)) is TUPLE:
         return tuple_like(node, [values.get(index, item) for index, item in enumerate(node)])
     if kind_of(type(node)) is OBJECT and type(node).__new__ is object.__new__:
@@ -202,7 +204,7 @@ def walk(
 
 
 def tensors(node: Any) -> list[Tensor]:
-    """Those that ``walk`` finds. Hooks call this for every block, so it builds no paths."""
+    """Return the tensors that ``walk`` finds. Hooks call this for every block, so it builds no paths."""
     if isinstance(node, Tensor):
         return [node]
     if type(node) is tuple and _PLAIN.issuperset(map(type, node)):
@@ -251,7 +253,7 @@ def _rebuild(node: Any, path: Path, replace: Callable[[Path, Any], Any], fresh: 
 
 
 def contents_of(cell: types.CellType) -> Any:
-    """None for a closure's variable that is not assigned yet."""
+    """Return the value of a closure's variable, or None if it is not assigned yet."""
     try:
         return cell.cell_contents
     except ValueError:
@@ -290,6 +292,8 @@ def is_below(path: Path, cuts: Iterable[Path]) -> bool:
 
 
 class Table(NamedTuple):
+    """A container for a ``Snapshot`` to record, with the label under which its changes are reported."""
+
     label: Any
     live: Any
     ignored: frozenset[str] = frozenset()  # keys of a dict that are put back, but whose values are not compared
@@ -297,7 +301,7 @@ class Table(NamedTuple):
 
 
 def tables_in(node: Any) -> list[Any]:
-    """The containers that hold the node's own entries, if it can change."""
+    """Return the containers that hold the node's own entries, if it can change."""
     kind = kind_of(type(node))
     if isinstance(node, (UserDict, UserList)):
         return [node.data]
@@ -343,7 +347,7 @@ class Snapshot:
         )
 
     def changes(self) -> Iterator[tuple[Any, Any]]:
-        """The label and the key of each entry that was added, replaced, moved or removed. A set has only None."""
+        """Yield the label and key of each entry that was added, replaced, moved or removed. A set's key is None."""
         if self.is_current():
             return
         for table, before in self._saved:
@@ -351,7 +355,7 @@ class Snapshot:
                 yield table.label, key
 
     def replaced(self) -> list[Any]:
-        """The earlier values of the entries that have changed."""
+        """Return the earlier values of the entries that have changed."""
         tables = [(table.live, before) for table, before in self._saved if isinstance(before, dict)]
         return [before[key] for live, before in tables for key in _changed_keys(live, before) if key in before]
 

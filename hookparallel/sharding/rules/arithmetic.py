@@ -34,7 +34,7 @@ def pointwise(given: Signature) -> Step | None:
 
 
 def _result_stride(given: Signature) -> tuple[int, ...] | None:
-    """A part with one index does not show where its axis lies among the others, which a later view depends on."""
+    """Return the whole result's stride, which a later view depends on, and a part with one index does not show."""
     kwargs = {name: value for name, value in given.kwargs.items() if name != "device"}
     with contextlib.suppress(Exception):
         return given.op.func(*with_tensors(given.args, lambda each: on_meta(geometry_of(each))), **kwargs).stride()
@@ -42,7 +42,7 @@ def _result_stride(given: Signature) -> tuple[int, ...] | None:
 
 
 def _keeping(given: Signature, whole_axes: int) -> Step | None:
-    """For an operator that works on the last axes of its first argument, and keeps the number of axes."""
+    """Return the step for an operator that works on its first argument's last axes, and keeps the number of axes."""
     return given.each({0: given.axis}) if given.lead == 0 and given.axis < -whole_axes else None
 
 
@@ -70,7 +70,7 @@ def linear(given: Signature) -> Step | None:
         return None
 
     def on_contiguous(rows: Tensor, *others: Any) -> Tensor:
-        """Like the whole input, or torch would pick a kernel that rounds otherwise."""
+        """Run on rows that are contiguous like the whole input, or torch would pick a kernel that rounds otherwise."""
         return op.call(rows.contiguous(), *others)
 
     return given.each({0: given.axis}, function=on_contiguous if given.args[0].is_contiguous() else None)
@@ -79,7 +79,7 @@ def linear(given: Signature) -> Step | None:
 @rule_for("matmul, mm, bmm, _int_mm, _scaled_mm", "product")
 @rule_for("addmm, baddbmm", "product", position=1)
 def product(given: Signature) -> Step | None:
-    """Rows of the left operand meet all of the right one. This also splits attention that is written out."""
+    """Split a product so that the left operand's rows meet all of the right one, as in written-out attention too."""
     left = int(given.op.name in ("addmm", "baddbmm"))
     if given.axis == -1 or min(given.args[left].dim(), given.args[left + 1].dim()) < 2:
         return None
@@ -120,7 +120,7 @@ def along_axes(given: Signature) -> Step | None:
 
 
 def _by_parts(given: Signature, dims: list[int]) -> Step:
-    """Each part is reduced where it is, and only those results are gathered."""
+    """Return the step that reduces each part where it is, and gathers only those results."""
     name = given.op.name
     cut = given.cut
     keepdim = bool(given["keepdim"])

@@ -95,7 +95,7 @@ def attend(
 
 
 def _groups_that_fit(call: ShardedCall, query: Tensor, key: Tensor, value: Tensor, cut: Cut) -> int:
-    """In how many groups to take the heads, if all keys and values would leave slices too little of a card."""
+    """Return in how many groups to take the heads, if all keys and values would leave slices too little of a card."""
     pager = call.tape.pager
     own = _cut_of(key)
     if not (pager and key.dim() == 4 and cut == _cut_of(query) and own and own == _cut_of(value)):
@@ -116,7 +116,7 @@ def _in_groups_of_heads(
     causal: bool,
     count: int,
 ) -> Any:
-    """Each slice's queries, keys and values are computed once. They wait, in RAM if need be, for their group's turn."""
+    """Attend group by group. Slices' queries, keys and values are computed once, and wait, in RAM if need be."""
     query, key, _ = tensors
     tape = call.tape
     shards = [shard for shard in map(shard_of, tensors) if shard]
@@ -173,7 +173,7 @@ def _few_queries(
 
 
 def _cut_for(call: ShardedCall, query: Tensor, key: Tensor) -> Cut:
-    """Of the result. Each part can attend by itself along the batch and the heads, and else takes some queries."""
+    """Choose the result's cut. Each part attends by itself along the batch or the heads, or else takes some queries."""
     mesh = call.mesh
     for cut in filter(None, (_cut_of(query), _cut_of(key))):
         is_apart = (
@@ -202,7 +202,7 @@ def _each_part(call: ShardedCall, key: Tensor, value: Tensor, axis: int | None, 
 def _keys_and_values(
     call: ShardedCall, key: Tensor, value: Tensor, partition: Partition, in_order: bool, may_group: bool = True
 ) -> list[Given]:
-    """For each group of heads. All groups are under way before the first is waited for."""
+    """Send the keys and values, and return a wait for each group of heads. All are under way before the first wait."""
     mesh = call.mesh
     cut = _cut_of(key)
     shards = [shard for shard in map(shard_of, (key, value)) if shard]
@@ -251,7 +251,7 @@ class _KeyExchange:
         self._is_packed = call.mesh.size > 1 and self._geometries[0][:2] == self._geometries[1][:2]
 
     def _send(self, parts: Sequence[int], own: dict[int, list[Tensor]], heads: slice | None = None) -> Arrivals:
-        """The arrivals are for each part, each site, and the keys and values or their pack."""
+        """Send these parts to every site. The arrivals go by part, by site, and by keys and values or their pack."""
         mesh = self._call.mesh
         messages = []
         for part in parts:
@@ -268,7 +268,7 @@ class _KeyExchange:
         return mesh.send(messages, self._home, self._call.overlap and self._is_packed)
 
     def _sorted(self, parts: Sequence[int], arrivals: Arrivals) -> dict[tuple[int, int], dict[int, Tensor]]:
-        """By site and by which of the two it is, each part's tensor."""
+        """Wait for the arrivals, and return each part's tensor, by site and by whether it is keys or values."""
         found: dict[tuple[int, int], dict[int, Tensor]] = {}
         places = itertools.product(parts, self._sites, range(2 - self._is_packed))
         for (part, site, which), tensor in zip(places, arrivals()):
@@ -296,7 +296,7 @@ class _KeyExchange:
         return lambda: self._for_readers({at: join(pieces) for at, pieces in self._sorted(parts, arrivals).items()})
 
     def in_slices(self) -> Given:
-        """See ``peek``."""
+        """Exchange the keys and values of a call in slices, without keeping what leads to them. See ``peek``."""
         keys, values = (dict(shard.parts()) for shard in self._shards)
         self._call.mirrors.check_lent()
         for part in keys:
@@ -305,7 +305,7 @@ class _KeyExchange:
         return lambda: found
 
     def one_by_one(self, keys: Parts, values: Parts, heads: slice | None = None) -> dict[int, tuple[Any, Any]]:
-        """Each card computes one slice's keys and values while the last one's travel. Both dicts are emptied."""
+        """Compute and send each slice's keys and values while the last one's travel. Both dicts are emptied."""
         call = self._call
         partition = self._partition
         wholes: dict[tuple[int, int], Tensor] = {}
@@ -344,7 +344,7 @@ def _of_heads(tensor: Any, heads: slice | None) -> Any:
 
 
 def _join_heads(results: list[Any]) -> Any:
-    """Laid out as the kernel lays out its own result, which for the fused ones is by tokens and then heads."""
+    """Join the groups' results in the kernel's own layout, which for the fused ones is by tokens and then heads."""
     if not isinstance(results[0], Tensor):
         return tuple(map(_join_heads, map(list, zip(*results))))
     if results[0].stride(1) > results[0].stride(2):
@@ -357,7 +357,7 @@ def _run(kernel: Kernel, *args: Any) -> Any:
 
 
 def _with_kernels(allowed: list[Any], kernel: Kernel, *args: Any) -> Any:
-    """A deferred part runs after the model has left its own ``sdpa_kernel``."""
+    """Call the kernel with these backends. A deferred part runs after the model has left its ``sdpa_kernel``."""
     if torch_compat.attention_kernels() == allowed:
         return kernel(*args)
     with sdpa_kernel(allowed, set_priority=True):
@@ -413,7 +413,7 @@ def int8_attention(given: Signature) -> Step | None:
 
 @rule_for("flash_attn::_flash_attn_forward")
 def flash_attention(given: Signature) -> Step | None:
-    """Its tensors are (batch, tokens, heads, width). It also returns each query's log-sum-exp, and two blanks."""
+    """Split FlashAttention. It takes (batch, tokens, heads, width), and also returns log-sum-exps and two blanks."""
     op = given.op
     is_windowed = given["window_size_left"] >= 0 or given["window_size_right"] >= 0
     is_special = given["dropout_p"] or given["causal"] or given["return_softmax"] or given["alibi_slopes"] is not None

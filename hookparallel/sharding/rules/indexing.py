@@ -38,7 +38,7 @@ def index_select(given: Signature) -> Step | None:
     cut = given.cut
 
     def from_own_part(call: ShardedCall, args: Sequence[Any], kwargs: dict[str, Any], home: torch.device) -> Tensor:
-        """Nothing moves: each part picks what it has."""
+        """Let each part pick what it has, so that nothing moves."""
         picked, positions = _located(call, args[2], cut.partition)
         rows = call.rows([args[0], dim, None], [(0, dim)], cut, home, op.name)
         rows = {part: [*rows[part][:2], positions[part]] for part in call.local_parts(picked)}
@@ -53,7 +53,7 @@ def _pick(part: Tensor, dim: int, positions: Tensor) -> Tensor:
 
 @rule_for("index_copy")
 def index_copy(given: Signature) -> Step | None:
-    """Along the split axis, as when a model packs its streams into one sequence."""
+    """Split a copy along the split axis, as when a model packs its streams into one sequence."""
     op = given.op
     target, dim, index, source = given.args[:4]
     cut = given.cut
@@ -81,7 +81,7 @@ def _put(part: Tensor, dim: int, positions: Tensor | None, new: list[Tensor]) ->
 
 
 def _located(call: ShardedCall, index: Tensor, partition: Partition) -> tuple[Partition, dict[int, Tensor]]:
-    """Which part has each index, and by part the positions there. The index is read, which waits for its card."""
+    """Return which part has each index, and by part the positions there. Reading the index waits for its card."""
     values = (call.gathered(shard) if (shard := shard_of(index)) else index).cpu().numpy()
     if len(call.mesh.homes) > 1 or not len(values) or values.min() < 0 or values.max() >= partition.length:
         raise CannotSplit
@@ -94,7 +94,7 @@ def _located(call: ShardedCall, index: Tensor, partition: Partition) -> tuple[Pa
 
 @rule_for("index", "lookup", position=1, core=0)
 def index(given: Signature) -> Step | None:
-    """``table[indices]``, with one tensor of whole numbers."""
+    """Split ``table[indices]``, with one tensor of whole numbers."""
     indices = given["indices"]
     if given.lead != 1 or len(indices) != 1 or indices[0].dtype not in (torch.int32, torch.int64):
         return None

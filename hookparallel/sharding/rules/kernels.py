@@ -12,7 +12,7 @@ from .table import RULES, RuleEntry, Seeding
 
 
 def _broadcasting(core: Mapping[str, int]) -> Rule:
-    """The named arguments broadcast on all but their last so many axes, like those of a generalized ufunc."""
+    """Return a rule whose named arguments broadcast on all but their last so many axes, as in a generalized ufunc."""
     first = next(iter(core.values()))
 
     def rule(given: Signature) -> Step | None:

@@ -24,7 +24,7 @@ _SHRUNK = 4  # a banded picture that has become this many times smaller than it 
 
 
 def _result_of(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
-    """On meta. None if torch refuses the arguments, so that it says so about the whole call."""
+    """Return the result on meta, or None if torch refuses the arguments, so that it says so about the whole call."""
     try:
         return op.func(*with_tensors(args, lambda each: on_meta(geometry_of(each))), **kwargs)
     except (RuntimeError, TypeError, ValueError, IndexError):
@@ -32,7 +32,7 @@ def _result_of(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | 
 
 
 def _edges(partition: Partition) -> list[int] | None:
-    """Where each part begins, and the last one ends. None unless they follow each other."""
+    """Return where each part begins and the last one ends, or None unless they follow each other."""
     return [0, *itertools.accumulate(partition.counts)] if partition is in_turn(partition.counts) else None
 
 
@@ -86,20 +86,20 @@ class _ReceptiveField(NamedTuple):
         return len(picture), len(weight), *((side + 2 * pad - extent) // step + 1 for side, step, pad, extent in sides)
 
     def read_by(self, start: int, stop: int) -> tuple[int, int]:
-        """The rows that these rows of the result are made from. Those outside the picture are zeros."""
+        """Return the rows that these rows of the result are made from. Those outside the picture are zeros."""
         stride = self.strides[self.axis]
         padding = self.paddings[self.axis]
         extent = self.extents[self.axis]
         return start * stride - padding, (stop - 1) * stride - padding + extent
 
     def first_centred_on(self, row: int) -> int:
-        """The first row of the result whose window has its centre at this row or after it."""
+        """Return the first row of the result whose window has its centre at this row or after it."""
         return -((self.extents[self.axis] // 2 - self.paddings[self.axis] - row) // self.strides[self.axis])
 
 
 @rule_for(", ".join(CONVOLUTIONS), "rows")
 def convolution(given: Signature) -> Step | None:
-    """Each sample by itself; or each band, with the rows around it that its neighbours have, called its halo."""
+    """Convolve each sample by itself; or each band, with the rows around it that its neighbours have, its halo."""
     op = given.op
     picture = given.args[0]
     weight = given["weight"]
@@ -166,7 +166,7 @@ def _convolve(
 
 @rule_for("group_norm")
 def group_norm(given: Signature) -> Step | None:
-    """The bands' means and variances are joined exactly."""
+    """Normalize each sample by itself, or bands by their means and variances, which are joined exactly."""
     picture = given.args[0]
     groups = given["num_groups"]
     axis, partition = given.cut
@@ -214,7 +214,7 @@ def group_norm(given: Signature) -> Step | None:
 
 @rule_for(f"{_NEAREST}, pixel_shuffle", "picture")
 def enlarge(given: Signature) -> Step | None:
-    """By a power of two, at which no index is rounded."""
+    """Split an upsampling. Along the split axis it must be by a power of two, at which no index is rounded."""
     op = given.op
     picture = given.args[0]
     axis, partition = given.cut

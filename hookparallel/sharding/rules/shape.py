@@ -20,7 +20,7 @@ from .table import rule_for
 
 
 def view(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Step | None:
-    """A view touches no card: it is the same store under another geometry, which torch's own operator works out.
+    """Return a view's step, which touches no card: the same store, in the geometry that torch's operator works out.
 
     None if the operator copies, or conjugates lazily.
     """
@@ -41,6 +41,8 @@ def view(op: Op, args: Sequence[Any], kwargs: dict[str, Any]) -> Step | None:
 
 @dataclass
 class View:
+    """The step that returns views of a sharded tensor's store."""
+
     layouts: list[ShardLayout]  # none if the operator returns its argument
     is_one: bool
 
@@ -63,7 +65,7 @@ def repeat(given: Signature) -> Step | None:
 
 @rule_for("constant_pad_nd, reflection_pad2d, reflection_pad3d, replication_pad2d, replication_pad3d", "picture")
 def pad(given: Signature) -> Step | None:
-    """Along the split axis, the padding goes to the parts that have its ends."""
+    """Pad each part. Along the split axis, the padding goes to the parts that have its ends."""
     amounts = list(given.args[1])
     axis, partition = given.cut
     op = given.op
@@ -122,7 +124,7 @@ def cat(given: Signature) -> Step | None:
         return call.launch(torch.cat, rows, cut, home)
 
     def along(call: ShardedCall, args: Sequence[Any], kwargs: dict[str, Any], home: torch.device) -> Tensor:
-        """Nothing moves: each part joins what it has."""
+        """Let each part join what it has, so that nothing moves."""
         rows: Rows = {}
         partitions = tuple(_own_partition(call, args[0][index], dim) for index in kept)
         for index, partition in zip(kept, partitions):

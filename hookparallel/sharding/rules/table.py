@@ -12,7 +12,9 @@ Seeding = Literal["layer", "product", "rows", "picture", "lookup", "hidden"]
 
 
 class RuleEntry(NamedTuple):
-    """``seeding`` says when the plain argument at ``position`` starts to be split, but for its last ``core`` axes.
+    """A rule, and when its operator starts a split.
+
+    ``seeding`` says when the plain argument at ``position`` starts to be split, but for its last ``core`` axes.
 
     layer:    always
     product:  if it is an activation, since weights are multiplied too, as when a LoRA is merged
@@ -37,6 +39,8 @@ POINTWISE = "any pointwise operator"
 
 
 def rule_for(names: str, seeding: Seeding | None = None, position: int = 0, core: int = 1) -> Callable[[Rule], Rule]:
+    """Register a rule for the operators in ``names``, with ", " between them. ``RuleEntry`` explains the rest."""
+
     def register(rule: Rule) -> Rule:
         RULES.update(dict.fromkeys(names.split(", "), RuleEntry(rule, seeding, position, core)))
         return rule
