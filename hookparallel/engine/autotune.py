@@ -257,10 +257,7 @@ class AutoTuner(Tuner):
         return self._auto if is_planned else self._auto.for_calls(workload.scaled(batch, tokens))
 
     def is_faster_alone(self, size: CallSize, placement: Placement, survey: Survey) -> bool:
-        """Whether one card beats the token split for a smaller call than the plan was made for.
-
-        Such a call may be bound by the link, which exchanges then only add to.
-        """
+        """Whether one card beats the split for a call smaller than planned, where exchanges may add to a busy link."""
         workload = self._auto.workload
         key = (size.batch, size.tokens)
         split = placement.split
@@ -284,7 +281,6 @@ class AutoTuner(Tuner):
         self._observe(False)
 
     def _observe(self, begins: bool) -> None:
-        """End any measurement, and start another if a call ``begins`` that is due for one."""
         was_recording = self._timeline.stop(self._spans)
         if begins and self._due:
             self._spans = []
@@ -425,6 +421,5 @@ class JobTuner(AutoTuner):
         return None
 
     def _price(self, key: tuple[int, int], spec: ModelSpec, machine: Machine) -> None:
-        """Note the seconds that several cards would save of a call with this batch and these tokens."""
         self._plan_for(self._shared.among_others(self._auto, spec, machine))
         self._gains[key] = self._shared.price(self._at(*key), spec, machine)

@@ -261,7 +261,6 @@ class Calls:
             self._runtime.sync.bring_new_attributes()
 
     def on_forward_end(self, call: ActiveForward, error: BaseException | None) -> None:
-        """Close the call, add advice if it ran out of memory, and let the tuner plan again."""
         runtime = self._runtime
         session = self._runtime.session
         room = self._room

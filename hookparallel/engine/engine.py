@@ -102,7 +102,6 @@ class Engine:
         return kind(strategy, split_record, self.runtime.services.timeline, self.runtime.events)
 
     def _begin(self, session: Session, plan: Plan, checkpoint: Checkpoint | None, loading: Loading) -> None:
-        """Apply a new session's first plan, and go back to the earlier session if that fails."""
         runtime = self.runtime
         earlier = self.session
         moved = self.runtime.transfers.moved.total()

@@ -32,7 +32,6 @@ _DOUBT = 0.9  # a call is refused only if even this part of its traced peak is t
 
 
 def guess_peak(module: nn.Module, size: CallSize, plan: Plan) -> int:
-    """Guess generously at the bytes of a call's activations, without running anything."""
     model = plan.tensor_index.modules[""]
     spec = plan.spec
     if size.is_picture and (module is not model or not spec.attention or traits.can_tile(model)):
@@ -73,7 +72,6 @@ def budgets_for_slices(runtime: Runtime) -> dict[torch.device, float]:
 
 
 def require_room(model: nn.Module, peaks: Peaks, room: float, cards: Collection[str], is_sliced: bool) -> None:
-    """Raise ``OutOfMemory``, with advice, if a call's traced peak clearly exceeds the room."""
     needed = peaks.sliced // _ON_THE_CARD if is_sliced else peaks.whole
     if _DOUBT * needed <= room:
         return

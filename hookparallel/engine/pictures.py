@@ -41,10 +41,7 @@ Trace = Callable[[], Peaks | None]
 
 
 def _frames_to_come(arguments: Arguments, size: CallSize) -> float:
-    """Return how many frames this call begins, or 1 if it begins no video.
-
-    A call that is given an empty cache begins a video, and its input is a view of all the frames.
-    """
+    """Count the frames to come. A call with an empty cache begins a video, and its input is a view of them all."""
     has_a_cache = any(traits.names_a_cache(str(name)) for name, value in arguments.items() if value is not None)
     first = next(iter(trees.tensors(arguments)), None)
     if size.cache_bytes or not has_a_cache or first is None or not is_raw(first.detach()):

@@ -219,7 +219,6 @@ def refuse_other_owners(tensor_index: TensorIndex, engine: object) -> None:
 def require_sources(
     tensor_index: TensorIndex, placement: Placement, loading: Collection[Region], has_file: bool
 ) -> None:
-    """Raise if a tensor would be left without values, or is to stream from disk without a file."""
     for region in tensor_index.regions:
         if region.tensor.is_meta and region not in loading:
             raise HookParallelError(

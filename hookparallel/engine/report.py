@@ -223,7 +223,6 @@ def build(
     splitter: Splitter | None,
     store: WeightStore,
 ) -> Report:
-    """Build one model's report from its counters and its live tensors."""
     weights = store.weight_bytes(store.index())
     calls = usage.earlier_block_calls.copy()
     buffers: Counter[str] = Counter()

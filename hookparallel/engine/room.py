@@ -284,7 +284,6 @@ class CallRoom:
         return freed > 0
 
     def end(self, completed: bool, ran_out: bool = False) -> None:
-        """Stop making room, and remember what the call needed if it was completed."""
         runtime = self._runtime
         if self._mode:
             self._mode.stop()

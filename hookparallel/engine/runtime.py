@@ -243,10 +243,7 @@ class Runtime:
         self.apply_placement(shrunk(spec, placement, caps), "the last one no longer fits", tensor_index)
 
     def replan(self, reason: str | None) -> None:
-        """Plan again and apply the result, unless ``reason`` is None.
-
-        A move frees less than was planned if the model's own code holds on to a tensor. Then plan once more.
-        """
+        """Plan again if there is a reason; twice if a move frees too little, as when the model holds on to a tensor."""
         if reason is None:
             return
         with contextlib.suppress(torch.OutOfMemoryError):

@@ -46,7 +46,6 @@ class Limits:
         return self.for_itself | self.for_others
 
     def plan(self, strategy: Strategy, spec: ModelSpec, machine: Machine) -> Placement:
-        """Build the strategy's placement within these limits."""
         if self.is_hosted:
             return self._plan_within_caps(strategy, spec, machine)
         try:

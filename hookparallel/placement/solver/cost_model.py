@@ -349,10 +349,7 @@ class Costs:
         return {name: self.beside_the_cache(name, count) for name, count in counts.items()}
 
     def _one_token(self, device: str, stores: Sequence[str], stage: _Blocks) -> StageTime:
-        """Predict a stage's time for one token.
-
-        It reads every weight once, but only some experts. Those are copied on demand, so nothing hides that.
-        """
+        """Predict one token. It reads each weight once, but only some experts, whose copies on demand nothing hides."""
         spec = self.spec
         card = self.machine[device]
         budget, penalty = self.beside_the_cache(device, stage.number)

@@ -152,7 +152,6 @@ class Interleaver:
         return all(abs(dealt[card] - blocks * share / total) < 1 for card, share in self._shares.items())
 
     def _rate_once(self, stages: tuple[Stage, ...]) -> _Schedule:
-        """Predict a step through these stages, with whichever number of buffers scores best."""
         costs = self._costs
         spans: dict[str, list[Span]] = {card: [] for card in self._shares}
         for card, start, end in stages:

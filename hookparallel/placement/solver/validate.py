@@ -64,7 +64,6 @@ def lacking(capability: tuple[int, int] | None) -> list[str]:
 def check_features(
     spec: ModelSpec, layout: Layout, machine: Machine, remedied: Collection[str]
 ) -> Iterator[Diagnostic]:
-    """Yield a warning for each feature that a card lacks and its blocks need, unless that is ``remedied``."""
     said = set()
     for hook_points in layout.hook_points:
         for path, point in hook_points.items():
@@ -90,10 +89,7 @@ def check_features(
 
 
 def slowed_by_missing_features(machine: Machine, needs: Collection[str]) -> Machine:
-    """Halve the speed of cards that lack the fp8 or fp4 matrix units that the model uses, if others have them.
-
-    Speeds are probed in 16 bits, and such units double that.
-    """
+    """Halve older cards' speed beside those with fp8 or fp4 matrix units, which double the probed 16-bit speed."""
     used = {need.removeprefix("packed ") for need in needs} & {"fp8", "fp4"}
     since = max(map(capability_for, used), default=(0, 0))
     older = [name for name in machine.cards if (machine[name].capability or since) < since]

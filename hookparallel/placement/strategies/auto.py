@@ -87,7 +87,6 @@ class Auto(Strategy):
         return bool(self.budgets and card in self.budgets and self.budgets.get(CPU) == ALL)
 
     def _room(self, spec: ModelSpec, machine: Machine, name: str) -> int:
-        """Return the bytes to leave free on a card for activations: measured if they have been, or else guessed."""
         device = machine[name]
         workload = self.workload
         if workload.activations is not None:
@@ -166,7 +165,6 @@ class Auto(Strategy):
         return moved / min(machine[name].link for name in cards) / gain if gain > 0 else math.inf
 
     def _choose(self, spec: ModelSpec, machine: Machine, budgets: Mapping[str, int]) -> Placement:
-        """Build the fastest candidate that fits, with a prediction that says why the others lost."""
         costs = self._costs(spec, machine, budgets)
         # Between near equals, the one with fewer cards and copies loses less when an estimate is off.
         ranked = sorted(

@@ -171,10 +171,7 @@ class SequenceParallel(Strategy):
 
 
 def _own_card(host: Host) -> str:
-    """Return this process's card: number ``LOCAL_RANK``, or else the current one.
-
-    torchrun numbers a machine's processes in that variable. A launcher may also show each one only its own card.
-    """
+    """Return card ``LOCAL_RANK`` (torchrun's), or the current one, as a launcher may show a process only its own."""
     number = os.environ.get("LOCAL_RANK", "")
     return host.cards[int(number)] if number.isdecimal() and int(number) < len(host.cards) else host.current_card()
 

@@ -121,10 +121,7 @@ class Spreadable(Shared):
         return sum(footprint[name] / machine[name].link for name in machine.cards)
 
     def seconds_lost_by_others(self) -> float:
-        """Return the seconds that the other models would have lost so far by streaming all their weights.
-
-        One that has not run is taken to be like this one.
-        """
+        """Return what the others would have lost so far by streaming everything. One yet to run counts as like this."""
         own = self.turns
         lost = 0.0
         for other in self._others:
