@@ -49,7 +49,7 @@ _LONGEST_DESCRIPTION = 64 << 10
 
 @dataclass(frozen=True)
 class Packed(Source):
-    """The shape counts any padding, since a file does not say how much of it there is."""
+    """A quantized weight with its scales. The shape counts any padding, since no file says how much there is."""
 
     format: Format
     parts: Mapping[str, Source]  # of the file's whole layer
@@ -101,7 +101,7 @@ class Packed(Source):
         return self.shape == ((shape[0], padded[1]) if self.rows else tuple(padded))
 
     def picked(self) -> tuple[Format, dict[str, Source]]:
-        """The tensors of the rows that were picked. Each stays in its file if it can."""
+        """Return the format and the tensors of the rows that were picked. Each stays in its file if it can."""
         parts = dict(self.parts)
         if not self.rows:
             return self.format, parts
@@ -144,7 +144,7 @@ def _stretch(source: Source, start: int, end: int) -> Source:
 
 
 def _rows_of(source: Source, runs: Runs, block: int = 1) -> Source:
-    """Padded with zeros to a multiple of ``block``."""
+    """Return some runs of a source's rows, padded with zeros to a multiple of ``block``."""
     count = sum(end - start for start, end in runs)
     if len(runs) == 1 and not count % block:
         return _stretch(source, *runs[0])
@@ -157,7 +157,7 @@ def _rows_of(source: Source, runs: Runs, block: int = 1) -> Source:
 
 
 def _rows_of_swizzled(scale: Source, runs: Runs) -> Source:
-    """Rows are mixed inside a tile, so only whole tiles can be cut out as they are."""
+    """Return some rows' swizzled scale. Rows are mixed inside a tile, so only whole tiles are cut out as they are."""
     if not any(row % kitchen.TILE_ROWS for run in runs for row in run):
         return _rows_of(scale, runs)
     shape = round_up(sum(end - start for start, end in runs), kitchen.TILE_ROWS), scale.shape[1]
@@ -167,7 +167,7 @@ def _rows_of_swizzled(scale: Source, runs: Runs) -> Source:
 
 
 def quantized(source: Source, kind: str) -> Packed:
-    """A linear layer's weight, which is quantized when it is read, some rows at a time."""
+    """Return a source for a linear layer's weight that quantizes it when it is read, some rows at a time."""
     rows, width = source.shape
     rotation = kitchen.ROTATION if kind == "int8" and not width % kitchen.ROTATION else 0
     quantizer = _Quantizer(source.original if isinstance(source, Cast) else source, kind, rotation)
@@ -180,6 +180,8 @@ def quantized(source: Source, kind: str) -> Packed:
 
 
 class _Quantizer:
+    """Quantizes one weight in pieces, and keeps the scale that this finds."""
+
     def __init__(self, source: Source, kind: str, rotation: int) -> None:
         self._source = source
         self._kind = kind
@@ -216,6 +218,8 @@ class _Quantizer:
 
 @dataclass(frozen=True)
 class _Quantized(Source):
+    """The payload of a weight that is quantized as it is read."""
+
     quantizer: _Quantizer
 
     def chunks(self) -> Iterator[tuple[int, Tensor]]:
@@ -248,7 +252,7 @@ class QuantizedLayer:
         ]
 
     def description(self) -> dict[str, Any] | None:
-        """None if it is not quantized, or not in a way that the file tells."""
+        """Return how the layer is quantized. None if it is not, or not in a way that the file tells."""
         found = self._in_header
         if found is None and (source := self.companions.get("description")):
             if source.dtype != torch.uint8 or source.nbytes > _LONGEST_DESCRIPTION:
@@ -330,7 +334,7 @@ class QuantizedLayer:
 
 
 def _as(source: Source, shape: tuple[int, ...], dtype: torch.dtype) -> Source:
-    """The same bytes."""
+    """Return the same bytes in another shape and dtype."""
     return source.view(Window(0, torch.Size(shape), torch.empty(shape, device="meta").stride(), dtype))
 
 
@@ -350,7 +354,7 @@ def layers_of(checkpoint: Checkpoint) -> list[QuantizedLayer]:
 def with_packed_weights(
     checkpoint: Checkpoint, wanted: Collection[str], raw: Collection[str], keeps_fp8: bool, otherwise: torch.dtype
 ) -> dict[str, Source]:
-    """The checkpoint's tensors, with each quantized weight and its scales as one.
+    """Return the checkpoint's tensors, with each quantized weight and its scales as one.
 
     Args:
         checkpoint: Whose layers these are.

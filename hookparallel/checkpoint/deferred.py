@@ -77,7 +77,10 @@ class Deferred(Tensor):
 
 
 def _rows(func: Any, inputs: list[Source], args: Any) -> tuple[tuple[Source, ...], ...]:
-    """As when experts are stacked, and the gates' stack is then joined to that of the layers beside them."""
+    """Return the sources at each index of a result's first axis, if it only stacks them or joins such stacks.
+
+    That is so when experts are stacked, and the gates' stack is then joined to that of the layers beside them.
+    """
     axis = (*args, 0)[1]
     stacks = [getattr(source, "rows", ()) for source in inputs]
     if func is _aten.stack.default and axis == 0 and len(inputs) == len(args[0]):
@@ -107,7 +110,7 @@ def _joined(tensors: Sequence[Tensor], dim: int = 0) -> Source | None:
 
 
 def _recorded(func: Callable[..., Any], args: Any, kwargs: Any) -> Callable[..., Any]:
-    """The operation on its arguments as they are now. It can be given more, which go first."""
+    """Return the operation as a function, with its arguments as they are now. It can take more, which go first."""
     noted = tree_map(lambda leaf: leaf.source if isinstance(leaf, Deferred) else leaf, (args, kwargs))
 
     def run(*leading: Tensor) -> Any:
@@ -118,7 +121,7 @@ def _recorded(func: Callable[..., Any], args: Any, kwargs: Any) -> Callable[...,
 
 
 def _on_meta(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """None if the shape of the result depends on values."""
+    """Run an operation on meta tensors. Returns None if the shape of the result depends on values."""
 
     def meta(leaf: Any) -> Any:
         return leaf.meta if isinstance(leaf, Deferred) else leaf.to("meta") if isinstance(leaf, Tensor) else leaf
@@ -131,6 +134,7 @@ def _on_meta(func: Callable[..., Any], args: Any, kwargs: Any) -> Any:
 
 
 def _edit(func: Any, args: Any, kwargs: Any, written: list[Any], keys: tuple[str, ...]) -> Deferred:
+    """Defer an edit in place, by replacing the source that its target shares with its views."""
     target: Deferred = args[0]
     if len(written) > 1 or written[0] is not target or torch.Tag.inplace_view in func.tags:
         raise NotImplementedError(f"{func} cannot be deferred")

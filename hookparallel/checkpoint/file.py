@@ -46,7 +46,7 @@ class Identity(NamedTuple):
 
     @staticmethod
     def of(file: str | Path | int) -> Identity | None:
-        """For a path or a descriptor. None if there is no such file."""
+        """Return the identity of a path or a descriptor, or None if there is no such file."""
         try:
             status = os.stat(file)
         except OSError:
@@ -76,7 +76,7 @@ class CheckpointFile:
         self._digest: bytes | None = None  # from when its tensors are first used
 
     def sources(self) -> Mapping[str, Source]:
-        """Each tensor by its key. Raises ``ValueError`` for a bad file."""
+        """Return each tensor's source by its key. Raises ``ValueError`` for a bad file."""
         raise NotImplementedError
 
     def is_intact(self) -> bool:
@@ -91,7 +91,7 @@ class CheckpointFile:
         return True
 
     def _sample(self) -> bytes:
-        """A digest of evenly spaced stretches, from the first byte to the last. They cover a small file whole."""
+        """Return a digest of evenly spaced stretches, from the first byte to the last: all of a small file."""
         length = min(_SAMPLE_BYTES, self.size)
         starts = {(self.size - length) * index // (_SAMPLES - 1) for index in range(_SAMPLES)}
         digest = hashlib.sha256()
@@ -166,7 +166,7 @@ class CheckpointFile:
             return file.readinto(buffer)
 
     def map(self, start: int, end: int) -> mmap.mmap:
-        """A private mapping: edits never reach the file."""
+        """Map a part of the file privately, so that edits never reach it."""
         self._digest = self._digest or self._sample()
         try:
             if sys.platform == "linux":
@@ -197,14 +197,14 @@ class Source:
         return bool(self.keys) and not isinstance(self, TensorInfo)
 
     def values(self) -> torch.Tensor:
-        """In RAM, contiguous, and the caller's own. A subclass defines this or ``chunks``."""
+        """Return the values in RAM, contiguous, and the caller's own. A subclass defines this or ``chunks``."""
         tensor = torch.empty(self.shape, dtype=self.dtype, device=CPU)
         for start, chunk in self.chunks():
             bytes_of(tensor)[start : start + len(chunk)] = chunk
         return tensor
 
     def chunks(self) -> Iterator[tuple[int, torch.Tensor]]:
-        """Its bytes in pieces, each with its offset, and each valid until the next."""
+        """Yield its bytes in pieces, each with its offset, and each valid until the next."""
         yield 0, bytes_of(self.values())
 
     def cast(self, dtype: torch.dtype) -> Source:
@@ -219,7 +219,7 @@ class Source:
         return _is_contiguous(window) and (window.offset, window.shape, window.dtype) == (0, self.shape, self.dtype)
 
     def joined(self, others: Sequence[Source]) -> Source | None:
-        """It, followed by the rows of the others. None if that must be computed."""
+        """Return a source of its rows followed by those of the others, or None if that must be computed."""
         return None if others else self
 
 
@@ -247,7 +247,7 @@ class TensorInfo(Source):
             yield start, chunk
 
     def view(self, window: Window) -> Source:
-        """A contiguous part is still in the file."""
+        """Return a source for a view. A contiguous part is still in the file."""
         if not _is_contiguous(window):
             return super().view(window)
         if window.offset + math.prod(window.shape) * window.dtype.itemsize > self.nbytes:
@@ -280,7 +280,7 @@ class Mappings:
 
 @dataclass(frozen=True)
 class Computed(Source):
-    """It is computed when it is moved to its place, so that RAM holds one such tensor at a time."""
+    """A tensor that is computed when it is moved to its place, so that RAM holds one such at a time."""
 
     compute: Callable[[], Tensor]  # returns memory that nothing else uses
     rows: tuple[tuple[Source, ...], ...] = ()  # if it only stacks some tensors: those at each index of its first axis
@@ -292,6 +292,8 @@ class Computed(Source):
 
 @dataclass(frozen=True)
 class Cast(Source):
+    """Another source in another dtype, which is cast piece by piece as it is read."""
+
     original: Source
 
     def chunks(self) -> Iterator[tuple[int, Tensor]]:
@@ -301,7 +303,7 @@ class Cast(Source):
 
 
 def held(tensor: Tensor, keys: tuple[str, ...] = ()) -> Source:
-    """For values that are in RAM already."""
+    """Return a source for values that are in RAM already."""
     plain = tensor.detach()
     return Computed(keys, tuple(plain.shape), plain.dtype, None, plain.clone)
 
@@ -311,7 +313,7 @@ def is_wide_float(dtype: torch.dtype) -> bool:
 
 
 def usual_dtype(sources: Iterable[Source], otherwise: torch.dtype = torch.float32) -> torch.dtype:
-    """The one that a model with these weights most likely computes in."""
+    """Return the dtype that a model with these weights most likely computes in."""
     sizes: Counter[torch.dtype] = Counter()
     for source in sources:
         if is_wide_float(source.dtype):

@@ -27,6 +27,8 @@ Rename = Mapping[str, str] | Callable[[str], str | None]
 
 @dataclass
 class Reading:
+    """One way to read a checkpoint: its sources under the model's names, and what the model's library adds."""
+
     sources: dict[str, Source]
     constants: dict[str, Tensor] = field(default_factory=dict)  # what is never saved, as the model's library builds it
     made_up: dict[str, Source] = field(default_factory=dict)  # what the library gives to keys that are missing
@@ -102,7 +104,7 @@ class ModelKeys:
         )
 
     def unused(self, reading: Reading, in_file: Mapping[str, Source], where: str) -> list[Diagnostic]:
-        """Keys that the model has no place for are only reported, unless its weights mean nothing without them."""
+        """Report the keys that the model has no place for, or raise if its weights mean nothing without them."""
         used = {key for name, source in reading.sources.items() if name in self.known for key in source.keys}
         used &= in_file.keys()
         if scales := [key for key in in_file if key not in used and _scales_one_of(key, used, in_file)]:
@@ -137,7 +139,7 @@ def _scales_one_of(key: str, used: Collection[str], in_file: Mapping[str, Source
 
 
 def _apart(matched: Mapping[Region, Source]) -> dict[Region, Source]:
-    """Two weights that are mapped from the same bytes would each show the other's edits, so the second is a copy."""
+    """Make a copy of each source that overlaps another, or the two mapped weights would show each other's edits."""
     infos = [(region, source) for region, source in matched.items() if isinstance(source, TensorInfo) and source.nbytes]
     ends: dict[object, int] = {}
     result = dict(matched)
@@ -150,7 +152,7 @@ def _apart(matched: Mapping[Region, Source]) -> dict[Region, Source]:
 
 
 def keys_of(slot: Slot) -> Iterator[list[str]]:
-    """The names that each of a weight's tensors may have in a file."""
+    """Yield the names that each of a weight's tensors may have in a file."""
     key = slot.full_name
     value = slot.weight.value
     own = value.state_dict(key) if formats.is_wrapper(value) and hasattr(type(value), "state_dict") else {}
@@ -185,7 +187,10 @@ def renamed(sources: Mapping[str, Source], rename: Rename | None) -> dict[str, S
 
 
 def _replacing(pairs: Mapping[str, str]) -> Callable[[str], str]:
-    """All at once, so that two names can be swapped; and never from inside a word, so "old." spares "threshold."."""
+    """Return a function that replaces parts of a key.
+
+    It replaces all at once, so that two names can be swapped; and never inside a word, so "old." spares "threshold.".
+    """
     if not all(isinstance(text, str) for pair in pairs.items() for text in pair):
         raise HookParallelError(f"rename is {quoted(pairs)}. Its keys and values must be text.")
     olds = sorted(filter(None, pairs), key=len, reverse=True)
@@ -210,7 +215,7 @@ def find_prefix(known: Collection[str], keys: Iterable[str], where: str) -> str:
 
 
 def suffixes(key: str) -> list[str]:
-    """The key, and what follows each of its dots."""
+    """Return the key, and what follows each of its dots."""
     return [key, *(key[index + 1 :] for index, character in enumerate(key[:200]) if character == ".")]
 
 
@@ -233,7 +238,7 @@ class Fitting:
     """Fits sources to the model's tensors, and notes what that took."""
 
     def __init__(self, tensor_index: TensorIndex, dtype: torch.dtype | None, has_dtypes: bool, where: str) -> None:
-        """``dtype`` is the user's. With ``has_dtypes``, the model's library has applied it already."""
+        """Take the user's ``dtype``. With ``has_dtypes``, the model's library has applied it already."""
         self._dtype = dtype
         self.has_dtypes = has_dtypes
         self._where = where
@@ -242,7 +247,7 @@ class Fitting:
         self._noted: dict[str, list[tuple[Region, Source]]] = defaultdict(list)
 
     def fit(self, region: Region, source: Source) -> Source:
-        """The source in the region's shape, and in the dtype that it is loaded in."""
+        """Return the source in the region's shape, and in the dtype that it is loaded in."""
         value = region.weights[0].value
         shape = tuple(region.tensor.shape)
         declared = region.tensor.dtype
@@ -283,7 +288,7 @@ class Fitting:
         )
 
     def wanted(self, region: Region, stored: torch.dtype) -> torch.dtype:
-        """Without ``dtype=``, a weight is narrowed to a 16-bit model's dtype and otherwise keeps the file's.
+        """Choose the dtype to load in: ``dtype=``, or else the file's, narrowed to that of a 16-bit model.
 
         float32 is torch's default, so a model that declares it may have asked for nothing.
         """

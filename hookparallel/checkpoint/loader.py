@@ -28,7 +28,7 @@ _ABSENT = object()
 
 
 class Loader:
-    """``prepare`` may change the model's slots, which ``undo`` takes back. ``match`` then says where each value is."""
+    """One load: ``prepare`` may change the model's slots, ``undo`` takes that back, and ``match`` finds values."""
 
     def __init__(
         self,
@@ -37,7 +37,7 @@ class Loader:
         built_in: torch.dtype | None = None,
         reading: Reading | None = None,
     ) -> None:
-        """``built_in`` is the dtype in which the model's library built it for this load, perhaps with a ``reading``."""
+        """Set up a load. ``built_in`` is the dtype in which a library built the model, perhaps with a ``reading``."""
         self.checkpoint = checkpoint
         self._dtype = built_in or parse_dtype(options.dtype)
         self._options = options
@@ -50,7 +50,7 @@ class Loader:
 
     @staticmethod
     def of(model: nn.Module, weights: Any, options: LoadOptions) -> Loader:
-        """For ``weights=``. In a folder, the model's own library is the first to look."""
+        """Open what ``weights=`` names. In a folder, the model's own library is the first to look."""
         if not isinstance(weights, (str, os.PathLike)):
             raise HookParallelError(f"weights= takes the path of a checkpoint's file or folder; got {quoted(weights)}.")
         path = os.path.expanduser(weights)
@@ -62,7 +62,10 @@ class Loader:
         return Loader(Checkpoint(path, options.variant, files), options)
 
     def prepare(self, tensor_index: TensorIndex, ram: float) -> bool:
-        """Returns whether the model has changed. What exceeds ``ram`` bytes must be able to rest on disk."""
+        """Read the keys and fit the model's slots to them. Returns whether the model has changed.
+
+        What exceeds ``ram`` bytes must be able to rest on disk.
+        """
         if self._is_prepared:
             return False
         tensor_index = self._without_packed_weights(tensor_index)
@@ -75,7 +78,7 @@ class Loader:
         return self._reshape(tensor_index, self._reading)
 
     def sources_for(self, model: nn.Module) -> dict[str, Source]:
-        """Under the model's names."""
+        """Return the checkpoint's sources under the model's names."""
         return self._read(TensorIndex(model)).sources
 
     def undo(self) -> None:
@@ -102,7 +105,7 @@ class Loader:
         return fitted, [*reading.notes, *unused, *fitting.notes(fitted)]
 
     def _without_packed_weights(self, tensor_index: TensorIndex) -> TensorIndex:
-        """Those are of an earlier load, and this checkpoint may have another format."""
+        """Replace an earlier load's packed weights by empty ones, since this checkpoint may have another format."""
         for weight in tensor_index.weights:
             if isinstance(weight.value, PackedWeight):
                 empty = torch.empty(weight.value.shape, dtype=weight.value.dtype, device="meta")
@@ -131,7 +134,7 @@ class Loader:
         return is_changed
 
     def _untie(self, weight: Weight, sources: Mapping[str, Source]) -> Iterator[Diagnostic]:
-        """A file that has other values under a tied name was saved from a model in which they were not tied."""
+        """Untie the names of a weight that differ in the file, which was saved from a model that had them apart."""
         groups: list[list[Slot]] = []
         for slot in weight.slots:
             if slot.is_saved and (source := sources.get(slot.full_name)):
@@ -169,7 +172,7 @@ class Loader:
         return self._keys[1]
 
     def _read(self, tensor_index: TensorIndex) -> Reading:
-        """The first way of reading the checkpoint that finds every weight, or else the one that finds most."""
+        """Return the first reading of the checkpoint that finds every weight, or else the one that finds most."""
         keys = self._keys_of(tensor_index)
         tried = []
         for reading in self._readings(tensor_index):
@@ -198,13 +201,14 @@ class Loader:
         return below(sources, find_prefix(known, sources, self._where) if self._options.prefix is None else "")
 
     def _model_dtype(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> torch.dtype:
-        """By the rule of ``Fitting``, for a library that takes one dtype for the whole model."""
+        """Choose a dtype by the rule of ``Fitting``, for a library that takes one for the whole model."""
         declared = tensor_index.usual_dtype()
         stored = usual_dtype(sources.values())
         is_packed = any(source.packing is not None for source in sources.values())
         return self._dtype or (declared if is_packed or declared.itemsize == 2 < stored.itemsize else stored)
 
     def _by_transformers(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> Iterator[Reading]:
+        """Yield the readings to try for a transformers model: by its own loader, and by name."""
         model = tensor_index.modules[""]
         file = self.checkpoint.files[0]
         dtype = self._model_dtype(tensor_index, sources)
@@ -230,6 +234,7 @@ class Loader:
         yield Reading(self._without_prefix(tensor_index, sources), notes=notes, hint=hint)
 
     def _by_diffusers(self, tensor_index: TensorIndex, sources: Mapping[str, Source]) -> Iterator[Reading]:
+        """Yield the readings to try for a diffusers model: by name, and then as a single file is converted."""
         model: Any = tensor_index.modules[""]
         unsaved = [slot for slots in tensor_index.slots.values() for slot in slots if not slot.is_saved]
         dtype = self._model_dtype(tensor_index, sources)

@@ -20,7 +20,7 @@ QUANTIZE = ("int8", "fp8")
 
 @dataclass(frozen=True)
 class LoadOptions:
-    """``hookparallel.install`` describes the first five. In a job, ``dtype`` and ``quantize`` may be dicts by name."""
+    """A load's options. See ``install`` for the first five. In a job, ``dtype`` and ``quantize`` may be dicts."""
 
     dtype: Any = None
     variant: str | None = None
@@ -39,7 +39,7 @@ class LoadOptions:
                 raise HookParallelError(f"quantize is {quoted(kind)}. Give 'int8' or 'fp8', or leave it out.")
 
     def require_names(self, names: Collection[str]) -> None:
-        """Those of a job's models. There are none for a single model."""
+        """Raise if ``quantize`` names a model that is not among a job's ``names``. A single model has none."""
         if isinstance(self.quantize, Mapping) and (unknown := [name for name in self.quantize if name not in names]):
             fix = f"The models are {', '.join(names)}." if names else "For one model, give 'int8' or 'fp8'."
             raise HookParallelError(f"quantize names {quoted(unknown[0])}. {fix}")
@@ -60,7 +60,7 @@ class LoadOptions:
         known: Collection[str] = (),
         otherwise: torch.dtype = torch.bfloat16,
     ) -> dict[str, Source]:
-        """The tensors under their new names. A quantized weight is packed unless its scale's name is ``known``."""
+        """Return the tensors by their new names. A quantized one is packed unless its scale's name is ``known``."""
         named = below(renamed(checkpoint.sources, self.rename), self.prefix or "")
         wanted = {key for source in named.values() for key in source.keys}
         raw = {
@@ -74,7 +74,7 @@ class LoadOptions:
 
 
 def parse_dtype(dtype: object) -> torch.dtype | None:
-    """None for "auto", which leaves the choice to the checkpoint."""
+    """Return the dtype that a user has named, or None for "auto", which leaves the choice to the checkpoint."""
     if dtype is None or dtype == "auto":
         return None
     short = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16"}

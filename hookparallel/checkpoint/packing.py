@@ -31,7 +31,7 @@ def pack(
     in_file: Mapping[str, Source],
     put: Callable[[Slot, Tensor], None],
 ) -> None:
-    """``put`` gets each slot's new weight, on meta. The reading then has a source for each of that weight's tensors."""
+    """Give ``put`` a packed weight, on meta, for each quantized slot, and the reading a source for each part."""
     sources = reading.sources
     groups = _tied_groups(tensor_index)
     if options.quantize:
@@ -102,7 +102,7 @@ def summary_of(sources: Iterable[Packed]) -> str:
 
 
 def _tied_groups(tensor_index: TensorIndex) -> list[list[Slot]]:
-    """By the object that the slots hold now, since the checkpoint may have tied or untied some."""
+    """Group the saved slots by the object that they hold now, since the checkpoint may have tied or untied some."""
     groups = defaultdict(list)
     for slots in tensor_index.slots.values():
         for slot in slots:
@@ -124,7 +124,7 @@ def _quantize(
     fitting: Fitting,
     options: LoadOptions,
 ) -> Iterator[Diagnostic]:
-    """The linear layers in the blocks. Those before and after them are small, and the result depends on them most."""
+    """Quantize the blocks' linear layers. Those before and after are small, and the result depends on them most."""
     if options.is_component and traits.can_tile(tensor_index.modules[""]):
         return
     blocks = set(tensor_index.spec(lambda region: False).blocks)

@@ -35,6 +35,8 @@ _SIZE = re.compile(r"^(num|n|d)_|_(size|dim|heads|layers|channels|embeddings)$")
 
 @dataclass(frozen=True)
 class LoadRequest:
+    """What to build a model or a pipeline from, and with which options."""
+
     source: str | os.PathLike[str]  # a name on the hub, a folder or a file
     load: LoadOptions
     options: Mapping[str, Any] = field(default_factory=dict)  # for the library
@@ -48,13 +50,13 @@ class LoadRequest:
         return {name: value for name, value in self.options.items() if name not in skipped}
 
     def for_component(self, folder: Path) -> LoadRequest:
-        """For one model of a pipeline. Only some may have the variant, and each may have its own dtype."""
+        """Return the request for one model of a pipeline. Only some may have the variant, and dtypes may differ."""
         is_there = bool(self.load.variant) and has_variant(folder, str(self.load.variant))
         load = self.load.for_component(folder.name, is_there, torch.float32)
         return LoadRequest(folder, load, self.given("use_safetensors", "low_cpu_mem_usage"), self.may_load)
 
     def for_file(self, name: str) -> LoadRequest:
-        """For a pipeline's model whose weights are in the file that the option of its name gives."""
+        """Return the request for a pipeline's model whose weights are in the file that its own option names."""
         options = self.given(*_FOR_FINDING) | {"config": self.source, "subfolder": name}
         return checked(LoadRequest(self.options[name], self.load.for_component(name, False, torch.float32), options))
 
@@ -86,7 +88,7 @@ def checked(request: LoadRequest) -> LoadRequest:
 
 
 def build(cls: Any, request: LoadRequest) -> tuple[Any, dict[str | None, Built]]:
-    """The model or the pipeline, and its models by name."""
+    """Build a model or a pipeline. Returns it, and its models by name."""
     with _as_our_error(request):
         if diffusers.is_pipeline_class(cls):
             return _build_pipeline(cls, request)
@@ -96,7 +98,7 @@ def build(cls: Any, request: LoadRequest) -> tuple[Any, dict[str | None, Built]]
 
 
 def build_from_folder(request: LoadRequest, class_name: str | None) -> dict[str | None, Built]:
-    """The models of a folder that says what they are, by name."""
+    """Build the models of a folder that says what they are. Returns them by name."""
     path = Path(request.source)
     with _as_our_error(request):
         if (path / "model_index.json").is_file():
@@ -105,7 +107,7 @@ def build_from_folder(request: LoadRequest, class_name: str | None) -> dict[str 
 
 
 def config_beside(path: Path) -> dict[str, Any]:
-    """The config.json of a local model's folder or file. Empty if there is none."""
+    """Return the config.json of a local model's folder or file, or an empty dict if there is none."""
     file = (path if os.path.isdir(path) else path.parent) / "config.json"
     config = parse_json(read_file(file), "config.json") if os.path.isfile(file) else {}
     return config if isinstance(config, dict) else {}
@@ -113,7 +115,7 @@ def config_beside(path: Path) -> dict[str, Any]:
 
 @contextlib.contextmanager
 def _as_our_error(request: LoadRequest) -> Iterator[None]:
-    """A library may raise anything at a bad config, and often does not name the field."""
+    """Turn a library's error into ours. It may raise anything at a bad config, and often does not name the field."""
     try:
         yield
     except HookParallelError:
@@ -163,7 +165,7 @@ def _build_model(cls: Any, request: LoadRequest) -> Built:
 
 
 def _class_named(config: Mapping[str, Any], given: str | None = None) -> Any:
-    """The class that a model's config.json names. Only the two libraries are looked in."""
+    """Return the class that a model's config.json names. Only the two libraries are looked in."""
     library = "diffusers"
     name = config.get(hf_compat.CLASS_NAME)
     if name is None:
@@ -195,7 +197,7 @@ def _require_plain(request: LoadRequest, is_quantized: object) -> None:
 
 
 def _open(request: LoadRequest, find_weights: Callable[..., Files], **more: Any) -> Checkpoint:
-    """The file that is named, or else those that the library finds. If that fails, its loader may yet know better."""
+    """Open the named file, or else those that the library finds. If that fails, its loader may yet know better."""
     if os.path.isfile(request.source):
         return Checkpoint(request.source)
     options = request.given(*_FOR_FINDING, "use_safetensors", "gguf_file")
@@ -249,7 +251,7 @@ def _build_transformers(cls: Any, request: LoadRequest) -> Built:
 
 
 def _build_by_name(cls: Any, config: Any, request: LoadRequest, reason: str) -> Built:
-    """For an older transformers. Its own loader is used, unless that would drop scales or cannot do what is asked."""
+    """Build for an older transformers, whose own loader is used unless it would drop scales or ignore an option."""
     load = request.load
     path = Path(request.source)
     if not path.is_file():
@@ -304,7 +306,7 @@ def _build_diffusers(cls: Any, request: LoadRequest) -> Built:
 
 
 def _build_components(folder: Path, request: LoadRequest) -> dict[str | None, Built]:
-    """The models of a pipeline, apart from those that the options supply."""
+    """Build the models of a pipeline, apart from those that the options supply."""
     index = parse_json(read_file(folder / "model_index.json"), "The pipeline's model_index.json")
     if not isinstance(index, dict):
         raise HookParallelError(f"{quoted(str(folder))} has a model_index.json that lists no components. Restore it.")

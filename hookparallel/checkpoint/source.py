@@ -46,12 +46,14 @@ _MAX_ENTRIES = 1_000_000
 
 
 class SafetensorsFile(CheckpointFile):
+    """A safetensors file."""
+
     FORMAT = "safetensors"
 
     def sources(self) -> dict[str, TensorInfo]:
-        """safetensors validates the header, but does not tell the offsets in it.
+        """Read the header, which safetensors validates but whose offsets it does not tell.
 
-        For torch it would map the whole file writable, which fails for one that is larger than RAM.
+        Opened for torch, it would map the whole file writable, which fails for one that is larger than RAM.
         """
         try:
             with safetensors.safe_open(str(self.path), framework="numpy"):
@@ -93,7 +95,7 @@ def _read_header(path: Path) -> Any:
             raise ValueError(f"its header has over {_GGUF_LIMITS[what]:,} {what}")
 
     class Reader(gguf.GGUFReader):  # type: ignore[name-defined]
-        """The package believes any length, and makes arrays for each item of a list, which nothing here needs."""
+        """Checks lengths and skips lists. The package believes any length, and makes arrays for each item."""
 
         def _get(self, offset: int, dtype: Any, count: int = 1, override_order: Any = None) -> Any:
             found = super()._get(offset, dtype, count, override_order)
@@ -135,6 +137,8 @@ def _read_header(path: Path) -> Any:
 
 
 class GGUFFile(CheckpointFile):
+    """A GGUF file, whose quantized tensors are read as the bytes of their blocks."""
+
     FORMAT = "GGUF"
 
     def sources(self) -> dict[str, TensorInfo]:
@@ -150,7 +154,7 @@ class GGUFFile(CheckpointFile):
 
 
 def unpacked(source: Source) -> Source:
-    """The values that quantized blocks stand for."""
+    """Return a source of the values that GGUF's quantized blocks stand for."""
     gguf = _package()
     kind = gguf.GGMLQuantizationType(source.packing)
 
@@ -166,10 +170,12 @@ def unpacked(source: Source) -> Source:
 
 
 class PickledFile(CheckpointFile):
+    """A file that ``torch.save`` wrote."""
+
     FORMAT = "a torch checkpoint"
 
     def sources(self) -> dict[str, Source]:
-        """The format from before torch 1.6, and an archive that was packed again, must be read into RAM whole."""
+        """Find the tensors. A file from before torch 1.6, or one that was packed again, is read into RAM whole."""
         is_archive = zipfile.is_zipfile(self.path)
         records = self._records() if is_archive else {}
         tensors = self._load(map_location="meta") if records else {}
@@ -186,7 +192,7 @@ class PickledFile(CheckpointFile):
         return sources
 
     def _records(self) -> dict[int, int]:
-        """The size of each record by its offset, if they all lie in the file as they would in RAM."""
+        """Return the size of each record by its offset, if they all lie in the file as they would in RAM."""
         try:
             with zipfile.ZipFile(self.path) as archive:
                 entries = archive.infolist()
@@ -223,7 +229,7 @@ class PickledFile(CheckpointFile):
 
 
 def _tensors_in(node: Any, route: tuple[str, ...], allowance: Iterator[int]) -> Iterator[tuple[str, Tensor]]:
-    """A trainer's file nests the weights, as under "state_dict". That becomes a prefix of their keys."""
+    """Yield the tensors in nested dicts. A trainer's nesting, as under "state_dict", becomes a prefix of keys."""
     if len(route) > _MAX_NESTING or next(allowance, None) is None:
         raise ValueError(f"it has over {_MAX_ENTRIES} entries, or nests them over {_MAX_NESTING} deep")
     if isinstance(node, Mapping):
@@ -256,6 +262,8 @@ _VARIANT = re.compile(r"(?:(?:diffusion_)?pytorch_)?model(?:-\d+-of-\d+)?\.(\w+)
 
 
 class Files(NamedTuple):
+    """The files of one checkpoint."""
+
     paths: list[str] | list[Path]
     weight_map: Mapping[str, str] = {}  # for shards, the name of the file that holds each key
 
@@ -264,7 +272,7 @@ class Checkpoint:
     """The tensors of a file, a sharded index or a folder, by key. Only headers are read."""
 
     def __init__(self, source: str | os.PathLike[str], variant: str | None = None, files: Files | None = None) -> None:
-        """``files`` are those that the model's library has found there."""
+        """Open a checkpoint. ``files`` are those that the model's library has found there."""
         self.path = Path(source).expanduser()
         self.sources: dict[str, Source] = {}
         self.files: list[CheckpointFile] = []
@@ -277,7 +285,7 @@ class Checkpoint:
         self._add(paths, files.weight_map)
 
     def add_siblings(self) -> bool:
-        """For a folder whose main file lacks keys. False if it has no other files."""
+        """Open a folder's other files, for when its main one lacks keys. Returns whether there were any."""
         siblings = self._siblings
         self._siblings = []
         self._add(siblings, self._found_in)
@@ -327,7 +335,7 @@ def _named_for(folder: Path, variant: str | None, *patterns: str) -> list[Path]:
 
 
 def _entries_of(folder: Path, variant: str | None) -> list[Path]:
-    """One file or index, or several files that each hold a part."""
+    """Choose what to load from a folder: one file or index, or several files that each hold a part."""
     infix = f".{variant}" if variant else ""
     by_name = {path.name.replace(infix, "", 1): path for path in _named_for(folder, variant, "*")}
     if usual := [by_name[name] for name in _USUAL_NAMES if name in by_name]:
@@ -354,13 +362,13 @@ def _entries_of(folder: Path, variant: str | None) -> list[Path]:
 
 
 def _siblings_of(file: Path) -> list[Path]:
-    """The files beside it that may hold more of the same model."""
+    """Return the files beside this one that may hold more of the same model."""
     others = _named_for(file.parent, None, "*.safetensors") if file.suffix == ".safetensors" else []
     return [path for path in others if path != file and not _VARIANT.match(path.name)]
 
 
 def _files_of(entries: list[Path]) -> Files:
-    """The entries themselves, or the shards that an index names."""
+    """Return the entries themselves, or the shards that an index names."""
     path = entries[0]
     if path.suffix.lower() != ".json":
         return Files(entries)

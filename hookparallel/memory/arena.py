@@ -1,4 +1,4 @@
-"""Long-lived slabs of a card's memory, cut into places for weights."""
+"""Long-lived slabs of a card's memory, cut into extents for weights."""
 
 from __future__ import annotations
 
@@ -27,6 +27,8 @@ class Extent(NamedTuple):
 
 
 class _Slab:
+    """One allocation on a card, and the stretches of it that are taken."""
+
     def __init__(self, nbytes: int, device: torch.device) -> None:
         self.memory = allocate(nbytes, device)
         # A stretch is taken for as long as any tensor uses it, so a view that a model keeps is never overwritten.
@@ -51,7 +53,7 @@ class _Slab:
 
 
 class Arena:
-    """Where a card's cached weights lie.
+    """The slabs in which a card's cached weights lie.
 
     Note [Slabs]
     torch's allocator cuts any cached segment for any request, and can hand a segment back only when all of it is free.
@@ -76,7 +78,7 @@ class Arena:
         self._slabs.append(_Slab(nbytes, self._device))
 
     def find(self, sizes: Sequence[int], leaving: Collection[Piece] = ()) -> list[Extent] | None:
-        """Places for tensors that would otherwise lie side by side, were some pieces gone. None if there are none."""
+        """Return free extents for tensors of these sizes, were the ``leaving`` pieces gone; None if they do not fit."""
         storages = {piece.flat.untyped_storage() for piece in leaving}
         holes = sorted((hole for slab in self._slabs for hole in slab.holes(storages)), key=lambda hole: -hole.nbytes)
         total = sum(sizes)
@@ -93,7 +95,7 @@ class Arena:
                 return None
             chosen[index] = number
             left[number] -= sizes[index]
-        # Neighbours in one hole share a place, and so take one copy.
+        # Neighbours in one hole share an extent, and so take one copy.
         places = []
         starts = [hole.start for hole in holes]
         for number, run in itertools.groupby(zip(chosen, sizes), key=lambda pair: pair[0]):

@@ -22,7 +22,7 @@ from ..utils.sizes import aligned
 
 
 def offsets_of(tensors: Sequence[Tensor]) -> tuple[list[int], int]:
-    """Where each tensor starts in a flat buffer, and the buffer's size."""
+    """Return where each tensor starts in a flat buffer, and the buffer's size."""
     offsets = []
     end = 0
     for tensor in tensors:
@@ -32,13 +32,13 @@ def offsets_of(tensors: Sequence[Tensor]) -> tuple[list[int], int]:
 
 
 def strides_of(tensor: Tensor) -> tuple[int, ...]:
-    """Its own strides, unless it is a slice with gaps, which ``Module.to`` would make contiguous too."""
+    """Return the strides for a copy: the tensor's own, or contiguous ones if it has gaps, as in ``Module.to``."""
     gapless = span(tensor) == compact(tensor).numel()
     return tensor.stride() if gapless else torch.empty(tensor.shape, device="meta").stride()
 
 
 def view_in(flat: Tensor, offset: int, like: Tensor) -> Tensor:
-    """A tensor like ``like`` inside a flat buffer. It has a version counter of its own, and is no inference tensor."""
+    """Return a tensor like ``like`` inside a flat buffer. It has its own version, and is no inference tensor."""
     with torch.inference_mode(False):
         storage = flat.untyped_storage()
         start = int(flat.storage_offset()) + offset
@@ -59,7 +59,7 @@ def allocate(nbytes: int, device: torch.device, pinned: bool = False) -> Tensor:
 
 
 def share(memory: Tensor) -> Tensor:
-    """The same bytes under a storage object of their own, whose users and lifetime can then be told apart."""
+    """Return the same bytes under a storage of their own, whose users and lifetime can then be told apart."""
     with torch.inference_mode(False):
         return torch.empty(0, dtype=torch.uint8, device=memory.device).set_(memory.untyped_storage()[:])
 
@@ -80,6 +80,7 @@ class FlatBuffer:
     pinned: bool = False
 
     def holds(self, tensors: Sequence[Tensor]) -> bool:
+        """Whether these tensors, and no others, still lie in the buffer as they were packed."""
         if offsets_of(tensors) != (self.offsets, len(self.flat)):
             return False
         start = self.flat.data_ptr()
@@ -104,7 +105,7 @@ class CopySource:
 
 @dataclass(eq=False)
 class CopyPlan:
-    """Everything that one hooked module streams."""
+    """Everything that one hooked module streams: where it is copied from, and where it lies in a buffer."""
 
     path: str
     experts: int = 0  # how many lie side by side in its weights
@@ -134,6 +135,7 @@ class CopyPlan:
     def by_expert(self) -> dict[int | None, list[CopySource]]:
         """What is copied for each expert, and under None for all of them alike."""
         weights = {region.weights[0] for region in self.offsets if is_stacked(region.weights[0].value)}
+        # A stacked weight has the same number of regions for each expert, in the experts' order.
         owners = {part: index * self.experts // len(w.regions) for w in weights for index, part in enumerate(w.regions)}
         found: dict[int | None, list[CopySource]] = defaultdict(list)
         for source in self.sources:
@@ -151,7 +153,7 @@ class CopyPlan:
 
 
 class PrefetchBuffer:
-    """It is laid out as a ``CopyPlan`` says, but may lie in several pieces. No tensor lies in two."""
+    """Memory for one block's streamed weights, laid out by a ``CopyPlan``, in pieces that part no tensor."""
 
     def __init__(self, pieces: list[Piece]) -> None:
         self.pieces = pieces
@@ -171,6 +173,7 @@ class PrefetchBuffer:
         return self.pieces[0].flat
 
     def join(self) -> None:
+        """Wait for the helper thread to issue the buffer's copy, and raise any error of that."""
         pending = self.pending
         self.pending = None
         if pending:
@@ -186,7 +189,7 @@ class PrefetchBuffer:
         return view_in(flat, offset - start, like)
 
     def offset_of(self, tensor: Tensor) -> int | None:
-        """None for a tensor that lies elsewhere."""
+        """Return where a tensor starts in the buffer, or None if it lies elsewhere."""
         for start, flat in self.pieces:
             # Not by address: to ask for one would clear the mark of Note [Unseen writes].
             offset = int(tensor.storage_offset() * tensor.itemsize - flat.storage_offset())
@@ -195,7 +198,7 @@ class PrefetchBuffer:
         return None
 
     def pairs(self, source: Tensor, offset: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """Parts of some bytes that belong at this offset, each with its place."""
+        """Cut the bytes that belong at this offset by the buffer's pieces, and yield each part with its place."""
         for start, flat in self.pieces:
             first = max(start, offset)
             end = min(start + len(flat), offset + len(source))
@@ -203,7 +206,7 @@ class PrefetchBuffer:
                 yield source[first - offset : end - offset], flat[first - start : end - start]
 
     def copied_to(self, pieces: list[Piece], transfers: TransferEngine) -> PrefetchBuffer:
-        """On the computing stream, which must have waited for this one."""
+        """Copy the buffer into other pieces on the computing stream, which must have waited for it to be ready."""
         copy = PrefetchBuffer(pieces)
         for start, flat in self.pieces:
             for source, target in copy.pairs(flat, start):

@@ -108,7 +108,7 @@ class CardCache:
         return [piece for buffer in kept if buffer.users or not in_use for piece in buffer.pieces]
 
     def begin(self, profile: CallProfile, need: Need) -> bool:
-        """A model begins a call on the card, with weights in the cache or not. Returns whether any are missing."""
+        """Note that a model begins a call, with weights in the cache or not. Returns whether any are missing."""
         self._history.add(profile)
         upcoming = self._history.upcoming()
         own = self._uses(profile)
@@ -125,7 +125,7 @@ class CardCache:
         return [(client, copy_plan) for copy_plan in client.order_of(profile.path)] if client else []
 
     def resize(self, owner: int, reusable: int) -> None:
-        """Take what the call that has begun leaves over. It can use ``reusable`` bytes of torch's own cache."""
+        """Size the arena to what the call leaves over. The call can use ``reusable`` bytes of torch's own cache."""
         call = self._calls[owner]
         for_caller = min(WORKING_ROOM * self._total, MAX_WORKING_ROOM) if self._history.may_end_a_job() else 0
         for_caller = max(for_caller, _BETWEEN_CALLS * self._total) - driver_room(self._total)
@@ -150,7 +150,7 @@ class CardCache:
                     self._add_slab(nbytes)
 
     def _grow(self, call: _CachedCall, capacity: float) -> None:
-        """Each new slab has the size of some of the missing blocks together, so that those waste none of it."""
+        """Add slabs up to ``capacity``, each the size of some missing blocks together, so that those waste none."""
         if capacity - self.arena.nbytes < _WORTH_A_SLAB * self._total and capacity < self._most:
             return
         missing = {plan: self.arena.take(plan.sizes) for client, plan in call.future if plan not in client.kept}
@@ -197,12 +197,12 @@ class CardCache:
         return before - self.arena.nbytes
 
     def give_way(self, nbytes: float) -> int:
-        """In the middle of a call. Returns the bytes freed."""
+        """Try to free so many bytes in the middle of a call. Returns the bytes freed."""
         with self.lock:
             return self.shrink(self.arena.nbytes - nbytes)
 
     def demand(self, client: Prefetcher, copy_plan: CopyPlan) -> None:
-        """The block is about to run."""
+        """Fetch a block that is about to run, unless a fresh copy of it is kept."""
         call = self._calls[client.owner]
         call.position = max(0, client.position - 1)
         if not client.is_fresh(copy_plan):
@@ -215,7 +215,7 @@ class CardCache:
         self._card_clock = max(self._card_clock, lands)
 
     def advance(self, client: Prefetcher, finished: CopyPlan | None) -> None:
-        """A block has been queued, or the call has begun. See Note [Filling the card]."""
+        """Fetch ahead, now that a block has been queued or the call has begun. See Note [Filling the card]."""
         call = self._calls[client.owner]
         call.position = client.position
         seconds = call.need.seconds
@@ -228,6 +228,7 @@ class CardCache:
             self._fill(call, next_turn=begins + sum(times[:1]), ends=begins + sum(times))
 
     def _fill(self, call: _CachedCall, next_turn: float, ends: float) -> None:
+        """Fetch the missing weights in the order of their use, for as long as the link would otherwise be idle."""
         near = min(call.position + _NEAR, call.own) - 1
         hopeless = set()  # sizes of blocks. Once the card is full, its holes may still suit others.
         for place in range(call.position, len(call.future)):
@@ -266,7 +267,7 @@ class CardCache:
         return None
 
     def _own_slab(self, copy_plan: CopyPlan) -> list[Piece]:
-        """For a block that fits no holes, such as one with a very large tensor."""
+        """Make a slab for a block that fits no holes, such as one with a very large tensor, and return its pieces."""
         self.shrink(self.arena.nbytes - copy_plan.nbytes, refill=True)
         self._add_slab(copy_plan.nbytes)
         pieces = self.arena.take(copy_plan.sizes)
@@ -274,7 +275,7 @@ class CardCache:
         return pieces
 
     def _evictable(self, call: _CachedCall, needed_at: float) -> list[_Use]:
-        """Those that are needed last come last."""
+        """Return the idle kept blocks that are next used after ``needed_at``. Those needed last come last."""
         idle = [(each, plan) for each in self._clients.values() for plan, kept in each.kept.items() if not kept.users]
         later = [use for use in idle if call.next_use(use[1]) > needed_at]
         return sorted(later, key=lambda use: call.next_use(use[1]))

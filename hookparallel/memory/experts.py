@@ -18,13 +18,15 @@ _WORTH_GROWING = 1.25  # times its slots; a new slab begins empty
 
 @dataclass
 class _LayerCache:
+    """The experts that are kept for one layer."""
+
     slots: Tensor  # a row of bytes for each expert that it can keep
     version: int  # of the weights that were copied
     kept: OrderedDict[int, int] = field(default_factory=OrderedDict)  # each expert's slot, the latest used last
 
 
 class ExpertCache:
-    """Each layer keeps its most recently used experts. One list for all would lose each just before its next turn."""
+    """Each layer's most recently used experts. One list for all would lose each just before its next turn."""
 
     def __init__(self, device: torch.device, copy_plans: Sequence[CopyPlan]) -> None:
         self._device = device
@@ -37,7 +39,7 @@ class ExpertCache:
         return sum([layer.slots.numel() for layer in self._layers.values()])
 
     def keep_at_most(self, nbytes: float) -> None:
-        """No copy may be using the slots."""
+        """Set the limit, and free whole layers until it is met. No copy may be using their slots."""
         self._limit = max(0, nbytes)
         while self.nbytes > self._limit:
             self._layers.popitem()
@@ -47,7 +49,7 @@ class ExpertCache:
             layer.version = -1
 
     def grow(self, copy_plan: CopyPlan) -> bool:
-        """Give a layer its part of the limit, if the card has that much to spare. Returns whether it got new memory."""
+        """Give a layer its part of the limit, if the card can spare it. Returns whether it may have new memory."""
         count = min(copy_plan.experts, int(self._limit // max(1, sum(self._sizes.values()))))
         present = len(self._layers[copy_plan].slots) if copy_plan in self._layers else 0
         nbytes = count * self._sizes[copy_plan]
@@ -63,7 +65,7 @@ class ExpertCache:
         return True
 
     def slots_for(self, copy_plan: CopyPlan, chosen: Sequence[int]) -> Iterator[tuple[int, Tensor | None, bool]]:
-        """Each chosen expert, its slot if it has one, and whether that holds it. If not, the caller fills it."""
+        """Yield each chosen expert, its slot or None, and whether that holds it. If not, the caller fills it."""
         layer = self._layers.get(copy_plan)
         if layer is None:
             yield from ((expert, None, False) for expert in chosen)

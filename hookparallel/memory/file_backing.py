@@ -47,7 +47,7 @@ class ForeignFile:
     identity: Identity
 
     def is_changed(self) -> bool:
-        """A mapping outlives the removal or replacement of its file, but shows whatever is written into it."""
+        """Whether the file was written to, which a mapping shows. A mapping outlives its removal or replacement."""
         now = Identity.of(self.path)
         return now is not None and now.inode == self.identity.inode and now != self.identity
 
@@ -74,7 +74,7 @@ class FileBacking:
         return None
 
     def readable(self, tensor: Tensor) -> TensorInfo | None:
-        """Where a read of the file gives this tensor's bytes."""
+        """Return where a read of the file gives this tensor's bytes, or None if it is edited or not mapped here."""
         mapped = self.own(tensor)
         return mapped.info if mapped and mapped.is_clean else None
 
@@ -91,7 +91,7 @@ class FileBacking:
         self.files = {mapped.info.file for mapped in self._own.values()}
 
     def find_edits(self) -> None:
-        """Compare with the file, for edits that no version counter shows."""
+        """Compare its own mappings with their files, to find the edits that no version counter shows."""
         for mapped in self._own.values():
             mapped.edited = mapped.edited or not equals(mapped.tensor, mapped.info)
 
@@ -121,7 +121,7 @@ class FileBacking:
             )
 
     def require_unchanged(self, resting: Callable[[], Iterable[Tensor]]) -> None:
-        """A mapping of a file that was written to shows other values, or kills the process when it is touched."""
+        """Raise if a mapped file was written to. Its mapping would show other values, or kill the process."""
         for own in self.files:
             own.check()
         changed = {file for file in self._foreign_files if file.is_changed()}
@@ -132,7 +132,7 @@ class FileBacking:
                 )
 
     def of(self, tensor: Tensor) -> Tensor | None:
-        """The foreign mapping that a tensor is, or was copied from."""
+        """Return the foreign mapping that a tensor is, or was copied from."""
         if self.is_mapped(tensor):
             return tensor
         found = self._by_copy.get(tensor.untyped_storage(), {}).get(tensor.data_ptr()) if self._by_copy else None
@@ -140,7 +140,7 @@ class FileBacking:
         return found if is_alike and tensor.is_contiguous() else None
 
     def unedited(self, tensor: Tensor) -> Tensor | None:
-        """As ``of``, unless some bytes of the two differ. Tools edit through ``.data``, which no version shows."""
+        """Return what ``of`` does, unless their bytes differ. Tools edit through ``.data``, which no version shows."""
         found = self.of(tensor)
         if found is None or found is tensor:
             return found
@@ -175,7 +175,7 @@ def _editable(weight: Weight, region: Region) -> list[Tensor]:
 
 
 def mapped_among(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, ForeignFile]]:
-    """The tensors that are mapped from a file, whoever mapped them. None on macOS, which lists no mappings."""
+    """Yield the tensors that anyone mapped from a file, each with its file. macOS lists no mappings, so has none."""
     # Memory that torch allocated can be resized, so most models cost no look at the mappings.
     foreign = [t for t in tensors if t.is_cpu and t.nbytes and not t.untyped_storage().resizable()]
     if not foreign or not hasattr(psutil.Process, "memory_maps"):
@@ -190,7 +190,7 @@ def mapped_among(tensors: Iterable[Tensor]) -> Iterator[tuple[Tensor, ForeignFil
 
 
 def _ranges() -> Iterator[tuple[int, int, str, bool]]:
-    """The start, end and path of each mapping, and whether it is writable, in the order of their addresses."""
+    """Yield the start, end and path of each mapping, and whether it is writable, in the order of their addresses."""
     listed = {int(found.addr.partition("-")[0], 16): found for found in psutil.Process().memory_maps(grouped=False)}
     for start, following in itertools.pairwise([*sorted(listed), sys.maxsize]):
         found = listed[start]

@@ -34,7 +34,7 @@ class CardMemory:
         self._latest: object = None  # the call that shaped torch's cache
 
     def cache(self, pool: CardPool, link: float) -> CardCache:
-        """All the models whose budget is what is free share one cache."""
+        """Return the cache for a pool. All the models whose budget is what is free share one."""
         key = None if pool.limit is None else pool
         return self._caches.setdefault(key, CardCache(self.device, pool.limit or math.inf, link))
 
@@ -44,7 +44,7 @@ class CardMemory:
 
     @property
     def cached_bytes(self) -> int:
-        """They give way to anything, so a plan may count them as free."""
+        """The bytes that its caches hold. They give way to anything, so a plan may count them as free."""
         return sum(cache.arena.nbytes for cache in self.caches)
 
     @property
@@ -96,13 +96,13 @@ class Tenant(Protocol):
     model: nn.Module
 
     def held_bytes(self) -> Counter[str]:
-        """By device: its weights, their second copies and its buffers."""
+        """Return the bytes of its weights, their second copies and its buffers, by device."""
 
     def recover(self) -> None:
         """Clean up after an interrupted call."""
 
     def movable_bytes(self) -> Counter[str]:
-        """By card, about how much it could free for another model now."""
+        """Return about how much it could free for another model now, by card."""
 
     def take_back(self, card: str, nbytes: int, at_once: bool) -> int:
         """Free about so many bytes of a card. Returns how many."""

@@ -16,6 +16,8 @@ from ..placement.values import DISK
 
 @dataclass(frozen=True)
 class Move:
+    """Some regions that go to one store together."""
+
     store: str
     regions: list[Region]
     packed: bool = False  # into one flat buffer
@@ -26,7 +28,7 @@ class Move:
 
 
 def within_memory(moves: list[Move]) -> Iterator[Move]:
-    """Always fill the device that is furthest below its final load, so that two which swap weights take turns.
+    """Order the moves so as to fill the device furthest below its final load. Two that swap weights take turns.
 
     A move to disk frees memory, so it comes first.
     """

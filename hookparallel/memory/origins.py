@@ -21,6 +21,8 @@ from ..utils.fqn import ancestors
 
 @dataclass
 class _Origin:
+    """Where one weight came from, and what it was like there."""
+
     devices: list[torch.device]  # for each of the weight's tensors
     infos: list[TensorInfo | None]
     attribute: weakref.ref[Any] | None = None  # the object that a copy stands in for, while others hold it
@@ -30,7 +32,10 @@ class _Origin:
 
 
 class Origins:
-    """Kept by module and slot, since paths change when a LoRA wraps a layer, and objects when a weight is replaced."""
+    """Where each of a model's weights came from: its device, and its place in a checkpoint.
+
+    They are kept by module and slot, since paths change when a LoRA wraps a layer, and objects when one is replaced.
+    """
 
     def __init__(self, model: nn.Module) -> None:
         self._by_module: weakref.WeakKeyDictionary[nn.Module, dict[trees.Path, _Origin]] = weakref.WeakKeyDictionary()
@@ -60,7 +65,7 @@ class Origins:
         return next((origin for origin in found if origin and len(origin.devices) == len(weight.regions)), None)
 
     def device(self, region: Region, tensor_index: TensorIndex) -> torch.device:
-        """A tensor that was added after install goes where its nearest relatives came from."""
+        """Return the device that a region came from or, if it was added after install, its nearest relatives did."""
         weight = region.weights[0]
         if origin := self._find(weight):
             return origin.devices[weight.regions.index(region)]
@@ -77,7 +82,7 @@ class Origins:
         return origin is not None and origin.was_converted
 
     def loaded(self, tensor_index: TensorIndex, sources: Mapping[Region, Source]) -> Origins:
-        """The origins after loading a checkpoint, whose weights come from the CPU."""
+        """Return the origins after loading a checkpoint, whose weights come from the CPU."""
         after = Origins(tensor_index.modules[""])
         after.from_a_card = False
         after._is_recorded = True
@@ -100,7 +105,7 @@ class Origins:
         return origin is not None and origin.was_inference
 
     def move_derived_weights(self, tensor_index: TensorIndex, to: torch.device | None) -> None:
-        """To a device, or by default to their layers' parameters. They are computed anew for each forward."""
+        """Move the weights that each forward computes anew to a device, or with None to their layers' parameters."""
         for module, name in _derived_weights(tensor_index):
             tensor = vars(module)[name]
             self._derived.setdefault(module, {}).setdefault(name, tensor.device)

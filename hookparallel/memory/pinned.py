@@ -41,7 +41,7 @@ class PinnedPool:
 
     @wrapt.synchronized
     def pin(self, nbytes: int, cap: int, owner: object) -> Tensor | None:
-        """None if the process would then have more than ``cap`` bytes pinned."""
+        """Return a new pinned slab, or None if the process would then have more than ``cap`` bytes pinned."""
         if self.used() + nbytes > cap:
             return None
         self.release_freed()
@@ -59,18 +59,19 @@ class PinnedPool:
 
     @wrapt.synchronized
     def release_freed(self) -> None:
-        """torch keeps a freed slab pinned, where it would count against no cap and no budget."""
+        """Unpin the freed slabs, which torch keeps pinned where they would count against no cap and no budget."""
         if self._taken > (used := self.used()):
             backend.release_pinned_cache()
             self._taken = used
 
 
 def _can_register() -> bool:
-    """CUDA can pin any stretch of RAM, whereas torch's own allocator rounds each request up to a power of two."""
+    """Whether CUDA can pin any stretch of RAM. torch's own allocator rounds each request up to a power of two."""
     return torch.accelerator.current_accelerator() == torch.device("cuda")
 
 
 def _registered(nbytes: int) -> Tensor:
+    """Return a slab of exactly this size, which CUDA keeps pinned until it is freed."""
     runtime = torch.cuda.cudart()
     card = torch_compat.card_with_a_context()
     memory = allocate(nbytes, backend.CPU)
@@ -106,7 +107,7 @@ class PinnedAllocator:
         return self._pool.used(self._key)
 
     def beyond_cap(self) -> set[torch.UntypedStorage]:
-        """The slabs that this model must give up."""
+        """Return the slabs that this model must give up for the pool to be within the cap."""
         excess = self._pool.used() - self.cap
         found = set()
         for slab in self._pool.slabs(self._key):
@@ -122,7 +123,7 @@ class PinnedAllocator:
         return f"the cap is {self.cap} bytes" + (f", and other placed models have pinned {others}" if others else "")
 
     def take(self, sizes: Sequence[int], waste: float, from_reserve: bool = False) -> tuple[Tensor | None, int]:
-        """Pinned memory for the first of ``sizes``, or None; and the bytes that a new slab will leave unused."""
+        """Return pinned memory for the first of ``sizes``, or None; and the bytes that a new slab leaves unused."""
         unused = 0
         if self._spare is None or len(self._spare) < sizes[0]:
             self._spare = None
@@ -150,13 +151,13 @@ class PinnedAllocator:
             return None, 0
 
     def buffer(self, nbytes: int, waste: float) -> tuple[Tensor, int]:
-        """As ``take``, but pageable if it cannot be pinned."""
+        """Return one buffer as ``take`` does, but in pageable RAM if it cannot be pinned."""
         taken, unused = self.take([nbytes], waste)
         self.finish()
         return allocate(nbytes, backend.CPU) if taken is None else taken, unused
 
     def slab(self, nbytes: int) -> Tensor | None:
-        """For a size that is a power of two."""
+        """Return a pinned slab from the reserve, or None. The size must be a power of two."""
         self.finish()
         taken, _ = self.take([nbytes], 0, from_reserve=True)
         self.finish()

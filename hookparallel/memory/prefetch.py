@@ -30,7 +30,7 @@ _UNHIDDEN = 3  # the first blocks of a call, whose copies have little to hide be
 
 
 class KeepPolicy(Protocol):
-    """Decides which blocks a prefetcher with no ring keeps, and when it fetches them. ``CardCache`` is that."""
+    """Decides which blocks a prefetcher with no ring keeps, and when it fetches them. ``CardCache`` is one."""
 
     lock: threading.RLock
 
@@ -125,6 +125,7 @@ class Prefetcher:
         return staging
 
     def _blocks_the_host(self, source: CopySource) -> bool:
+        """Whether issuing this copy would hold up the calling thread, so that the helper thread must issue it."""
         if source.flat_buffer is None or self.device == CPU:
             return True
         if source.flat_buffer.flat.device in self._staged:
@@ -135,11 +136,11 @@ class Prefetcher:
         return copy_plan.nbytes / link * (2 if copy_plan in self._blocking else 1)
 
     def is_on_demand(self, copy_plan: CopyPlan) -> bool:
-        """Experts are not prefetched until the call has shown that it needs them all."""
+        """Whether these are experts that are not prefetched, as the call has not yet needed all of a layer's."""
         return copy_plan.experts > 0 and not self._is_dense
 
     def order_of(self, entry: str) -> list[CopyPlan]:
-        """The blocks that a call of this module is expected to run."""
+        """Return the blocks that a call of this module is expected to run."""
         if entry not in self._orders:
             turns = self._store.turns
             inside = [plan for plan in self._copy_plans if entry in ancestors(plan.path)]
@@ -203,14 +204,15 @@ class Prefetcher:
             self.kept.pop(copy_plan, None)
 
     def keep_at_most(self, nbytes: float, may_grow: bool) -> None:
-        """Without a policy: set buffers aside for some blocks, which are filled as those pass through the ring.
+        """Keep at most so many bytes of experts or else of blocks, which are copied as they pass through the ring.
 
-        Whatever first part of them is kept, about the same bytes for each block are left to stream, spread evenly.
-        So they hide behind the computing. See Note [Resident and kept weights].
+        This is for a prefetcher without a policy. However many blocks are kept, about the same bytes for each block are
+        left to stream, spread evenly, so that they hide behind the computing. See Note [Resident and kept weights].
         """
         if self.experts.nbytes:
             self.follow_copies()
             return self.experts.keep_at_most(nbytes)
+        # With their bits reversed, the indexes sort so that any first few are spread evenly over the blocks.
         spread = {plan: int(f"{index + 1:032b}"[::-1], 2) for index, plan in enumerate(self._copy_plans)}
         first = self.order_of(self._entry)[:_UNHIDDEN]
         for plan in sorted(
@@ -225,11 +227,14 @@ class Prefetcher:
                     self.kept[plan] = PrefetchBuffer([Piece(0, allocate(plan.nbytes, self.device))])
 
     def wait_seconds(self) -> float:
-        """How long the blocks of the last call waited for their weights."""
+        """Return how long the blocks of the last call waited for their weights."""
         return sum(max(0.0, landed.seconds_since(due)) for due, landed in self._waits)
 
     def begin(self, entry: str) -> None:
-        """The ring holds nothing across calls: tools edit weights between them in ways that no counter shows."""
+        """Begin a call of a module, and start its first prefetches.
+
+        The ring holds nothing across calls: tools edit weights between them in ways that no counter shows.
+        """
         self._entry = entry
         self._order = self.order_of(entry)
         self.position = 0
@@ -243,7 +248,7 @@ class Prefetcher:
             self.prefetch(math.ceil(len(self._ring) / 2) if self.is_deferred else math.inf)
 
     def _follow_edits(self) -> None:
-        """An edit of weights that rest on a card may still be queued there, so copies wait for that card's stream."""
+        """Make copies wait for the streams of the cards that weights rest on, where an edit may still be queued."""
         for donor, stream in self._donor_streams.items():
             backend.now(donor).make_wait(stream)
         if self._reads_own_card:
@@ -258,7 +263,7 @@ class Prefetcher:
             StreamEvent(self._stream).make_wait(backend.current_stream(self.device))
 
     def drain(self) -> None:
-        """The resting weights may be edited or freed after this, so no copy may still be reading them."""
+        """Wait until no copy reads the resting weights, so that they may be edited or freed."""
         self.follow_copies()
         if self._reads_pinned:
             StreamEvent(self._stream).make_wait(None)
@@ -266,7 +271,7 @@ class Prefetcher:
             StreamEvent(stream).make_wait(backend.current_stream(donor))
 
     def acquire(self, copy_plan: CopyPlan, chosen: Sequence[int] | None = None) -> PrefetchBuffer:
-        """With ``chosen``, the buffer may hold no other experts than those."""
+        """Return a buffer with a block's weights, until ``release``. With ``chosen``, it may lack other experts."""
         self._note_turn(copy_plan)
         self._is_dense |= copy_plan.experts > 0 and chosen is None
         with self._lock:
@@ -316,6 +321,7 @@ class Prefetcher:
         self._is_prefetching = False
 
     def end(self, learn: bool, interrupted: bool = False) -> None:
+        """End a call: drain the copies, empty the ring and, with ``learn``, remember the order of the blocks."""
         with self._lock:
             if interrupted:  # any record of a copy or a reader may be missing
                 self._settle()
@@ -351,12 +357,12 @@ class Prefetcher:
             self._policy = None
 
     def _grow(self) -> PrefetchBuffer:
-        """Only a block that calls other blocks can have every buffer in use."""
+        """Add a buffer to the ring. Only a block that calls other blocks can have every buffer in use."""
         self._ring.append(self._new_buffer())
         return self._ring[-1]
 
     def _note_turn(self, copy_plan: CopyPlan) -> None:
-        """Follow the order past skipped blocks, or back to a repeated one."""
+        """Record that a block runs, and follow the order past skipped blocks, or back to a repeated one."""
         if len(self._taken) < _MAX_ORDER:
             self._taken.append(copy_plan)
         for start in (self.position, 0):
@@ -367,6 +373,7 @@ class Prefetcher:
                 continue
 
     def _upcoming(self) -> list[CopyPlan]:
+        """Return the next blocks that are not kept, as many as the ring has buffers."""
         found: list[CopyPlan] = []
         for index in range(self.position, len(self._order)):
             copy_plan = self._order[index]
@@ -380,7 +387,7 @@ class Prefetcher:
         return next((buffer for buffer in self._ring if not buffer.users and buffer.copy_plan not in wanted), None)
 
     def prefetch(self, most: float = math.inf) -> None:
-        """Fill at most so many buffers."""
+        """Start the copies for the next blocks, into at most so many buffers."""
         finished = self._finished
         self._finished = None
         if not self._is_prefetching:
@@ -396,6 +403,7 @@ class Prefetcher:
                 most -= 1
 
     def _fetch(self, buffer: PrefetchBuffer, copy_plan: CopyPlan) -> None:
+        """Start to fill a buffer with a block's weights, or with only the chosen experts."""
         if buffer.pending:
             buffer.pending.exception()
         buffer.copy_plan = None
@@ -415,7 +423,7 @@ class Prefetcher:
         else:
             with torch_compat.without_subclass_dispatch():  # it allocates nothing, so no mode need slow it
                 self._copy(buffer, copy_plan, chosen)
-        buffer.copy_plan = copy_plan if chosen is None else None
+        buffer.copy_plan = copy_plan if chosen is None else None  # with only some experts, it serves no later use
 
     def _copy(self, buffer: PrefetchBuffer, copy_plan: CopyPlan, chosen: Sequence[int] | None) -> None:
         with labelled(f"copy {display_name(copy_plan.path)} to {self.device}"), backend.using(self._stream):
@@ -443,7 +451,10 @@ class Prefetcher:
     def _copy_expert(
         self, buffer: PrefetchBuffer, sources: list[CopySource], slot: Tensor | None, is_kept: bool
     ) -> None:
-        """Into its usual place in the buffer, so that the layer runs the same kernels on the same shapes."""
+        """Copy an expert to its usual place in the buffer, from its slot or else from its store and to its slot.
+
+        In that place, the layer runs the same kernels on the same shapes.
+        """
         for source in sources if not is_kept else ():
             self._copy_source(buffer, source)
         parts = slot.split([source.nbytes for source in sources]) if slot is not None else ()

@@ -30,7 +30,7 @@ _PATIENCE = 0.015  # wall seconds for one run of a probe
 
 
 def read_memory(names: Iterable[str], held: Mapping[str, int], known: Machine | None = None) -> Machine:
-    """``held`` bytes are the model's own, and count as free. Speeds carry over from ``known``."""
+    """Describe the devices' memory now. ``held`` bytes are the model's and count as free. Speeds are ``known``'s."""
     found = dict(known.devices) if known else {}
     for name in dict.fromkeys([*names, "cpu"]):
         if name != DISK:
@@ -48,7 +48,7 @@ Speeds = dict[tuple[object, ...], float]  # by what was measured, and how
 
 
 class Prober:
-    """Measures what ``known`` lacks, and adds it there."""
+    """Measures the speeds that ``known`` lacks, and adds them there."""
 
     def __init__(self, known: Speeds, transfers: TransferEngine, events: Events) -> None:
         self._known = known
@@ -86,9 +86,8 @@ class Prober:
     def _speed(self, what: str, how: object, cautious: float, probe: Callable[[], float]) -> float:
         if (what, how) not in self._known:
             try:
-                self._known[what, how] = float(
-                    f"{probe():.3g}"
-                )  # further digits are noise, which would rank equal cards
+                # Further digits are noise, which would rank equal cards.
+                self._known[what, how] = float(f"{probe():.3g}")
                 backend.release_pinned_cache()
             except Exception as error:
                 self._events.emit("probe_failed", what=what, reason=summary(error))
@@ -96,7 +95,7 @@ class Prober:
 
 
 def _run(device: torch.device, work: Callable[[], object]) -> tuple[float, float]:
-    """The seconds that it takes the device, and those on the wall clock."""
+    """Run some work once, and return the seconds that it takes the device, and those on the wall clock."""
     backend.synchronize(device)
     began = time.perf_counter()
     start = backend.now(device, timed=True)
@@ -107,7 +106,7 @@ def _run(device: torch.device, work: Callable[[], object]) -> tuple[float, float
 
 
 def _seconds(device: torch.device, work: Callable[[], object]) -> float:
-    """The better of two runs, since the first pays for loading kernels."""
+    """Return the device's seconds for the better of two runs, since the first pays for loading kernels."""
     return min(_run(device, work)[0] for _ in range(2))
 
 
@@ -126,7 +125,7 @@ def _flops(device: torch.device, dtype: torch.dtype) -> float:
 
 
 def _launch(device: torch.device) -> float:
-    """Kernels this small end before the host can start the next."""
+    """Measure the seconds that a launch takes, with kernels so small that each ends before the next can start."""
     number = torch.zeros(1, device=device)
     return _seconds(device, lambda: [number.add_(1) for _ in range(_LAUNCHES)]) / _LAUNCHES
 

@@ -37,6 +37,8 @@ UNKNOWN = Need({}, {}, False)
 
 @dataclass
 class _Sample:
+    """The measured need of one size of call."""
+
     need: Need
     is_stale: bool = False  # the model or its plan has changed since
 
@@ -45,17 +47,16 @@ class CallProfile:
     """What is known about one entry point of one model. It stores needs, and never whether they fit."""
 
     def __init__(self, owner: int, path: str) -> None:
-        # The id of the model's store, and the module that is called.
-        self.owner = owner
-        self.path = path
+        self.owner = owner  # the id of the model's store
+        self.path = path  # of the module that is called
         self.latest = UNKNOWN  # of its last call
         self.traces: dict[CallSize, Peaks | None] = {}  # None for a call whose shapes cannot be traced
-        self.is_convolutional: bool | None = None  # the module, once someone has looked
+        self.is_convolutional: bool | None = None  # whether the module is; None until someone has looked
         self.ran_out: Shapes | None = None  # of the last call that failed for lack of memory
         self._samples: dict[Shapes, _Sample] = {}
 
     def need(self, size: CallSize, can_retry: bool) -> Need:
-        """From the likest call that was measured. A stale figure is a fair guess only if weights can still give way."""
+        """Estimate a call's need from the likest measured one. A stale one serves only if weights can give way."""
         best: tuple[float, float, Shapes] | None = None
         for known, sample in self._samples.items():
             factor = growth(size.shapes, known)
@@ -76,7 +77,7 @@ class CallProfile:
         return Need(nbytes, sample.need.seconds, sample.need.is_sure and is_like and not sample.is_stale)
 
     def remember(self, size: CallSize, measured: Need) -> None:
-        """A first call also loads kernels, so it takes a second to be sure."""
+        """Record what a call took. A first call also loads kernels, so it takes a second to be sure."""
         earlier = self._samples.pop(size.shapes, None)
         if earlier and not earlier.is_stale:
             nbytes = {card: max(each, earlier.need.nbytes.get(card, 0)) for card, each in measured.nbytes.items()}
@@ -92,19 +93,19 @@ class CallProfile:
             del self.traces[next(iter(self.traces))]
 
     def invalidate(self) -> None:
-        """Calls may now need more or less than they did."""
+        """Mark every measurement as stale, since calls may now need more or less than they did."""
         for sample in self._samples.values():
             sample.is_stale = True
 
     def forget(self) -> None:
-        """After a call that ran out of memory."""
+        """Drop every measurement and trace, after a call that ran out of memory."""
         self._samples = {}
         self.traces = {}
         self.latest = UNKNOWN
 
 
 class CallHistory(Generic[Kind]):
-    """Expects what followed the last time that the recent calls were most like the present ones."""
+    """Predicts the next calls: those that followed the last time that the recent calls were most like these."""
 
     def __init__(self) -> None:
         self._calls: list[Kind] = []
@@ -123,7 +124,7 @@ class CallHistory(Generic[Kind]):
             del self._calls[0], self._matches[0]
 
     def upcoming(self) -> list[Kind]:
-        """The calls after the latest. Of a run of like ones, such as denoising steps, two tell all that matters."""
+        """Predict the calls after the latest. Of a run of like ones, such as denoising steps, two are enough."""
         best = max(reversed(range(len(self._matches))), key=self._matches.__getitem__, default=None)
         if best is None or not self._matches[best]:
             return self._calls[-1:]

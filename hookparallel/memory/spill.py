@@ -29,7 +29,7 @@ class Spill:
 
     @functools.cached_property
     def _movable(self) -> dict[str, list[Region]]:
-        """By hooked module. Not the first parameter, since models take its device for their own."""
+        """The regions that may leave, by hooked module. Not the first parameter, whose device is the model's."""
         first = next(self._tensor_index.modules[""].parameters(), None)
         found: dict[str, list[Region]] = defaultdict(list)
         for path, unit, _, store in self._layout.uses[0]:

@@ -59,7 +59,7 @@ class WeightStore:
         self._waste = 0.0  # the RAM that pinning may still leave unused
 
     def index(self) -> TensorIndex:
-        """The model's tensors as they are now."""
+        """Return an index of the model's tensors as they are now."""
         tensor_index = TensorIndex(self._model, self._leaves_alone)
         self._origins.record_once(tensor_index)
         return tensor_index
@@ -73,41 +73,41 @@ class WeightStore:
         return self._origins.info(region) is not None or self.backings.of(region.tensor) is not None
 
     def lend(self, mapped: Iterable[Tensor]) -> None:
-        """For a model whose weights belong to a host, which loads it often. These are mapped from a file."""
+        """Note that the weights belong to a host, which loads the model often, and which ones are mapped files."""
         self.backings.is_lent = True
         for tensor in mapped:
             if tensor.untyped_storage() not in self._packed:
                 self.backings.add_foreign(tensor)
 
     def find_mapped(self, tensor_index: TensorIndex) -> None:
-        """From now on, weights that the model's own loader left mapped from a file can rest there."""
+        """Find the weights that the model's own loader left mapped from a file, so that they can rest there."""
         if not self.backings.is_lent:
             tensors = [region.tensor for region in tensor_index.regions]
             self.backings.find_foreign(each for each in tensors if each.untyped_storage() not in self._packed)
 
     def is_the_hosts(self, tensor: Tensor) -> bool:
-        """Whether it rests in RAM, in memory of its own."""
+        """Whether a tensor rests in RAM in memory of its own, and not in a flat buffer."""
         return formats.bare(tensor).is_cpu and self._packed.isdisjoint(formats.storages_of([tensor]))
 
     def handed_out(self, weight: Tensor) -> list[Tensor]:
-        """The entries of a host's earlier ``state_dict`` that still show this weight's memory."""
+        """Return the entries of a host's earlier ``state_dict`` that still show this weight's memory."""
         place = formats.addresses(formats.inner_tensors(weight))
         return [each for each in self._handed_out.values() if formats.addresses(formats.inner_tensors(each)) == place]
 
     def backed_bytes(self, tensor_index: TensorIndex) -> int:
-        """Of the weights that need no RAM, wherever they rest, and are in none now."""
+        """Return the bytes of a host's weights that a file backs, and so need no RAM, and that are in none now."""
         tensors = [region.tensor for region in tensor_index.regions] if self.backings.is_lent else []
         backed = [tensor for tensor in tensors if self.backings.of(tensor) is not None]
         return sum(tensor.nbytes for tensor in backed if self._store_of(tensor) != CPU)
 
     def _leaves_alone(self, attribute: Any) -> bool:
-        """A model that came from a card keeps tensors in RAM on purpose, apart from those that were put there here."""
+        """Whether a model that came from a card keeps this attribute in RAM on purpose, and not by our moving it."""
         return (
             self._origins.from_a_card and is_in_ram(attribute) and attribute.untyped_storage() not in self._put_in_ram
         )
 
     def attribute_on(self, tensor: Tensor, device: torch.device) -> Tensor:
-        """What a module on this device should hold for a tensor that the user has given it."""
+        """Return what a module on this device should hold for a tensor that the user has given it."""
         if tensor.device == device or self._leaves_alone(tensor):
             return tensor
         return formats.copied_to(tensor, device, self.transfers)
@@ -159,7 +159,7 @@ class WeightStore:
                 self.events.emit("kept_in_ram", once=True, block=region.weights[0].name)
 
     def make_savable(self, state: dict[str, Any]) -> None:
-        """torch.save refuses views of one buffer that differ in dtype, so those are handed out as copies."""
+        """Copy to RAM the entries that view one buffer of a card in different dtypes, which torch.save refuses."""
         on_cards = {each.flat.untyped_storage() for each in self._flat_buffers.values() if not each.flat.is_cpu}
         users: dict[torch.UntypedStorage, list[tuple[str, torch.dtype]]] = defaultdict(list)
         for key, value in state.items():
@@ -207,7 +207,7 @@ class WeightStore:
                 self._move(move, deque())
 
     def watch(self, regions: Iterable[Region]) -> None:
-        """From now on, even an edit of these through ``.data`` shows. See Note [Lasting copies]."""
+        """Watch these weights, so that even an edit through ``.data`` shows. See Note [Lasting copies]."""
         for region in regions:
             values = [weight.value for weight in region.weights]
             if all(map(formats.is_plain, values)) and not all(map(formats.is_watched, values)):
@@ -217,7 +217,7 @@ class WeightStore:
         return self._store_of(region.tensor) == DISK
 
     def _give_version(self, region: Region) -> None:
-        """An inference tensor has none, so an edit of it would never reach its copies."""
+        """Turn an inference tensor into one with a version counter, or an edit would never reach its copies."""
         weight = region.weights[0]
         is_simple = len(region.weights) == len(weight.regions) == 1 and formats.is_plain(weight.value)
         if is_simple and weight.value.is_inference() and not weight.is_attribute:
@@ -232,6 +232,7 @@ class WeightStore:
     def _begin_load(self, tensor_index: TensorIndex, loading: Loading) -> None:
         if self._has_moved:  # what is kept for undoing the load must not hold a card's memory
             self._restore(tensor_index, backend.CPU)
+        # The index is held too, since dropping it would empty the weights that an undo needs.
         self._before_load = tensor_index, {region: region.tensor for region in loading}, self._origins
         _adopt_dtypes(loading)
         self._origins = self._origins.loaded(tensor_index, loading)
@@ -270,7 +271,7 @@ class WeightStore:
         self.backings.keep_only(())
 
     def _abandon_changed_files(self, tensor_index: TensorIndex) -> None:
-        """Their mappings show other values now, or kill the process when touched."""
+        """Put on meta the weights of changed files, whose mappings show other values now, or kill the process."""
         for file in [file for file in self.backings.files if not file.is_intact()]:
             found = ((region, self.backings.own(region.tensor)) for region in tensor_index.regions)
             lost = [region for region, mapped in found if mapped and mapped.info.file is file]
@@ -279,6 +280,7 @@ class WeightStore:
             self.events.emit("weights_lost", count=len(lost), path=str(file.path))
 
     def _run(self, tensor_index: TensorIndex, moves: list[Move], loading: Loading) -> None:
+        """Make the moves that are not yet made, in an order that stays within memory."""
         self._loading = loading
         self._has_moved = True
         kept = self._keep_flat_buffers(moves)
@@ -307,7 +309,7 @@ class WeightStore:
         self._unread_bytes = 0
 
     def _keep_flat_buffers(self, moves: list[Move]) -> set[Region]:
-        """Forget all but those that are as the moves would make them. Returns the first region of each."""
+        """Forget all flat buffers but those that the moves would make anyway. Returns the first region of each."""
         kept = {}
         for move in moves:
             found = self.flat_buffer_of(move.tensors) if move.packed else None
@@ -336,6 +338,7 @@ class WeightStore:
         return (DISK if self.backings.own(tensor) else self._store_of(tensor)) == store
 
     def _move(self, move: Move, to_pin: deque[int]) -> None:
+        """Give a move's regions new memory in its store, fill that, and point their weights at it."""
         if move.store == DISK:
             self._map(move)
             return
@@ -354,7 +357,7 @@ class WeightStore:
             flat_buffer = FlatBuffer(allocate(nbytes, device) if flat is None else flat, offsets, flat is not None)
             fresh = [view_in(flat_buffer.flat, offset, region.tensor) for region, offset in zip(move.regions, offsets)]
             self._packed.update(tensor.untyped_storage() for tensor in fresh)
-        elif is_stacked(move.regions[0].weights[0].value):  # side by side, they need no copy to be used
+        elif is_stacked(move.regions[0].weights[0].value):  # side by side on a card, its parts need no joining
             whole = allocate(sum(tensor.nbytes for tensor in move.tensors), device)
             starts = itertools.accumulate([tensor.nbytes for tensor in move.tensors], initial=0)
             fresh = [view_in(whole, start, tensor) for tensor, start in zip(move.tensors, starts)]
@@ -391,7 +394,7 @@ class WeightStore:
             self.transfers.count(DISK, backend.CPU, source.nbytes)
 
     def _map(self, move: Move) -> None:
-        """Whatever still equals the file is mapped from it, and the rest goes to RAM."""
+        """Map from the file whatever still equals it, and move the rest to RAM."""
         fresh = []
         infos = {}
         for region in move.regions:
@@ -440,7 +443,7 @@ class WeightStore:
                     region.tensor = formats.bare(inner_tensor) if weight.window is None else fresh[region]
 
     def _release(self, weight: Weight) -> None:
-        """Leave no trace on a weight that is back in its place."""
+        """Undo what placing did to a weight that is back home: its watching, its mode, or its replacement."""
         if formats.is_watched(weight.value):
             self._adopt(weight.regions, [region.tensor for region in weight.regions])
         if self._origins.was_inference(weight) and formats.is_plain(weight.value):
@@ -458,7 +461,7 @@ class WeightStore:
 
 
 def groups_of(tensor_index: TensorIndex, layout: Layout) -> list[list[Region]]:
-    """The regions that rest side by side: those with one home that the same hooked modules stream."""
+    """Return the regions that rest side by side: those with one home that the same hooked modules stream."""
     groups: dict[object, list[Region]] = defaultdict(list)
     for region in tensor_index.regions:
         if readers := layout.readers.get(region.key):
@@ -472,7 +475,7 @@ def _empty_like(tensor: Tensor, device: torch.device) -> Tensor:
 
 
 def _by_weight(stores: Mapping[Region, str]) -> list[Move]:
-    """A weight and its scales move as one."""
+    """Return one move for each weight and store, so that a weight and its scales move as one."""
     together: dict[tuple[str, Weight], list[Region]] = defaultdict(list)
     for region, store in stores.items():
         together[store, region.weights[0]].append(region)
@@ -489,7 +492,7 @@ def spec_after_loading(tensor_index: TensorIndex, loading: Loading) -> ModelSpec
 
 
 def _adopt_dtypes(loading: Loading) -> dict[Region, Tensor]:
-    """Weights take the dtype that they are loaded in. Returns the tensors that this has replaced."""
+    """Give regions the dtype that they are loaded in. Returns the tensors that this has replaced."""
     replaced = {region: region.tensor for region, info in loading.items() if region.tensor.dtype != info.dtype}
     for region in replaced:
         region.tensor = torch.empty(loading[region].shape, dtype=loading[region].dtype, device="meta")

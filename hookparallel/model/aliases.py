@@ -28,13 +28,13 @@ class Window(NamedTuple):
 
 
 def window_of(view: Tensor, memory: Tensor) -> Window | None:
-    """None if the view is the memory itself."""
+    """Return where a view lies in some memory, or None if it is that memory itself."""
     window = Window(_start(view) - _start(memory), view.shape, view.stride(), view.dtype)
     return None if window == (0, memory.shape, memory.stride(), memory.dtype) else window
 
 
 def overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
-    """The indexes of each group of tensors whose bytes overlap."""
+    """Yield the indexes of each group of tensors whose bytes overlap."""
     by_storage = defaultdict(list)
     for index, tensor in enumerate(tensors):
         by_storage[tensor.untyped_storage()].append(index)
@@ -52,7 +52,7 @@ def overlapping(tensors: Sequence[Tensor]) -> Iterator[list[int]]:
 
 
 def covering(tensors: Sequence[Tensor]) -> Tensor:
-    """One of the tensors if it holds all the others, or else a flat one that does."""
+    """Return one of the tensors if it holds all the others, or else a flat one that does."""
     start = min(map(_start, tensors))
     end = max(map(_end, tensors))
     for tensor in tensors:

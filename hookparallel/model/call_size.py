@@ -40,21 +40,21 @@ class BatchSpec:
         return False
 
     def for_a_split(self, arguments: Arguments) -> Arguments | None:
-        """Other arguments, if the host must be told to enter its attention kernel for each part."""
+        """Return other arguments if the host must be told to enter its attention kernel for each part, else None."""
         return None
 
     def describe(self, shard: Arguments, rows: slice, batch: int, swaps: trees.Swaps | None) -> None:
         """Rewrite, in a shard, the arguments that describe the batch."""
 
     def data(self, arguments: Arguments) -> Iterator[tuple[trees.Path, Any]]:
-        """The nodes that may have rows."""
+        """Yield the nodes of the arguments that may have rows, each with its path."""
         for path, node in trees.walk(arguments):
             name = trees.dotted(path) + "."
             if path and (self.declared is None or any(name.startswith(f"{known}.") for known in self.declared)):
                 yield path, node
 
     def batch(self, arguments: Arguments) -> int:
-        """The length that most arguments have, and among equals that of the first."""
+        """Guess the batch size: the length that most arguments have, and among equals that of the first."""
         votes: Counter[int] = Counter()
         voted: set[str] = set()
         for path, node in self.data(arguments):
@@ -71,7 +71,7 @@ class BatchSpec:
         return max(votes, key=votes.__getitem__, default=1)
 
     def cuts(self, arguments: Arguments, batch: int) -> Cuts:
-        """Of the declared arguments, everything that is as long as the batch."""
+        """Return the paths to cut by rows: of the declared arguments, everything that is as long as the batch."""
         cuts: list[trees.Path] = []
         for path, node in self.data(arguments):
             if is_below(path, cuts):
@@ -98,7 +98,7 @@ class BatchSpec:
     def shard(
         self, arguments: Arguments, cuts: Cuts, rows: slice, batch: int, swaps: trees.Swaps | None = None
     ) -> Arguments:
-        """With ``swaps``, nested containers are cut in place, so that what the model writes into them is kept."""
+        """Return some rows' arguments. ``swaps`` cuts nested containers in place, to keep what the model writes."""
         shard = dict(arguments) if swaps is not None else trees.map_tensors(arguments, lambda t: t, fresh=True)
         for path, part in [(path, trees.get_at(arguments, path)[rows]) for path in cuts]:
             trees.put_at(shard, path, part, swaps if len(path) > 1 else None)
@@ -107,6 +107,8 @@ class BatchSpec:
 
 
 class CallSize(NamedTuple):
+    """How large a call is, as its arguments show."""
+
     shapes: Shapes  # of each input, and for each whole number and switch among them. A cache is left out.
     cache_bytes: int  # of a cache that the call is given, which grows with every token or frame
     batch: int
@@ -139,7 +141,7 @@ def size_of_call(arguments: Mapping[Any, Any], rows: BatchSpec) -> CallSize:
 
 
 def size_of_example(example: Any) -> tuple[int, int]:
-    """The batch and the tokens of a call's arguments as a user gives them: a dict, a tuple or one value."""
+    """Return the batch and the tokens of a call's arguments as a user gives them: a dict, a tuple or one value."""
     if not isinstance(example, Mapping):
         example = dict(enumerate(example if isinstance(example, tuple) else [example]))
     size = size_of_call(example, BatchSpec())
@@ -147,7 +149,7 @@ def size_of_example(example: Any) -> tuple[int, int]:
 
 
 def growth(shapes: Shapes, known: Shapes) -> float:
-    """How many times larger than ``known`` its most enlarged input is. An axis that shrinks makes up for none."""
+    """Return how many times larger than ``known`` the most enlarged input is. A shrunken axis makes up for none."""
     if list(map(len, shapes)) != list(map(len, known)):
         return math.inf
     ratios = (math.prod(max(1, new / max(1, old)) for new, old in zip(*pair)) for pair in zip(shapes, known))

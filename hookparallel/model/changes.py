@@ -24,6 +24,8 @@ _IGNORED = MODULE_FIELDS - {"_compiled_call_impl", *STRUCTURE}
 
 @dataclass
 class Changes:
+    """What was done to a model since its state was last taken."""
+
     weights: bool = False  # a module, parameter or buffer was added, removed, replaced or given other memory
     fields: dict[nn.Module, set[str]] = field(default_factory=lambda: defaultdict(set))  # other attributes
 
@@ -56,7 +58,7 @@ class ChangeTracker:
         self._snapshot = Snapshot(self._tables())
 
     def _tables(self) -> Iterator[Table]:
-        """Each is labelled with its module and, unless it is that module's ``__dict__``, its attribute."""
+        """Yield the tables to compare, labelled with their module and, unless it is ``__dict__``, their attribute."""
         for held in self._composites:
             yield Table((None, None), held)
         for module in self._modules:
@@ -85,7 +87,7 @@ class ChangeTracker:
             self._take()
 
     def changes(self) -> Changes | None:
-        """What differs from the known state."""
+        """Return what differs from the known state, or None if nothing does."""
         changes = Changes(weights=addresses(self._inner_tensors) != self._addresses)
         for (module, name), key in self._snapshot.changes():
             if module is None or (name or key) in STRUCTURE:

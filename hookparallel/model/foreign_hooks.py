@@ -21,7 +21,7 @@ def diffusers_hooks(module: nn.Module) -> dict[str, Any]:
 
 
 def storage_dtype(module: nn.Module) -> torch.dtype | None:
-    """The dtype that diffusers' layerwise casting widens the module's weights from, and narrows them to again."""
+    """Return the dtype that diffusers' layerwise casting widens the module's weights from, and narrows them to."""
     return getattr(diffusers_hooks(module).get("layerwise_casting"), "storage_dtype", None)
 
 
@@ -30,7 +30,7 @@ def compute_dtype(module: nn.Module) -> torch.dtype | None:
 
 
 def step_cache(module: nn.Module) -> str | None:
-    """The name of a diffusers hook that carries activations from one step to the next."""
+    """Return the name of a diffusers hook that carries activations from one step to the next."""
     hooks = diffusers_hooks(module).items()
     return next((name for name, hook in hooks if getattr(hook, hf_compat.IS_STATEFUL, False)), None)
 
@@ -45,7 +45,7 @@ def is_skipped(block: nn.Module) -> bool:
 
 
 def derived_weights(module: nn.Module) -> list[str]:
-    """The attributes that a pre-hook of torch's computes from the module's parameters before every forward."""
+    """Return the attributes that a pre-hook of torch's computes from the module's parameters before every forward."""
     names = []
     for hook in module._forward_pre_hooks.values():
         if isinstance(hook, (WeightNorm, SpectralNorm)):
@@ -56,7 +56,7 @@ def derived_weights(module: nn.Module) -> list[str]:
 
 
 def offloader(module: nn.Module) -> tuple[str, str] | None:
-    """Another tool that moves the module's weights, and how to remove it."""
+    """Return the name of another tool that moves the module's weights, and how to remove it; or None."""
     if vars(module).get(hf_compat.ACCELERATE_HOOK) is not None:
         return "accelerate", "pipe.remove_all_hooks(), or accelerate.hooks.remove_hook_from_module(model, recurse=True)"
     if any("offload" in name for name in diffusers_hooks(module)):
@@ -65,12 +65,14 @@ def offloader(module: nn.Module) -> tuple[str, str] | None:
 
 
 class Adapter(NamedTuple):
+    """A module of an adapter, with the layer that it belongs to."""
+
     module: nn.Module  # one part of it, such as a LoRA's first matrix
     base: nn.Module  # the layer that it adapts
 
 
 def inactive_adapters(layer: nn.Module) -> list[Adapter]:
-    """Those of one layer that its forward does not use."""
+    """Return the adapters of one layer that its forward does not use."""
     base = layer._modules.get("base_layer")
     if base is None:
         return []
@@ -81,7 +83,7 @@ def inactive_adapters(layer: nn.Module) -> list[Adapter]:
 
 
 def parked_adapters(model: nn.Module, adapters: Iterable[Adapter]) -> set[nn.Module]:
-    """Those that are in RAM, and not merely because they stream from there with their layer."""
+    """Return the adapters that are in RAM, and not merely because they stream from there with their layer."""
     found = set()
     for module, base in adapters:
         own = next(module.parameters(), None)

@@ -35,7 +35,7 @@ def addresses(tensors: list[Tensor]) -> list[int]:
 
 
 def geometries(tensors: list[Tensor]) -> list[tuple[Any, ...]]:
-    """Unlike ``addresses``, this tells a tensor from a transpose or a first part of it."""
+    """Return each tensor's address, shape, strides and dtype, which tell it from a transpose or a first part."""
     with unhooked():
         return [(tensor.data_ptr(), tensor.shape, tensor.stride(), tensor.dtype) for tensor in tensors]
 
@@ -69,7 +69,7 @@ def register_format(
 
 
 def _place_of(tensor: Any) -> tuple[Any, ...]:
-    """Without asking for its address, which a split call would take for a write."""
+    """Return where and how a tensor lies, without asking for its address, which a split call takes for a write."""
     with torch_compat.without_functions():
         return (
             tensor.untyped_storage(),
@@ -98,7 +98,7 @@ class _Watched:
             torch.autograd.graph.increment_version(self)  # type: ignore[arg-type]
 
     def to(self: Any, *args: Any, **kwargs: Any) -> Tensor:
-        """``Module.to`` leaves a weight that streams in RAM. Loaders call it, and the model may not fit the card."""
+        """Convert as usual, but stay in RAM under ``Module.to``: loaders call it, and the model may not fit."""
         if torch_compat.is_converting_a_module() and self.is_cpu and args[0] is not None and args[0].type != "meta":
             if isinstance(self, nn.Parameter):
                 self.__class__ = SentToRam if args[0].type == "cpu" else WatchedParameter
@@ -126,10 +126,12 @@ class WatchedParameter(_Watched, nn.Parameter):
 
 
 class SentToRam(WatchedParameter):
-    """One that rested in RAM already when its module was moved there, which nothing else would show."""
+    """A watched parameter that was in RAM already when its module was moved there, which nothing else shows."""
 
 
 class WatchedTensor(_Watched, Tensor):
+    """A watched buffer or attribute."""
+
     __torch_function__ = torch_compat.no_torch_function  # type: ignore[assignment]
 
 
@@ -159,7 +161,7 @@ def goes_by_version(value: Any) -> bool:
 
 
 def total_version(tensors: Sequence[Tensor]) -> int:
-    """It changes when any of them is edited in place."""
+    """Return a number that changes when any of the tensors is edited in place."""
     return sum([tensor._version for tensor in tensors])
 
 
@@ -188,7 +190,7 @@ def is_wrapper(value: object) -> bool:
 
 
 def named_inner_tensors(value: Any) -> list[tuple[str, Tensor]]:
-    """The tensor objects that hold a weight's memory, each with its name inside the weight."""
+    """Return the tensor objects that hold a weight's memory, each with its name inside the weight."""
     inner: list[tuple[str, Any]]
     if is_plain(value) and (not vars(value) or torch_compat.is_sharded(value)):
         return [("", value)]
@@ -215,7 +217,7 @@ def inner_tensors(value: Any) -> list[Tensor]:
 
 
 def bare(inner_tensor: Tensor) -> Tensor:
-    """A plain tensor over the same memory, with the same version counter."""
+    """Return a plain tensor over the same memory, with the same version counter."""
     if type(inner_tensor) in _WATCHED and inner_tensor.is_inference() == torch.is_inference_mode_enabled():
         return inner_tensor.detach()
     with unhooked(), torch.inference_mode(inner_tensor.is_inference()):
@@ -223,7 +225,7 @@ def bare(inner_tensor: Tensor) -> Tensor:
 
 
 def with_memory(value: Any, memory: Sequence[Tensor], *, versioned: bool = False) -> Any:
-    """A weight like ``value`` over other memory, given in the order of its inner tensors.
+    """Return a weight like ``value`` over other memory, given in the order of its inner tensors.
 
     It requires gradients and is an inference tensor if ``value`` does and is: kernel choice and torch.compile's
     guards both depend on that.
@@ -254,6 +256,7 @@ def _rebuild(value: Any, memory: Iterator[Tensor], versioned: bool) -> Any:
 
 
 def _rebuild_packed(value: Tensor, memory: Iterator[Tensor], versioned: bool) -> Tensor:
+    """Rebuild a tensor that holds its own bytes, and those in its attributes, over other memory."""
     cls = _UNWATCHED.get(type(value), type(value))
     with unhooked():
         rebuilt: Tensor = torch_compat.make_subclass(cls, alias(next(memory)), value.requires_grad)
@@ -270,7 +273,7 @@ def _rebuild_packed(value: Tensor, memory: Iterator[Tensor], versioned: bool) ->
 
 
 def in_mode(value: Tensor, inference: bool) -> Tensor:
-    """A plain weight like ``value`` over the same memory. Only outside inference mode does it have a version."""
+    """Return a plain weight over the same memory, in inference mode or outside it, where alone it has a version."""
     with torch.inference_mode(inference):
         return _rebuild_packed(value, iter([bare(value)]), not inference)
 
@@ -320,5 +323,5 @@ def copied_to(value: Any, device: torch.device, transfers: TransferEngine) -> An
 
 
 def moved(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
-    """A weight like ``value`` whose every tensor went through ``move``."""
+    """Return a weight like ``value`` whose every tensor went through ``move``."""
     return with_memory(value, [move(bare(inner_tensor)) for inner_tensor in inner_tensors(value)])

@@ -26,7 +26,7 @@ ATTRIBUTE_DEPTH = 5
 
 @dataclass(eq=False, slots=True)
 class Region:
-    """One stretch of memory."""
+    """One stretch of memory, and the weights that use it."""
 
     key: int
     tensor: Tensor
@@ -49,16 +49,16 @@ class Weight:
 
     @property
     def is_attribute(self) -> bool:
-        """Code outside the model may share a plain attribute, so it is replaced by a copy, and not itself moved."""
+        """Whether only plain attributes hold it. Other code may share it, so a copy replaces it when it moves."""
         return not self.is_alias and all(slot.kind == "attribute" for slot in self.slots)
 
     def over(self, memory: Mapping[Region, Tensor]) -> list[Tensor]:
-        """Its tensors, if the regions in ``memory`` were there."""
+        """Return the weight's tensors as they would be if each region in ``memory`` were moved there."""
         tensors = [memory.get(region, region.tensor) for region in self.regions]
         return tensors if self.window is None else [self.window.onto(tensors[0])]
 
     def version_sources(self) -> list[Tensor]:
-        """The tensors whose version counters show edits."""
+        """Return the tensors whose version counters show edits."""
         candidates = [region.tensor for region in self.regions]
         shares_a_region = formats.is_plain(self.value) and len(self.regions[0].weights) > 1
         if shares_a_region or (isinstance(self.value, Tensor) and formats.is_wrapper(self.value)):
@@ -91,7 +91,7 @@ class Slot:
         return self.kind != "attribute" and self.name not in self.module._non_persistent_buffers_set
 
     def holder(self) -> Any:
-        """The container that the last step of the route indexes."""
+        """Return the container that the last step of the route indexes."""
         return trees.get_at(vars(self.module), self.route[:-1])
 
     def put(self, value: Any) -> None:
@@ -99,7 +99,7 @@ class Slot:
 
 
 def attributes(module: nn.Module) -> Iterator[tuple[trees.Path, Any]]:
-    """The tensors that a module keeps outside its parameters and buffers, inside containers and objects too."""
+    """Yield the tensors that a module keeps outside its parameters and buffers, inside containers and objects too."""
     fields = vars(module)
     for name in sorted(fields.keys() - MODULE_FIELDS):
         if type(fields[name]) not in trees.SCALARS and name not in foreign_hooks.derived_weights(module):
@@ -132,7 +132,7 @@ class TensorIndex:
     """
 
     def __init__(self, model: nn.Module, left_alone: Callable[[Any], bool] | None = None) -> None:
-        """``left_alone`` says which attributes are not placed. By default, what ``model.to(card)`` left on the CPU."""
+        """Read a model. ``left_alone`` picks attributes not to place: by default, what ``to(card)`` left in RAM."""
         self._left_alone = left_alone or (is_in_ram if is_on_a_card(model) else lambda attribute: False)
         self.modules: dict[str, nn.Module] = {}
         self.slots: dict[str, list[Slot]] = {}  # by module path
@@ -147,7 +147,7 @@ class TensorIndex:
         self._join_views()
 
     def __del__(self) -> None:
-        """Regions, weights and slots refer to each other, and would hold old memory until the next collection."""
+        """Break the cycles of regions, weights and slots, which would hold old memory until the next collection."""
         for weight in self._weights.values():
             weight.regions = []
             weight.slots = []
@@ -178,17 +178,17 @@ class TensorIndex:
         return held
 
     def needs(self) -> frozenset[str]:
-        """The features of a card that its weights call for."""
+        """Return the features of a card that its weights call for."""
         return frozenset().union(*(_needs(self.slots[path]) for path in self.quantized))
 
     def usual_dtype(self) -> torch.dtype:
-        """The one that the model most likely computes in."""
+        """Return the dtype that the model most likely computes in."""
         dtypes = Counter(weight.value.dtype for weight in self.weights if isinstance(weight.value, Tensor))
         wide = (dtype for dtype, _ in dtypes.most_common() if dtype.is_floating_point and dtype.itemsize > 1)
         return next(wide, torch.float16)
 
     def slots_by_route(self) -> dict[trees.Path, Slot]:
-        """By the path of their module, and their route in it."""
+        """Return the slots by the path of their module, and their route in it."""
         return {(slot.owner, *slot.route): slot for slots in self.slots.values() for slot in slots}
 
     def _visit(self, path: str, module: nn.Module, above: tuple[int, ...], unit: str | None) -> None:
@@ -278,7 +278,7 @@ class TensorIndex:
                 self._follow_owner(region)
 
     def _follow_owner(self, region: Region) -> None:
-        """A view that a layer, or a module above it, keeps of the layer's weight is part of that layer's unit."""
+        """Put into a layer's unit the views of its weight that the layer, or a module above it, keeps."""
         slots = [slot for weight in region.weights for slot in weight.slots]
         owner = next((slot for slot in slots if slot.kind != "attribute"), None)
         if owner is None:
@@ -296,7 +296,10 @@ class TensorIndex:
                 slot.streams = owner.streams
 
     def _classify(self, path: str, slots: list[Slot]) -> None:
-        """Buffers and attributes are state, which stays where it is used, unless they are a layer's weights."""
+        """Decide whether a unit is quantized, and which of its slots stream.
+
+        Buffers and attributes are state, which stays where it is used, unless they are a layer's weights.
+        """
         scales = [slot for slot in slots if traits.names_a_scale(slot.name)]
         for slot in slots:
             if _is_payload(slot, scales):
@@ -308,6 +311,7 @@ class TensorIndex:
                 slot.streams = not in_tuple and (path in self.quantized or is_matrix)
 
     def spec(self, on_disk: Callable[[Region], bool], converted: Collection[Region] = ()) -> ModelSpec:
+        """Describe the model as plain data, for the planner."""
         first_paths: dict[int, str] = {}
         later_paths = {}
         for path, module in self.modules.items():
@@ -373,6 +377,7 @@ def _is_one_tensor(weight: Weight) -> bool:
 
 
 def _is_payload(slot: Slot, scales: list[Slot]) -> bool:
+    """Whether a slot holds a quantized weight, judged by its class or by the scales beside it."""
     if len(slot.weight.regions) != 1 or not formats.is_plain(slot.weight.value):
         return True
     if not scales or scales == [slot]:

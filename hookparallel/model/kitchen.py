@@ -29,7 +29,7 @@ PARTS = ("payload", "scale", "scale_2", "input_scale", "pre_quant_scale")
 BLOCK = {"nvfp4": 16, "mxfp8": 32}  # the columns that share a scale. Rows and columns are padded to this.
 UNITS = {"int8": "int8", "fp8": "fp8", "nvfp4": "fp4", "mxfp8": "fp4"}  # which a card needs for the kernel
 ROTATION = 256  # the usual number of columns that are rotated together
-# Of a swizzled scale.
+# The sides of a tile of a swizzled scale.
 TILE_ROWS = 128
 TILE_COLUMNS = 4
 
@@ -51,12 +51,12 @@ def package() -> Any:
 
 
 def _on(device: torch.device) -> Any:
-    """Its compiled kernels are built for CUDA 13, and fail beside an older runtime."""
+    """Return a context with kernels for the device. The compiled ones need CUDA 13, and fail beside an older one."""
     return package().use_backend("eager") if backend.has_older_cuda(device, 13) else contextlib.nullcontext()
 
 
 def dequantize(kind: str, rotation: int, parts: Parts, shape: tuple[int, ...], dtype: torch.dtype) -> Tensor:
-    """The weight that a layer multiplies by, apart from ``pre_quant_scale``."""
+    """Return the weight that a layer multiplies by, apart from ``pre_quant_scale``."""
     payload = parts["payload"]
     if kind == "plain":
         return payload.to(dtype).contiguous()
@@ -91,7 +91,7 @@ def packed_linear(
     outputs: int,
     is_exact: bool,
 ) -> Tensor:
-    """A linear layer. It is one operator, so that each card of a split takes the kernel that it has.
+    """Run a linear layer. It is one operator, so that each card of a split takes the kernel that it has.
 
     With ``is_exact``, or without a kernel, the weight is unpacked for this product. A kernel quantizes ``x`` too.
     """
@@ -145,13 +145,13 @@ def _multiply(kind: str, rotation: int, parts: Parts, rows: Tensor, bias: Tensor
 
 
 def _scale_of(values: Tensor, most: float) -> Tensor:
-    """The scale that takes the largest value to ``most``. Its inverse must be finite in the values' dtype."""
+    """Return the scale that takes the largest value to ``most``. Its inverse must be finite in the values' dtype."""
     largest = torch.linalg.vector_norm(values, torch.inf).float()
     return (largest / most).clamp(min=torch.finfo(values.dtype).tiny)
 
 
 def quantize_int8(rows: Tensor, rotation: int) -> tuple[Tensor, Tensor]:
-    """The payload of some rows, and a scale for each."""
+    """Return the int8 payload of some rows, and a scale for each."""
     options = {"per_channel": True, "convrot": bool(rotation), "convrot_groupsize": rotation or ROTATION}
     payload, params = package().tensor.TensorWiseINT8Layout.quantize(rows.float(), **options)
     return payload, params.scale
@@ -166,7 +166,7 @@ def quantize_fp8(rows: Tensor, scale: Tensor) -> Tensor:
 
 
 def rows_of_swizzled(scale: Tensor, rows: Tensor) -> Tensor:
-    """The swizzled scale of some of a weight's rows."""
+    """Return the swizzled scale of some of a weight's rows."""
     kitchen = package()
     in_order = kitchen.from_blocked(scale.view(torch.uint8), *scale.shape)
     return kitchen.to_blocked(in_order[rows], flatten=False).view(scale.dtype)

@@ -22,6 +22,8 @@ _aten = torch.ops.aten
 
 @dataclass(frozen=True)
 class Format:
+    """How a packed weight's tensors stand for its values."""
+
     kind: str  # see ``kitchen``
     rotation: int = 0  # how many columns are rotated together
     is_exact: bool = False  # the layer's input is never quantized
@@ -38,7 +40,7 @@ _VIEW = Format("plain", is_exact=True)  # of some unpacked values
 
 
 class PackedWeight(Tensor):
-    """It has the shape and the dtype of the weight that it stands for, and can be read but not edited.
+    """A weight kept in its file's form, with the shape and dtype of its values. It can be read but not edited.
 
     A linear layer and an embedding use it packed. Any other operation gets its unpacked values. comfy-kitchen's own
     tensor class would not do: it loses edits without a word, and has no place for the scales of a layer's input.
@@ -138,6 +140,7 @@ class PackedWeight(Tensor):
             return torch_compat.tree_map(_as_read_only, result)
 
     def _without_unpacking(self, func: Any, args: Any, kwargs: Any) -> PackedWeight | None:
+        """Run an operation on the parts as they are. Returns None if it needs the unpacked values."""
         if func in (_aten.detach.default, _aten.alias.default):
             with torch.inference_mode(self.is_inference()):
                 return self._with_parts(Tensor.detach)
@@ -180,7 +183,7 @@ def _read_only() -> HookParallelError:
 
 
 def _joined(parts: list[Tensor], shape: torch.Size) -> Tensor:
-    """With no copy where they lie side by side, as they do on a card."""
+    """Return the parts as one tensor, with no copy where they lie side by side, as they do on a card."""
     first = parts[0]
     starts = itertools.accumulate([part.numel() for part in parts], initial=int(first.storage_offset()))
     if all(
@@ -222,7 +225,7 @@ def _can_pick_rows(table: object) -> bool:
 
 
 def _embedding(ids: Tensor, table: PackedWeight) -> Tensor:
-    """Only the rows that are asked for are unpacked."""
+    """Look up rows of a packed table, and unpack only those."""
     flat = ids.reshape(-1)
     parts = table.parts
     parts["payload"] = functional.embedding(flat, table._payload_in_order().view(torch.uint8)).view(table.payload.dtype)

@@ -26,7 +26,7 @@ _KNOWN_CODE = frozenset({"builtins", "collections", "diffusers", "numpy", "peft"
 
 
 class Peaks(NamedTuple):
-    """Of activations, in bytes. What kernels take inside is left out, so a real call needs at least this."""
+    """The peak bytes of a traced call's activations. Kernels' own are left out, so a real call needs at least this."""
 
     whole: int
     sliced: int  # what slices cannot shrink: the input of a block, and the keys and values of its attention
@@ -37,11 +37,11 @@ class Peaks(NamedTuple):
 
 
 class Untraceable(Exception):
-    """To run the model's code once more might leave a trace."""
+    """The model cannot be traced, since to run its code once more might have side effects."""
 
 
 class Counting(TorchFunctionMode):
-    """Each of torch's functions counts as one kernel, and attention as one that holds no scores."""
+    """Counts a traced call's memory and work. Each function is one kernel, and attention holds no scores."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -72,13 +72,13 @@ class Counting(TorchFunctionMode):
 
 
 def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: Any) -> Tensor:
-    """Laid out by tokens and then heads, as the fused kernels' results are."""
+    """Return an empty result of attention, laid out by tokens and then heads, as the fused kernels' results are."""
     *batch, heads, tokens, _ = query.shape
     return query.new_empty((*batch, tokens, heads, value.shape[-1])).transpose(-2, -3)
 
 
 def trace(module: nn.Module, blocks: Collection[nn.Module], args: Any, kwargs: Any) -> Peaks:
-    """Raises whatever the model does if it needs its tensors' values. The twin has none of the model's hooks."""
+    """Run a call on a meta twin that has none of the hooks. Raises whatever the model does if it needs values."""
     twins: dict[int, Any] = {}
     twin = _twin(module, twins)
     counting = Counting()
@@ -99,7 +99,7 @@ def trace(module: nn.Module, blocks: Collection[nn.Module], args: Any, kwargs: A
 
 
 def result_bytes(operator: Any, args: Any, kwargs: Any) -> int:
-    """The new memory that one operation's results will take; 0 if that cannot be told from shapes."""
+    """Return the new memory that one operation's results will take; 0 if that cannot be told from shapes."""
     if not torch_compat.may_allocate(operator):
         return 0
     try:
@@ -165,6 +165,7 @@ def _require_known(code: Any) -> None:
 
 
 def _shadow(node: Any, twins: dict[int, Any]) -> Any:
+    """Return what stands for a value in the twin, or raise ``Untraceable`` if nothing safely can."""
     if isinstance(node, nn.Module):
         return _twin(node, twins)
     if isinstance(node, types.MethodType) and isinstance(node.__self__, nn.Module):

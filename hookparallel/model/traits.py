@@ -28,7 +28,7 @@ _LISTS = (nn.ModuleList, nn.ModuleDict, nn.Sequential)
 
 
 def declared_blocks(modules: Mapping[str, nn.Module]) -> list[str]:
-    """The outermost modules whose class a module above them names as a block."""
+    """Return the outermost modules whose class a module above them names as a block."""
     names = {path: found for path, module in modules.items() if (found := _declared(module, hf_compat.BLOCKS))}
     if not names:
         return []
@@ -42,7 +42,7 @@ def declared_blocks(modules: Mapping[str, nn.Module]) -> list[str]:
 
 
 def declared_caches(modules: Iterable[nn.Module]) -> frozenset[str]:
-    """The arguments that must not be moved whole, since each block keeps its own entries in them."""
+    """Return the arguments that must not be moved whole, since each block keeps its own entries in them."""
     return frozenset(name for module in modules for name in _declared(module, hf_compat.CACHES))
 
 
@@ -65,12 +65,12 @@ def is_ignored_key(model: nn.Module, key: str) -> bool:
 
 
 def kept_in_float32(model: nn.Module) -> frozenset[str]:
-    """The names of the modules and weights that a narrower dtype must spare."""
+    """Return the names of the modules and weights that a narrower dtype must spare."""
     return frozenset(_declared(model, hf_compat.IN_FLOAT32))
 
 
 def gguf_type(weight: object) -> int | None:
-    """As diffusers' and ComfyUI-GGUF's weights state it."""
+    """Return a weight's GGML type, as diffusers' and ComfyUI-GGUF's weights state it, or None."""
     return getattr(weight, "quant_type", getattr(weight, "tensor_type", None))
 
 
@@ -84,12 +84,12 @@ def names_a_cache(argument: str) -> bool:
 
 
 def describes_tokens(argument: str) -> bool:
-    """A mask, positions or labels for tokens that another argument holds."""
+    """Whether an argument is a mask, positions or labels for tokens that another argument holds."""
     return argument.endswith(("mask", "position_ids", "type_ids", "labels"))
 
 
 def names_lengths(argument: str) -> bool:
-    """Kernels want such an argument on the CPU."""
+    """Whether an argument's name says that it holds lengths, which kernels want on the CPU."""
     return not _LENGTH_WORDS.isdisjoint(argument.lower().split("_"))
 
 
@@ -104,13 +104,13 @@ def is_cache(value: object) -> bool:
 
 
 def cache_index(block: nn.Module) -> int | None:
-    """Which entry of a KV cache is the block's."""
+    """Return which entry of a KV cache is the block's."""
     indexes = (vars(inner).get("layer_idx") for inner in block.modules())
     return next((index for index in indexes if isinstance(index, int)), None)
 
 
 def wraps_a_layer(module: nn.Module) -> bool:
-    """A LoRA layer or a parametrization combines its children's tensors, so they are all one unit."""
+    """Whether it is a LoRA layer or a parametrization, which combines its children's tensors into one unit."""
     return not _LAYER_WRAPPERS.isdisjoint(module._modules)
 
 
@@ -119,20 +119,20 @@ def names_an_expert(path: str) -> bool:
 
 
 def count_experts(module: nn.Module) -> int:
-    """How many experts a layer of transformers' holds along the first axis of its weights. 0 for any other module."""
+    """Return how many experts a transformers layer holds along its weights' first axis. 0 for any other module."""
     fields = vars(module)
     is_stacked = "has_gate" in fields and type(module).forward.__module__.startswith("transformers.")
     return int(fields.get("num_experts") or 0) if is_stacked else 0
 
 
 def reads_only_chosen_experts(experts: nn.Module) -> bool:
-    """transformers' own kernels read no others than their second argument names. Nothing is known of any other."""
+    """Whether it runs one of transformers' own kernels, known to read only the experts in their second argument."""
     kernel = getattr(experts.config, hf_compat.EXPERTS_KERNEL, None)
     return "forward" not in vars(experts) and kernel in (None, "auto", "eager", "batched_mm", "grouped_mm")
 
 
 def part_of_experts_used(experts: nn.Module) -> float:
-    """By one token."""
+    """Return the part of a layer's experts that one token uses."""
     chosen = getattr(experts.config, "num_experts_per_tok", None)
     return min(1.0, (chosen if type(chosen) is int else 2) / count_experts(experts))
 
@@ -152,18 +152,18 @@ def cache_values_per_token(model: nn.Module) -> int:
 
 
 def fused_together(module: nn.Module) -> list[list[str]]:
-    """The children whose weights diffusers' ``fuse_qkv_projections`` joins, and so must find on one device."""
+    """Return the children whose weights diffusers' ``fuse_qkv_projections`` joins, and so needs on one device."""
     groups = _PROJECTIONS if hasattr(type(module), "fuse_projections") else ()
     return [[name for name in group if name in module._modules] for group in groups]
 
 
 def tells_its_device(model: nn.Module) -> bool:
-    """diffusers' and transformers' models answer ``model.device`` with their first parameter's, and inputs go there."""
+    """Whether it has ``model.device``, where inputs go. diffusers and transformers give the first parameter's."""
     return isinstance(getattr(type(model), "device", None), property)
 
 
 def can_tile(model: nn.Module) -> bool:
-    """As diffusers' VAEs can."""
+    """Whether the model can work in tiles, as diffusers' VAEs can."""
     return callable(getattr(type(model), "enable_tiling", None))
 
 
@@ -178,7 +178,7 @@ def is_convolutional(module: nn.Module) -> bool:
 
 
 def is_attention(path: str, module: nn.Module) -> bool:
-    """A model that was made from a checkpoint's header has only its paths."""
+    """Whether a module is attention, by its class or its path. A model made from a file's header has only paths."""
     return "attention" in type(module).__name__.lower() or path.endswith(("attn", "attention"))
 
 
@@ -205,6 +205,7 @@ def find_blocks(spec: ModelSpec, modules: Mapping[str, nn.Module]) -> list[str]:
 
 
 def _guess(spec: ModelSpec, modules: Mapping[str, nn.Module]) -> list[str]:
+    """Guess the blocks: the members of the main lists of layers or, failing that, the model's children."""
     sizes = spec.subtree_bytes
     tree = _Tree(spec, modules)
     lists = list(tree.lists_below("")) if sizes else []
@@ -228,7 +229,7 @@ class _Tree:
         return [child for child in self._spec.children[path] if child in self._sizes]
 
     def is_stack(self, path: str) -> bool:
-        """A list of layers that each have layers, as opposed to the Sequential of an MLP."""
+        """Whether it is a list of layers that each have layers, as opposed to the Sequential of an MLP."""
         members = self.children(path)
         return len(members) > 1 and all(map(self.children, members))
 

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 
 @contextlib.contextmanager
 def parameters_on_meta(dtype: torch.dtype) -> Iterator[None]:
-    """Buffers keep their values, since some are never saved."""
+    """Put the parameters of new modules on meta. Buffers keep their values, since some are never saved."""
     thread = threading.get_ident()
     earlier = torch.get_default_dtype()
 

@@ -32,7 +32,7 @@ def is_pipeline_class(cls: type) -> bool:
 
 
 def component_class(entry: object) -> type | None:
-    """The class that an entry of model_index.json names, if it is one of the two libraries' own."""
+    """Return the class that an entry of model_index.json names, if it is one of the two libraries' own."""
     import diffusers
     from diffusers.pipelines.pipeline_loading_utils import get_class_obj_and_candidates
 
@@ -46,7 +46,7 @@ def component_class(entry: object) -> type | None:
 
 
 def find_weights(source: str, variant: str | None = None, **options: Any) -> Files:
-    """The files that ``from_pretrained`` would load, downloaded if need be. It takes the same steps."""
+    """Return the files that ``from_pretrained`` would load, by the same steps, and download them if need be."""
     from diffusers import utils
 
     where: dict[str, Any] = dict.fromkeys(["cache_dir", "proxies", "local_files_only", "token", "revision"])
@@ -93,7 +93,7 @@ def with_current_names(model: Any, sources: Mapping[str, Source]) -> dict[str, S
 
 
 def from_single_file(model: Any, sources: Mapping[str, Source], options: Mapping[str, Any]) -> dict[str, Source]:
-    """A checkpoint in the layout of the model's makers, as ``from_single_file`` converts it. Empty if it cannot."""
+    """Convert a checkpoint from the layout of the model's makers, as ``from_single_file`` does. Empty if it cannot."""
     from diffusers.loaders import single_file_model
 
     name = hf_compat.single_file_class(type(model))
@@ -109,7 +109,7 @@ def from_single_file(model: Any, sources: Mapping[str, Source], options: Mapping
 
 
 def without_comfyuis_changes(sources: Mapping[str, Source]) -> dict[str, Source]:
-    """ComfyUI saves a model under a prefix, and Flux's norms by another name. Only some conversions expect that."""
+    """Drop ComfyUI's prefix, and undo its renaming of Flux's norms. Only some conversions expect those."""
     own = below(sources, "model.diffusion_model") or sources
     return {re.sub(r"\.(query|key)_norm\.weight$", r".\1_norm.scale", key): source for key, source in own.items()}
 

@@ -33,7 +33,7 @@ def is_model_class(cls: type) -> bool:
 
 
 def why_not_deferred() -> str | None:
-    """Why its loader cannot run on deferred tensors, if so. Keys are then matched by name alone."""
+    """Return why its loader cannot run on deferred tensors, or None. Keys are then matched by name alone."""
     if hf_compat.is_at_least("transformers", hf_compat.DEFERRING_SINCE):
         return None
     return f"this is transformers {hf_compat.version('transformers')}, and not {hf_compat.DEFERRING_SINCE} or later"
@@ -51,7 +51,7 @@ def is_auto_class(cls: type) -> bool:
 
 
 def resolve_auto_class(cls: Any, config: Any) -> tuple[Any, Any]:
-    """The model's own class, and its part of the config."""
+    """Return the model's own class, and its part of the config."""
     mapping = getattr(cls, hf_compat.MODEL_MAPPING)
     if type(config) not in mapping:
         raise HookParallelError(f"{cls.__name__} has no model for a {type(config).__name__}. Name another class.")
@@ -60,7 +60,7 @@ def resolve_auto_class(cls: Any, config: Any) -> tuple[Any, Any]:
 
 
 def find_weights(source: str, variant: str | None = None, name: str | None = None, **options: Any) -> Files:
-    """The files that ``from_pretrained`` would load, downloaded if need be. ``name`` is one that the config gives."""
+    """Return the files that ``from_pretrained`` would load, downloaded if need be. ``name`` is from the config."""
     paths, shards = hf_compat.get_checkpoint_files(
         source,
         variant=variant,
@@ -75,7 +75,7 @@ def find_weights(source: str, variant: str | None = None, name: str | None = Non
 
 
 class _MissingWeightsTakeNoRam(TorchFunctionMode):
-    """transformers fills what a checkpoint lacks with random values, which for the wrong file is the whole model."""
+    """Defers the missing weights, which transformers fills at random. For the wrong file, that is the whole model."""
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.empty_like and isinstance(args[0], nn.Parameter) and args[0].is_meta:
@@ -87,7 +87,7 @@ class _MissingWeightsTakeNoRam(TorchFunctionMode):
 
 @contextlib.contextmanager
 def _quietly() -> Iterator[None]:
-    """Its progress bar and its report would describe a load that has not happened."""
+    """Silence transformers, whose progress bar and report would describe a load that has not happened."""
     from transformers.utils import logging as its_logging
 
     logger = logging.getLogger("transformers")
@@ -106,7 +106,7 @@ def _quietly() -> Iterator[None]:
 def build(
     cls: Any, config: Any, sources: Mapping[str, Source], dtype: Any, **options: Any
 ) -> tuple[nn.Module, Reading]:
-    """A model whose weights are on meta, and how ``from_pretrained`` would have made each of them."""
+    """Return a model whose weights are on meta, and how ``from_pretrained`` would have made each of them."""
     options |= {"config": config, "dtype": dtype, "ignore_mismatched_sizes": True, "output_loading_info": True}
 
     @_quietly()
@@ -137,7 +137,7 @@ def build(
 
 
 def read_by_name(model: nn.Module, sources: Mapping[str, Source], dtype: torch.dtype) -> Reading:
-    """Without its loader. A second model shows the buffers that are never saved, and what is tied."""
+    """Match keys by name, without its loader. A second model shows the unsaved buffers, and what is tied."""
     with torch.random.fork_rng(devices=[]):
         twin = _reading_of(build_empty(type(model), model.config, dtype), set())
     ties = {key: first for key, first in twin.ties.items() if key not in sources and first in sources}
@@ -149,7 +149,7 @@ def _refuse(key: str) -> Tensor:
 
 
 def read_gguf(model: nn.Module, path: Path, dtype: torch.dtype) -> Reading:
-    """A language model's GGUF file has other names and layouts, which transformers undoes only as it unpacks."""
+    """Load a language model's GGUF file unpacked, since only then does transformers convert its names and layouts."""
     import transformers
 
     config = copy.deepcopy(model.config)
@@ -184,6 +184,7 @@ def _reading_of(model: nn.Module, missing: set[str]) -> Reading:
 
 
 def _empty(model: nn.Module) -> None:
+    """Replace the model's deferred tensors by meta ones, and keep their ties."""
     replaced: dict[int, tuple[Tensor, Tensor]] = {}
     for module in model.modules():
         holders: list[dict[str, Any]] = [module._parameters, module._buffers]
