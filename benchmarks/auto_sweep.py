@@ -41,23 +41,23 @@ def hand_picked(cards, batch, activations, model_bytes):
     for lead in fastest:
         for donors in [[], *([name] for name in fastest if name != lead)]:
             yield hp.Offload(lead, {**{name: budgets[name] for name in [lead, *donors]}, "cpu": "*"}), cards[lead].flops
-    for team in (team for size in range(len(cards), 1, -1) for team in itertools.combinations(fastest, size)):
-        own, speeds = {name: budgets[name] for name in team}, {name: cards[name].flops for name in team}
+    for group in (group for size in range(len(cards), 1, -1) for group in itertools.combinations(fastest, size)):
+        own, speeds = {name: budgets[name] for name in group}, {name: cards[name].flops for name in group}
         ahead = itertools.accumulate(own.values(), initial=0)
-        fastest_first = {name: min(own[name], max(0, model_bytes - taken)) for name, taken in zip(team, ahead)}
-        between = {name: speeds[name] / sum(speeds.values()) + own[name] / sum(own.values()) for name in team}
+        fastest_first = {name: min(own[name], max(0, model_bytes - taken)) for name, taken in zip(group, ahead)}
+        between = {name: speeds[name] / sum(speeds.values()) + own[name] / sum(own.values()) for name in group}
         nearly_even = {name: speed**0.7 for name, speed in speeds.items()}
-        for rows in itertools.product(range(1, batch), repeat=len(team)):
+        for rows in itertools.product(range(1, batch), repeat=len(group)):
             if sum(rows) == batch:
-                shares = dict(zip(team, rows))
+                shares = dict(zip(group, rows))
                 yield hp.Replicate(shares, budgets=own, per_row=PER_ROW), pace(shares, speeds)
         for shares in (speeds, between, own) if batch > 1 else ():
             request = hp.Pipeline(shares, budgets=own, micro_batches=batch, per_row=PER_ROW)
-            yield request, min(pace(shares, speeds) * 1.05, batch * speeds[team[0]])
+            yield request, min(pace(shares, speeds) * 1.05, batch * speeds[group[0]])
         for shares in (speeds, nearly_even):
             yield hp.SequenceParallel(shares, budgets=own), pace(shares, speeds)
         for shares in (fastest_first, speeds):
-            yield hp.Pipeline(shares, budgets=own), speeds[team[0]]
+            yield hp.Pipeline(shares, budgets=own), speeds[group[0]]
 
 
 @torch.inference_mode()

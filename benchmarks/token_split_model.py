@@ -14,11 +14,11 @@ CARDS = 2, 4
 
 
 def speed_up(spec, count, link, tokens):
-    team = [f"cuda:{index}" for index in range(count)]
-    card = {"memory": "80GB", "flops": FLOPS, "peers": dict.fromkeys(team, link * 1e9)}
-    machine = described({**dict.fromkeys(team, card), "cpu": {"memory": "64GB"}})
-    costs = Costs(spec, machine, dict.fromkeys(team, 80 * 10**9), Workload(tokens=tokens))
-    return next(costs.candidates()).seconds / costs.token_split(team).seconds
+    group = [f"cuda:{index}" for index in range(count)]
+    card = {"memory": "80GB", "flops": FLOPS, "peers": dict.fromkeys(group, link * 1e9)}
+    machine = described({**dict.fromkeys(group, card), "cpu": {"memory": "64GB"}})
+    costs = Costs(spec, machine, dict.fromkeys(group, 80 * 10**9), Workload(tokens=tokens))
+    return next(costs.candidates()).seconds / costs.token_split(group).seconds
 
 
 def main():

@@ -28,7 +28,7 @@ _VERSIONS = [
 ]
 
 
-def free_and_total() -> tuple[int, int]:
+def ram_free_and_total() -> tuple[int, int]:
     """Return the free and total bytes of RAM. In a container the cgroup's limit counts, not the host's memory."""
     ram = psutil.virtual_memory()
     free, total = zip((ram.available, ram.total), *_cgroup_limits(ram.total))
@@ -102,7 +102,7 @@ def require(name: str) -> torch.device:
 def memory(device: torch.device) -> tuple[int, int]:
     """Return the device's free and total bytes. What torch's allocator has cached counts as free."""
     if device.type == "cpu":
-        return free_and_total()
+        return ram_free_and_total()
     if device.type == "mps":
         total = torch.mps.recommended_max_memory()
         return total - torch.mps.current_allocated_memory(), total
@@ -128,7 +128,7 @@ def untaken_memory(card: torch.device) -> tuple[int, int]:
         total = module.get_device_properties(card).total_memory
         free = total - reserved(card)
     if is_ram(card):  # the query counts the file cache as taken
-        return min(free_and_total()[0], total - reserved(card)), total
+        return min(ram_free_and_total()[0], total - reserved(card)), total
     if PAGES_OUT:
         # There the query leaves out other programs. The driver's own count has them, if it can be asked.
         with contextlib.suppress(Exception):

@@ -94,12 +94,12 @@ class TransferEngine:
         try:
             intact = all(links.arrives(*way, self._probe_bytes) for way in ((source, target), (target, source)))
             fault = None if intact else "a test copy arrived corrupted"
-        except torch.OutOfMemoryError as error:
-            # That says nothing about the link. This one copy goes through RAM, and the next tests it again.
-            what = f"the link from {source} to {target}"
-            self._events.emit("probe_failed", once=(source, target), what=what, reason=summary(error))
-            return
         except Exception as error:
+            if backend.is_out_of_memory(error):
+                # That says nothing about the link. This one copy goes through RAM, and the next tests it again.
+                what = f"the link from {source} to {target}"
+                self._events.emit("probe_failed", once=(source, target), what=what, reason=summary(error))
+                return
             fault = f"a test copy failed ({summary(error)})"
         self._links[frozenset((source, target))] = CardLink(fault)
         if fault is None:

@@ -34,6 +34,7 @@ from .planner import Plan
 
 _HABIT = 3  # calls in a row with a batch size that was left before
 _TOKENS_AHEAD = 1024  # for which a KV cache gets room before they come
+_LARGER = 1.1  # times the tokens of the calls that a plan is for
 _NOTABLE = 0.25  # of the work, or of a hidden state for each block
 
 Survey = Callable[[], tuple[Placement, ModelSpec, Machine]]  # the plan in force, and the model and machine as they are
@@ -189,11 +190,11 @@ class AutoTuner(Tuner):
         if self._out_of_memory:
             self._out_of_memory = False
             reason = "the last call ran out of memory"
-        elif batch * tokens > 1.1 * self._fitted or self._repays_a_move(batch, tokens, survey):
+        elif batch * tokens > _LARGER * self._fitted or self._repays_a_move(batch, tokens, survey):
             reason = f"the call has a batch of {batch} and about {tokens} tokens"
         else:
             return None
-        self._due = old.flops is None or old.after_oom or batch * tokens > 1.1 * self._fitted
+        self._due = old.flops is None or old.after_oom or batch * tokens > _LARGER * self._fitted
         self._fitted = max(self._fitted if batch == old.batch else 0, batch * tokens)
         self._batches_planned.add(batch)
         self._plan_for(dataclasses.replace(old.scaled(batch, tokens), has_latents=size.has_latents, least=least))
@@ -203,7 +204,7 @@ class AutoTuner(Tuner):
         """Plan for decoding, with the room that this call needs. That room is taken back once it is no longer used."""
         old = self._auto.workload
         count = size.batch * size.tokens
-        is_new = count > 1.1 * self._fitted or not old.lead
+        is_new = count > _LARGER * self._fitted or not old.lead
         activations = None if is_new else int(self._per_token * count)
         # A cache is made anew in every call, which leaves gaps.
         cache = size.cache_bytes * 5 // 4 + count * decoding.per_token
@@ -261,7 +262,9 @@ class AutoTuner(Tuner):
         workload = self._auto.workload
         key = (size.batch, size.tokens)
         split = placement.split
-        if not (split and split.kind == "tokens" and 1.1 * size.batch * size.tokens < workload.batch * workload.tokens):
+        if not (
+            split and split.kind == "tokens" and _LARGER * size.batch * size.tokens < workload.batch * workload.tokens
+        ):
             return False
         if key not in self._alone:
             # The weights stay as they are, with the room that the larger calls need.
@@ -305,11 +308,11 @@ class AutoTuner(Tuner):
             self._events.emit("room_made", nbytes=left)
             return None
         failed = frozenset(self._record.unsplittable)
-        waste = self._waste(plan)
-        if failed == workload.unsplittable and (error or not (self._due or waste)):
+        overhead = self._overhead(plan)
+        if failed == workload.unsplittable and (error or not (self._due or overhead)):
             return None
         reason = "the split did not suit the call"
-        workload = dataclasses.replace(workload, waste={**workload.waste, **waste})
+        workload = dataclasses.replace(workload, overhead={**workload.overhead, **overhead})
         if self._due and not error:
             self._due = False
             reason = "a call was measured"
@@ -326,17 +329,17 @@ class AutoTuner(Tuner):
         self._plan_for(dataclasses.replace(workload, unsplittable=failed))
         return reason
 
-    def _waste(self, plan: Plan) -> dict[str, SplitOverhead]:
+    def _overhead(self, plan: Plan) -> dict[str, SplitOverhead]:
         """Return what the last call's split lost, if so much more than was priced that the choice may change."""
         tally = self._record.tally
         split = plan.placement.split
         workload = self._auto.workload
-        if not (tally and split and len(split.shares) > 1) or self._due or split.kind in workload.waste:
+        if not (tally and split and len(split.shares) > 1) or self._due or split.kind in workload.overhead:
             return {}
-        waste = SplitOverhead(1 - tally.split_share, tally.gathered_bytes.total(), tally.operations)
+        overhead = SplitOverhead(1 - tally.split_share, tally.gathered_bytes.total(), tally.operations)
         exchanged = len(plan.spec.blocks) * workload.batch * workload.tokens * plan.spec.width * plan.spec.itemsize
-        is_notable = waste.unsplit > _NOTABLE or waste.gathered > _NOTABLE * exchanged
-        return {split.kind: waste} if is_notable or waste.operations > 2 * guess_operations(plan.spec) else {}
+        is_notable = overhead.unsplit > _NOTABLE or overhead.gathered > _NOTABLE * exchanged
+        return {split.kind: overhead} if is_notable or overhead.operations > 2 * guess_operations(plan.spec) else {}
 
     def _flops(self, plan: Plan, machine: Machine) -> dict[str, float] | None:
         """Return each block's work for one sample, from the measured call's times. None if nothing was timed."""
@@ -378,7 +381,7 @@ class JobTuner(AutoTuner):
 
     @property
     def may_spread(self) -> bool:
-        return max(self._gains.values(), default=0) > 0 or self._shared.turns.seconds is None
+        return max(self._gains.values(), default=0) > 0 or self._shared.usage.seconds is None
 
     def _plan_for(self, workload: Workload) -> None:
         is_sharing = self.strategy is self._shared
@@ -389,7 +392,7 @@ class JobTuner(AutoTuner):
     def before(self, size: CallSize, least: int, survey: Survey, decoding: Decoding | None) -> str | None:
         reason = super().before(size, least, survey, decoding)
         key = (size.batch, size.tokens)
-        self._shared.turns.calls += 1
+        self._shared.usage.calls += 1
         if self.strategy is not self._shared:
             return reason
         self._calls[key] += 1

@@ -15,7 +15,7 @@ from ..devices.timeline import GIVING_WAY, Span
 from ..errors import DoesNotFit
 from ..hooks.modes import RetryMode
 from ..memory.manager import MANAGER, Tenant
-from ..memory.profile import CallProfile, Need
+from ..memory.profile import UNKNOWN, CallProfile, Need
 from ..memory.spill import Spill
 from ..model import formats
 from ..model.call_size import CallSize
@@ -187,11 +187,12 @@ class CallRoom:
         self._paging: dict[torch.device, tuple[Meter, int, int]] = {}  # each with the most, and what is allocated now
         self._spans: list[Span] = []
         self._mode: RetryMode | None = None
+        self._need = UNKNOWN
 
     @property
     def _spill(self) -> Spill | None:
         """What moves this model's weights off a card. None while replicas copy them, when they cannot give way."""
-        return None if self._runtime.team.replicated else self._runtime.spill
+        return None if self._runtime.group.replicated else self._runtime.spill
 
     def begin(self, is_compiled: bool) -> None:
         """Make room on each crowded card, and start ``RetryMode`` if the call may need more.
@@ -200,7 +201,7 @@ class CallRoom:
         """
         runtime = self._runtime
         # Replicas run on other threads, which no mode reaches.
-        need = self._need = self._profile.need(self._size, not (is_compiled or runtime.team.replicated))
+        need = self._need = self._profile.need(self._size, not (is_compiled or runtime.group.replicated))
         computing = {card for executor in runtime.executors for card in executor.computing if backend.has_streams(card)}
         for card in computing:
             if is_crowded(runtime, card):

@@ -37,7 +37,7 @@ from ..utils.fqn import ancestors
 from .autotune import Tuner
 from .config import Config
 from .planner import Description, Plan, Planner, refuse_other_owners, require_sources
-from .ranks import RankGroup, ReplicaDoesNotFit, build_team
+from .ranks import RankGroup, ReplicaDoesNotFit, build_ranks
 from .report import Usage
 from .sync import ModelSync
 
@@ -90,12 +90,12 @@ class Runtime:
         # What serves the plan that is applied. All are empty while none is.
         self.plan: Plan | None = None
         self.sync: ModelSync | None = None
-        self.team = RankGroup()
+        self.group = RankGroup()
         self.splitter: Splitter | None = None  # of the present call, or the last
 
     @property
     def executors(self) -> list[Executor]:
-        return self.team.executors
+        return self.group.executors
 
     def split_by(self, splitter: Splitter | None) -> None:
         self.splitter = splitter
@@ -130,7 +130,7 @@ class Runtime:
             self.store.watch(tensor_index.regions[key] for key in watched)
             if not placement.pool:  # or buffers and activations would be cut from what the weights have left
                 backend.release_card_caches()
-            self.team = build_team(
+            self.group = build_ranks(
                 plan, session.planner.machine, session.config, session.split_record, self.services, spill
             )
             self._serve(plan)
@@ -159,7 +159,7 @@ class Runtime:
         ranks = [executor.weights for executor in self.executors]
         self.plan = plan
         self.session.placement = plan.placement
-        self.split_by(self.team.replicated or self.team.sharded)
+        self.split_by(self.group.replicated or self.group.sharded)
         self.root.refuse_forks(plan.placement.devices != [CPU])
         # The modules above the hooked ones are hooked too, since a user may call any of them by itself.
         paths = {above for hooked in primary.hooked.values() for above in ancestors(hooked.path)} - plan.spec.containers
@@ -177,7 +177,7 @@ class Runtime:
         self._leave_the_rest_to_experts(plan.placement, plan.layout)
 
     def _leave_the_rest_to_experts(self, placement: Placement, layout: Layout) -> None:
-        for name, budget in placement.budgets:
+        for name, budget in () if self.limits.is_hosted else placement.budgets:  # a host's spare room keeps blocks
             for keeper in self.keepers(torch.device(name)) if name not in (CPU, DISK) else ():
                 keeper.experts.keep_at_most(budget - layout.footprint[name])
 
@@ -200,19 +200,19 @@ class Runtime:
     def stop(self) -> None:
         """Stop serving, and free the buffers and second copies. The weights stay where they are."""
         plan = self.plan
-        team = self.team
+        group = self.group
         self.plan = None
         self.sync = None
-        self.team = RankGroup()
+        self.group = RankGroup()
         self.splitter = None
         self.root.serve(None, None)
         if plan:
-            self.session.usage.retire(team.executors)
-            for splitter in team.splitters:
+            self.session.usage.retire(group.executors)
+            for splitter in group.splitters:
                 splitter.abandon()
             for device in _memories_of(plan.placement):
                 backend.synchronize(device)  # side streams may still be using what is about to be freed
-            team.close()
+            group.close()
         self.transfers.forget_routes()
 
     def catch_up(self, refuse_split_units: bool = True) -> None:
@@ -309,7 +309,7 @@ class Runtime:
     def spare(self, card: torch.device) -> int:
         """Return the bytes of weights, its own and others', that would give way to the coming call."""
         name = str(card)
-        own = self.movable[name] * (not self.team.replicated) + sum(keeper.kept_bytes for keeper in self.keepers(card))
+        own = self.movable[name] * (not self.group.replicated) + sum(keeper.kept_bytes for keeper in self.keepers(card))
         others = sum(other.movable_bytes()[name] for other in MANAGER.others(self.model))
         return own + others + MANAGER.card(card).cached_bytes if backend.has_streams(card) else 0
 

@@ -31,7 +31,7 @@ def slices_for(whole: float | None, room: float) -> int:
 def choose_splitter(runtime: Runtime, arguments: Arguments, request: SplitRequest) -> Splitter | None:
     """Return the splitter for this call, if any. It is built now if the plan has none of the kind needed."""
     session = runtime.session
-    team = runtime.team
+    group = runtime.group
     plan = runtime.plan
     assert plan is not None
     split = plan.placement.split
@@ -43,19 +43,19 @@ def choose_splitter(runtime: Runtime, arguments: Arguments, request: SplitReques
     is_short = bool(plan.placement.prediction and plan.placement.prediction.by_replicas)
     is_whole = request.slices == 1 and not request.is_alone
     if split and is_whole and _suits_replicas(runtime, split, arguments, is_compiled or is_short):
-        if team.replicated is None:
+        if group.replicated is None:
             record.wants_replicas = True
             runtime.apply_placement(plan.placement, None)
-            team = runtime.team
-        if team.replicated and team.replicated.suits_the_model():
-            return team.replicated
+            group = runtime.group
+        if group.replicated and group.replicated.suits_the_model():
+            return group.replicated
     if is_short and is_whole:
         record.unsplittable.add("replicas")
-    if team.sharded is None and request.slices > 1:
-        team.sharded = build_slicer(plan, team, session.config, record, runtime.services)
-    if team.sharded:
-        team.sharded.expect(request, arguments)
-    return team.sharded
+    if group.sharded is None and request.slices > 1:
+        group.sharded = build_slicer(plan, group, session.config, record, runtime.services)
+    if group.sharded:
+        group.sharded.expect(request, arguments)
+    return group.sharded
 
 
 def _suits_replicas(runtime: Runtime, split: Split, arguments: Arguments, is_needed: bool) -> bool:

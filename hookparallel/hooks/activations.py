@@ -116,10 +116,10 @@ class ActivationCache:
         by_accident = self._cpu_computes or (self._weights_in_ram and tensor.is_floating_point())
         return self.stays(tensor) or (tensor.is_cpu and not by_accident)
 
-    def move_inputs(self, nodes: Collection[Any], visit: BlockInputs, depth: int = 0) -> list[Any] | None:
+    def move_inputs(self, nodes: Collection[Any], block: BlockInputs, depth: int = 0) -> list[Any] | None:
         """Bring the nodes to the block's device. Returns what it gets for each, or None if that is the same nodes."""
-        lent = None
-        device = visit.device
+        moved = None
+        device = block.device
         for index, node in enumerate(nodes):
             kind = TENSOR if type(node) is Tensor else kind_of(type(node))
             if kind is TENSOR:
@@ -127,64 +127,64 @@ class ActivationCache:
                 if copy and copy.device == device and copy.source() is node and copy.matches(node):
                     new = copy.tensor
                 elif (place := node.device) == device or self.stays(node):
-                    if place not in self.sources or (new := self._expose(node, visit)) is node:
+                    if place not in self.sources or (new := self._expose(node, block)) is node:
                         continue
                 else:
                     new = self.fetch(node, device)
-            elif kind is OPAQUE or (new := self._move_container(node, kind, visit, depth + 1)) is node:
+            elif kind is OPAQUE or (new := self._move_container(node, kind, block, depth + 1)) is node:
                 continue
-            lent = lent or list(nodes)
-            lent[index] = new
-        return lent
+            moved = moved or list(nodes)
+            moved[index] = new
+        return moved
 
-    def _expose(self, tensor: Tensor, visit: BlockInputs) -> Tensor:
+    def _expose(self, tensor: Tensor, block: BlockInputs) -> Tensor:
         """Return what a block gets for a tensor that is on its device, and may have copies on others."""
         if self.sharded_call and tensor.is_inference() and self._is_raw(tensor) and self._copies_of(tensor):
             # It would count as edited, and be copied again in every stage. A copy has a version to tell.
-            return self.fetch(tensor, visit.device)
-        visit.originals.append(tensor)
+            return self.fetch(tensor, block.device)
+        block.originals.append(tensor)
         return tensor
 
     @staticmethod
     def _is_raw(tensor: Tensor) -> bool:
         return is_raw(tensor) and not shard_of(tensor)
 
-    def _move_container(self, node: Any, kind: trees.NodeKind, visit: BlockInputs, depth: int) -> Any:
+    def _move_container(self, node: Any, kind: trees.NodeKind, block: BlockInputs, depth: int) -> Any:
         """Move a container's tensors. Only a tuple is remade, so that what a block writes into any other is kept."""
         if depth > trees.MAX_DEPTH:
             trees.check_depth(depth)
         if kind is TUPLE:
             if type(node) is PackedSequence:
                 self.never_move(node.batch_sizes)
-            items = self.move_inputs(node, visit, depth)
+            items = self.move_inputs(node, block, depth)
             return trees.tuple_like(node, items) if items else node
-        if id(node) in visit.seen:
+        if id(node) in block.seen:
             return node
-        visit.seen.add(id(node))
+        block.seen.add(id(node))
         if id(node) in self._declared_caches or (kind is OBJECT and traits.is_cache(node)):
-            self._serve_cache(node, visit)
+            self._serve_cache(node, block)
             return node
         fields = node if type(node) is dict else dict(trees.children(node))
         if trees.SCALARS.issuperset(map(type, fields.values())):
             return node
-        if lent := self.move_inputs(fields.values(), visit, depth):
-            for (key, old), new in zip(list(fields.items()), lent):
+        if moved := self.move_inputs(fields.values(), block, depth):
+            for (key, old), new in zip(list(fields.items()), moved):
                 if new is not old:
-                    trees.put_at(node, (key,), new, visit.swaps)
+                    trees.put_at(node, (key,), new, block.swaps)
         return node
 
-    def _serve_cache(self, cache: Any, visit: BlockInputs) -> None:
+    def _serve_cache(self, cache: Any, block: BlockInputs) -> None:
         """Move the block's own layer of a KV cache to its device. If other entries lie elsewhere, the block aligns."""
         for key, child in trees.children(cache):
-            if key == traits.CACHE_LAYERS and isinstance(child, list) and visit.layer is not None:
-                if visit.layer < len(child):
-                    self.move_inside(layer := child[visit.layer], visit.device, {})
+            if key == traits.CACHE_LAYERS and isinstance(child, list) and block.layer is not None:
+                if block.layer < len(child):
+                    self.move_inside(layer := child[block.layer], block.device, {})
                     if isinstance(trees.vars_of(layer).get("device"), (torch.device, str)):
-                        layer.device = visit.device  # where a preallocated layer makes its indexes
+                        layer.device = block.device  # where a preallocated layer makes its indexes
             elif self._is_cache(child):
-                self.move_inputs([child], visit)
-            elif any(tensor.device != visit.device for tensor in trees.tensors(child)):
-                visit.aligns = True
+                self.move_inputs([child], block)
+            elif any(tensor.device != block.device for tensor in trees.tensors(child)):
+                block.aligns = True
 
     def move_inside(self, node: Any, device: torch.device, leaving: dict[int, Tensor]) -> None:
         """Move the tensors in a container for good."""

@@ -142,7 +142,8 @@ class CopyPlan:
             for offset, region in source.regions:
                 tensor = region.tensor
                 whole = source.flat_buffer
-                has_all = region not in owners and tensor.shape[:1] == (self.experts,) and tensor.is_contiguous()
+                is_own = region not in owners and region.weights[0].slots[0].owner == self.path  # and no inner norm's
+                has_all = is_own and tensor.dim() > 1 and len(tensor) == self.experts and tensor.is_contiguous()
                 experts: Sequence[int | None] = range(self.experts) if has_all else [owners.get(region)]
                 nbytes = tensor.nbytes // len(experts)
                 for index, expert in enumerate(experts if nbytes else ()):

@@ -49,20 +49,21 @@ class ExpertCache:
             layer.version = -1
 
     def grow(self, copy_plan: CopyPlan) -> bool:
-        """Give a layer its part of the limit, if the card can spare it. Returns whether it may have new memory."""
+        """Give a layer its part of the limit, if the card can spare it. Returns whether it has new memory."""
         count = min(copy_plan.experts, int(self._limit // max(1, sum(self._sizes.values()))))
         present = len(self._layers[copy_plan].slots) if copy_plan in self._layers else 0
         nbytes = count * self._sizes[copy_plan]
         if count <= _WORTH_GROWING * present or self.nbytes + (count - present) * self._sizes[copy_plan] > self._limit:
             return False
-        self._layers.pop(copy_plan, None)
         with backend.unless_full(), moving_weights(self._device):
             backend.release_card_caches()  # see Note [Slabs]
             if nbytes <= spare_memory(self._device):
                 self._layers[copy_plan] = _LayerCache(
                     allocate(nbytes, self._device).view(count, -1), copy_plan.version()
                 )
-        return True
+                return True
+        self._limit = self.nbytes  # or every token would try again
+        return False
 
     def slots_for(self, copy_plan: CopyPlan, chosen: Sequence[int]) -> Iterator[tuple[int, Tensor | None, bool]]:
         """Yield each chosen expert, its slot or None, and whether that holds it. If not, the caller fills it."""

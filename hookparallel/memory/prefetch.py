@@ -288,7 +288,7 @@ class Prefetcher:
             buffer = buffer or self._vacant(self._upcoming()) or self._vacant([]) or self._grow()
             self._fetch(buffer, copy_plan)
         self._wait_for(buffer)
-        if kept := self.kept.pop(copy_plan, None):
+        if buffer.copy_plan and (kept := self.kept.pop(copy_plan, None)):
             self.kept[copy_plan] = buffer.copied_to(kept.pieces, self._transfers)
         return buffer
 

@@ -15,7 +15,7 @@ from .layout import Layout
 from .machine import Machine
 from .model_spec import ModelSpec
 from .plan import Placement
-from .solver.fit import fit
+from .solver.fit import refit
 from .strategies.base import Strategy
 from .values import CPU, DISK, MAX_BUFFERS
 
@@ -137,6 +137,5 @@ def shrunk(spec: ModelSpec, placement: Placement, caps: Mapping[str, int]) -> Pl
         return placement
     budgets = {name: min(size, caps.get(name, size)) for name, size in footprint.items() if name not in (CPU, DISK)}
     budgets[DISK if footprint[DISK] else CPU] = MAX_BYTES
-    ranks = [{row.module: row.compute for row in rows} for rows in placement._tables]
-    refitted = fit(spec, ranks, budgets, placement.split, buffers=buffers_for_stages(placement))
-    return dataclasses.replace(refitted, budgets=(), prediction=placement.prediction, notes=placement.notes)
+    refitted = refit(spec, placement, budgets, buffers_for_stages(placement))
+    return dataclasses.replace(refitted, budgets=(), notes=placement.notes)

@@ -24,7 +24,7 @@ from .rules.table import RuleEntry
 from .steps import CannotSplit, Signature, Step
 from .tensor import Shard, shard_of, tensors_in, view_of, viewed, with_tensors
 
-Steps = dict[Hashable, Any]  # by signature. They last from call to call.
+StepCache = dict[Hashable, Any]  # by signature. They last from call to call.
 
 _MOST_STEPS = 16384
 _UNKNOWN: Any = object()
@@ -47,7 +47,7 @@ class Leaf(NamedTuple):
 class Dispatcher:
     """Runs each operation of one call: by a rule's step, as the start of a split, gathered, or on plain tensors."""
 
-    def __init__(self, call: ShardedCall, steps: Steps, decompose: Decompose) -> None:
+    def __init__(self, call: ShardedCall, steps: StepCache, decompose: Decompose) -> None:
         self.call = call
         self.full_card: torch.device | None = None  # the fullest, when an operation ran out of memory
         self.steps = steps
@@ -220,7 +220,10 @@ class Dispatcher:
         step = self.steps.get(key, _UNKNOWN)
         if step is _UNKNOWN:
             step = self.remember(key, entry.rule(Signature(op, args, kwargs, position, cut)))
-        return step and step(call, args, kwargs, tensor.device)
+        try:
+            return step and step(call, args, kwargs, tensor.device)
+        except CannotSplit:
+            return None
 
     def _seed_bands(self, op: Op, entry: RuleEntry, args: Sequence[Any], kwargs: dict[str, Any]) -> Tensor | None:
         picture = next(iter(tensors_in(args[:1])), None)

@@ -17,7 +17,7 @@ from ..utils import torch_compat
 from ..utils.torch_compat import SHARD
 from .call import ShardedCall
 from .dispatch import Dispatcher, Leaf
-from .steps import Step
+from .steps import CannotSplit, Step
 from .tensor import with_tensors
 
 _BY_VALUE = {str, types.NoneType, types.EllipsisType, torch.dtype, torch.device, torch.layout, torch.memory_format}
@@ -68,7 +68,7 @@ def run(dispatcher: Dispatcher, func: Callable[..., Any], slow: Callable[..., An
 
 
 def _replay(call: ShardedCall, replay: _Replay, tensors: list[Tensor]) -> Any:
-    """Run a noted step. None if the dispatcher must after all: the model entered its own mode, or a card is full."""
+    """Run a noted step. None if the dispatcher must after all: for a model's own mode, a full card or odd values."""
     args = [
         tensors[arg]
         if type(arg) is _Given
@@ -85,7 +85,7 @@ def _replay(call: ShardedCall, replay: _Replay, tensors: list[Tensor]) -> Any:
         call.tally.operations += 1
         result = replay.step(call, args, replay.kwargs, home)
         return tuple(result) if replay.is_tuple else result
-    except torch.OutOfMemoryError:
+    except (torch.OutOfMemoryError, CannotSplit):
         return None
     finally:
         torch_compat.push_innermost(mode)

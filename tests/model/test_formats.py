@@ -214,3 +214,15 @@ def test_safe_attention_serves_only_the_older_card(monkeypatch, events):
     assert_same(model(x), expected, exact=False)
     assert (seen, events.warnings) == ([B, B], [])
     assert [event["device"] for event in events.named("safe_attention")] == [B]
+
+
+@pytest.mark.parametrize("masked", [False, True])
+def test_safe_attention_is_causal_in_every_chunk_and_keeps_a_mask(masked, monkeypatch):
+    from hookparallel.hooks.blocks import old_cards
+
+    monkeypatch.setattr(old_cards, "_SCORES_AT_ONCE", 16)
+    query, key, value = torch.randn(3, 1, 2, 7, 4)
+    mask = (torch.arange(7) != 3).expand(7, 7) if masked else None
+    allowed = torch.ones(7, 7, dtype=torch.bool).tril() & (True if mask is None else mask)
+    expected = torch.nn.functional.scaled_dot_product_attention(query, key, value, allowed)
+    torch.testing.assert_close(old_cards.math_attention(query, key, value, mask, is_causal=True), expected)

@@ -5,7 +5,7 @@ from .experts import ChooseExperts
 from .inputs import CurrentDevice, MoveInputs
 from .old_cards import SafeAttention, Upcast
 from .onload import Onload, Reload
-from .sharded import BeginStage, Mirror
+from .sharded import BeginStage, LendWeights
 from .timing import Timing
 from .transients import Derived, Recast
 from .unit_check import UnitCheck
@@ -20,7 +20,7 @@ TECHNIQUES: tuple[type[BlockHook], ...] = (
     ChooseExperts,
     Onload,
     Timing,
-    Mirror,
+    LendWeights,
     Recast,
     Derived,
     Upcast,

@@ -87,8 +87,6 @@ def math_attention(
 ) -> Tensor:
     queries = query.shape[-2]
     keys = key.shape[-2]
-    if is_causal:
-        attn_mask = torch.ones(queries, keys, dtype=torch.bool, device=query.device).tril()
     if attn_mask is not None and attn_mask.dtype is torch.bool:
         attn_mask = torch.zeros_like(attn_mask, dtype=query.dtype).masked_fill_(~attn_mask, float("-inf"))
     step = max(1, _SCORES_AT_ONCE // max(1, query.shape[:-2].numel() * keys))
@@ -97,6 +95,9 @@ def math_attention(
         rows = slice(start, start + step)
         per_query = attn_mask is not None and attn_mask.dim() > 1 and attn_mask.shape[-2] > 1
         mask = attn_mask[..., rows, :] if attn_mask is not None and per_query else attn_mask
+        if is_causal:
+            later = torch.arange(keys, device=query.device) > torch.arange(queries, device=query.device)[rows, None]
+            mask = torch.where(later, float("-inf"), query.new_zeros(()) if mask is None else mask)
         part, _ = torch_compat.attention_by_matmul(query[..., rows, :], key, value, mask, dropout_p, **options)
         parts.append(part)
     return parts[0] if len(parts) == 1 else torch.cat(parts, dim=-2)

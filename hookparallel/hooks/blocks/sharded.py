@@ -19,7 +19,7 @@ class BeginStage(BlockHook):
         state.sharding.go_to(call)
 
 
-class Mirror(BlockHook):
+class LendWeights(BlockHook):
     """Gives each card the module's weights. What the hooks inside this one do to them is then done on every card."""
 
     only_while_sharded = True
@@ -43,4 +43,4 @@ class Mirror(BlockHook):
 
 
 _STAGE = BeginStage()
-_MIRROR = Mirror()
+_MIRROR = LendWeights()

@@ -370,8 +370,7 @@ class ReplicatedGroup(ParamGroup):
         self.release()
 
     def _acquire(self, watches: bool) -> StandIns:
-        memory = self._make_copies()
-        self._copies.refresh(self._keys)
+        memory = self.lend()
         if self._kept is None or not self._kept.reusable or self._kept.watched != watches:
             self._kept = StandIns(self.weights, memory, watches)
         return self._kept

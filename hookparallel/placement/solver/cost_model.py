@@ -63,7 +63,7 @@ class Workload:
     is_lean: bool = False  # no more weights stay on a card than streaming at full speed needs
     after_oom: bool = False  # after running out of memory, all that can be is kept free, until a call is measured
     unsplittable: frozenset[str] = frozenset()  # "batch", "tokens", "micro-batches", "replicas"
-    waste: Mapping[str, SplitOverhead] = field(default_factory=dict)  # by the kind of split
+    overhead: Mapping[str, SplitOverhead] = field(default_factory=dict)  # by the kind of split
     has_latents: bool = False  # as a denoiser's calls have, and a language model's have not
     least: int = 0  # the bytes of activations that a card must have room for to lead a call, however it is run
     sliced: int = 0  # if calls fit only in slices: the bytes of activations that a card needs to help with them
@@ -190,11 +190,11 @@ class Costs:
             return candidate
         cards = list(candidate.shares)
         parts = max(len(candidate.shares), candidate.micro_batches)
-        waste = self.workload.waste.get(candidate.kind) or SplitOverhead(0.0, 0, guess_operations(self.spec))
+        overhead = self.workload.overhead.get(candidate.kind) or SplitOverhead(0.0, 0, guess_operations(self.spec))
         alone = self.workload.batch * self.sample_flops / self.machine[cards[0]].flops
-        gathering = waste.gathered / self.machine.bandwidth(cards[-1], cards[0]) if len(cards) > 1 else 0.0
-        lost = waste.unsplit * max(0.0, alone - candidate.seconds) + gathering
-        launching = waste.operations * self.machine[cards[0]].launch
+        gathering = overhead.gathered / self.machine.bandwidth(cards[-1], cards[0]) if len(cards) > 1 else 0.0
+        lost = overhead.unsplit * max(0.0, alone - candidate.seconds) + gathering
+        launching = overhead.operations * self.machine[cards[0]].launch
         host = launching * (_LAUNCHES[0] + _LAUNCHES[1] * parts)
         may_replicate = candidate.kind == "batch" and "replicas" not in self.workload.unsplittable
         if host > candidate.seconds and may_replicate and token_plans.find_per_row(self.spec.classes):
@@ -241,11 +241,11 @@ class Costs:
         for name in [n for n in self.budgets if n in self._cards] or [CPU]:
             yield self._ranks("single", {name: workload.batch})
         yield from self._pipelines()
-        for team in () if workload.lead else self._teams():
-            if "batch" not in workload.unsplittable and len(team) <= workload.batch and not workload.sliced:
-                yield from self._batch_split(team)
+        for group in () if workload.lead else self._teams():
+            if "batch" not in workload.unsplittable and len(group) <= workload.batch and not workload.sliced:
+                yield from self._batch_split(group)
             if not self.why_no_token_split():
-                yield self.token_split(sorted(team, key=lambda name: self.machine[name].free < workload.least))
+                yield self.token_split(sorted(group, key=lambda name: self.machine[name].free < workload.least))
 
     def stores_for(self, computing: Iterable[str]) -> list[str]:
         """Return the other devices, fastest first. RAM wins a near tie, since a donor is then free for other work."""
@@ -283,7 +283,7 @@ class Costs:
 
     def pairs_and_fastest(self) -> list[tuple[str, ...]]:
         """Return every pair of cards, and the fastest three, four and so on."""
-        return [team for team in self._teams() if len(team) == 2 or team == tuple(self._cards[: len(team)])]
+        return [group for group in self._teams() if len(group) == 2 or group == tuple(self._cards[: len(group)])]
 
     def load(
         self,
@@ -392,18 +392,18 @@ class Costs:
 
     def _teams(self) -> list[tuple[str, ...]]:
         searched = self._cards[:_SEARCHED_CARDS]
-        teams = [team for size in range(2, len(searched) + 1) for team in itertools.combinations(searched, size)]
+        teams = [group for size in range(2, len(searched) + 1) for group in itertools.combinations(searched, size)]
         return teams + [tuple(self._cards[:size]) for size in range(len(searched) + 1, len(self._cards) + 1)]
 
-    def _batch_split(self, team: Sequence[str]) -> Iterator[Candidate]:
-        rows = apportion(self.workload.batch, [self.machine[name].flops for name in team])
+    def _batch_split(self, group: Sequence[str]) -> Iterator[Candidate]:
+        rows = apportion(self.workload.batch, [self.machine[name].flops for name in group])
         if all(rows):
-            yield self._ranks("batch", dict(zip(team, rows)))
+            yield self._ranks("batch", dict(zip(group, rows)))
 
-    def token_split(self, team: Sequence[str]) -> Candidate:
-        speeds = {name: self.machine[name].flops for name in team}
+    def token_split(self, group: Sequence[str]) -> Candidate:
+        speeds = {name: self.machine[name].flops for name in group}
         total = sum(speeds.values())
-        pairs = list(itertools.permutations(team[:_SEARCHED_CARDS], 2))
+        pairs = list(itertools.permutations(group[:_SEARCHED_CARDS], 2))
         slowest = min(pairs, key=lambda pair: self.machine.bandwidth(*pair))
         link = self.machine.bandwidth(*slowest)
         blocks = max(1, len(self.spec.blocks))
@@ -440,18 +440,18 @@ class Costs:
         times = {(card, *span): stage(card, *span) for card in cards for span in itertools.combinations(cuts, 2)}
         Route = tuple[float, tuple[tuple[str, int, int], ...]]
         best: dict[frozenset[str], dict[int, Route]] = {frozenset(): {0: (0.0, ())}}
-        for team in [*((card,) for card in cards), *(team for team in self._teams() if len(team) <= len(cards))]:
+        for group in [*((card,) for card in cards), *(group for group in self._teams() if len(group) <= len(cards))]:
             routes: dict[int, Route] = {}
-            for card in reversed(team):
-                for start, (before, route) in best[frozenset(team) - {card}].items():
+            for card in reversed(group):
+                for start, (before, route) in best[frozenset(group) - {card}].items():
                     for end in cuts[cuts.index(start) + 1 :]:
                         seconds = before + times[card, start, end][0]
                         if seconds < routes.get(end, (math.inf,))[0]:
                             routes[end] = seconds, (*route, (card, start, end))
-            best[frozenset(team)] = routes
-            if len(team) > 1:
+            best[frozenset(group)] = routes
+            if len(group) > 1:
                 seconds, route = routes.get(len(blocks), (math.inf, ()))
-                order = [card for card, *_ in route] or list(team)
+                order = [card for card, *_ in route] or list(group)
                 streaming = sum(times[leg][1] for leg in route)
                 yield Candidate(
                     f"a pipeline over {' and '.join(order)}" + (", streaming the overflow" if streaming else ""),

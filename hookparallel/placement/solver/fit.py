@@ -105,6 +105,13 @@ def fit(
     return _fit(spec, ranks, budgets, split, ahead, None, counts)
 
 
+def refit(spec: ModelSpec, placement: Placement, budgets: Mapping[str, int], buffers: int) -> Placement:
+    """Fit a placement into other budgets. The same devices compute the same modules."""
+    ranks = [{row.module: row.compute for row in rows} for rows in placement._tables]
+    refitted = fit(spec, ranks, budgets, placement.split, buffers=buffers)
+    return replace(refitted, prediction=placement.prediction, group=placement.group)
+
+
 def _fit(
     spec: ModelSpec,
     ranks: Sequence[Compute],

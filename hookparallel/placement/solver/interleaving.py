@@ -48,18 +48,18 @@ def candidates(costs: Costs, teams: Sequence[Sequence[str]]) -> Iterator[Candida
     """Yield an interleaved pipeline for each set of cards. Only the two most promising are worked out in full."""
     batch = costs.workload.batch
     options = []
-    for team in teams:
-        counts = {min(batch, times * len(team), MAX_MICRO_BATCHES) for times in (1, 2)}
-        ways = [Interleaver(costs, _even_shares(costs, team), count) for count in sorted(counts)]
+    for group in teams:
+        counts = {min(batch, times * len(group), MAX_MICRO_BATCHES) for times in (1, 2)}
+        ways = [Interleaver(costs, _even_shares(costs, group), count) for count in sorted(counts)]
         options.append(min(ways, key=lambda way: way.guesses[0]))
     options.sort(key=lambda way: way.guesses[0])
     for rank, way in enumerate(options):
         yield way.candidate(refine=rank < 2)
 
 
-def _even_shares(costs: Costs, team: Sequence[str]) -> dict[str, float]:
+def _even_shares(costs: Costs, group: Sequence[str]) -> dict[str, float]:
     """Return the parts of the model that take each card equally long, to compute or else to stream."""
-    stores = costs.stores_for(team)
+    stores = costs.stores_for(group)
     machine = costs.machine
 
     def part(name: str, seconds: float) -> float:
@@ -71,8 +71,8 @@ def _even_shares(costs: Costs, team: Sequence[str]) -> dict[str, float]:
     high = 1e12
     for _ in range(40):
         middle = math.sqrt(low * high)
-        low, high = (middle, high) if sum(part(name, middle) for name in team) < 1 else (low, middle)
-    return {name: max(part(name, high), 1e-9) for name in team}
+        low, high = (middle, high) if sum(part(name, middle) for name in group) < 1 else (low, middle)
+    return {name: max(part(name, high), 1e-9) for name in group}
 
 
 class Interleaver:

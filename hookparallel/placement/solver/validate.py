@@ -13,7 +13,7 @@ from ..machine import Machine
 from ..model_spec import ModelSpec
 from ..plan import Diagnostic, Placement
 from ..values import CPU, DISK
-from .fit import fit
+from .fit import refit
 
 LOW_HEADROOM = 0.03  # of a card's memory
 _FEATURES = {  # the compute capability that brought it, and its name
@@ -115,9 +115,5 @@ def within_budgets(
                 f"{readable(budgets[CPU])}. Raise it."
             )
         budgets[CPU] -= staging
-    ranks = [{row.module: row.compute for row in rows} for rows in placement._tables]
-    refitted = fit(spec, ranks, budgets, placement.split, buffers=placement.buffers)
-    refitted = dataclasses.replace(
-        refitted, budgets=placement.budgets, prediction=placement.prediction, group=placement.group
-    )
+    refitted = dataclasses.replace(refit(spec, placement, budgets, placement.buffers), budgets=placement.budgets)
     return refitted, Layout(spec, refitted, staged)

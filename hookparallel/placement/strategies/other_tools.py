@@ -176,10 +176,10 @@ class Allocation(Strategy):
             moved = sum(stores.values())
             everything = load.blocks + load.others
             tries = (PortionFinder(groups, 0).free(0, moved) for groups in (load.blocks, everything))
-            slices = next((found for found in tries if found is not None), everything)
+            portions = next((found for found in tries if found is not None), everything)
             for name, quota in stores.items():
                 last = name == next(reversed(stores)) and (self._mode != "fraction" or name == self._star)
-                taken, slices = take(slices, spec.nbytes if last else quota, lambda u: u.streamed_bytes, whole=True)
+                taken, portions = take(portions, spec.nbytes if last else quota, lambda u: u.streamed_bytes, whole=True)
                 homes.update({unit.path: name for unit in taken})
         asked = [*(self._donors if self._moved else ()), *(entry.device for entry in self._entries if entry.amount)]
         reason = "the devices before it take all that is moved, or no layer fits its amount"

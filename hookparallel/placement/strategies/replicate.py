@@ -89,9 +89,6 @@ class Replicate(Strategy):
         self.per_row = row_names(per_row)
         self.adapt = adapt
 
-    def can_give_way(self, card: str) -> bool:
-        return self.budgets.get(card) == self.budgets.get(values.CPU) == values.ALL
-
     def device_names(self) -> list[str]:
         return [*self.shares, *self.budgets]
 

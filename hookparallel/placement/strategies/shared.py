@@ -83,10 +83,10 @@ class Spreadable(Shared):
 
     may_fall_back = True
 
-    def __init__(self, pool: CardPool, auto: Auto, turns: JobUsage, others: list[JobUsage]) -> None:
+    def __init__(self, pool: CardPool, auto: Auto, usage: JobUsage, others: list[JobUsage]) -> None:
         super().__init__(pool, may_slice=True)
         self.auto = auto
-        self.turns = turns
+        self.usage = usage
         self._others = others
         self.per_row = auto.per_row
 
@@ -105,8 +105,8 @@ class Spreadable(Shared):
 
     def price(self, measured: Auto, spec: ModelSpec, machine: Machine) -> float:
         """Note how long a call takes. Returns the seconds that several cards would clearly save of it, or would add."""
-        self.turns.seconds = sum((measured.workload.flops or {}).values()) / machine[self.pool.card].flops
-        self.turns.seconds *= measured.workload.batch
+        self.usage.seconds = sum((measured.workload.flops or {}).values()) / machine[self.pool.card].flops
+        self.usage.seconds *= measured.workload.batch
         candidates = measured.candidates(spec, machine)
         alone = min((each.seconds for each in candidates if list(each.shares) == [self.pool.card]), default=math.inf)
         spread = min((each.seconds for each in candidates if len(each.shares) > 1), default=math.inf)
@@ -122,7 +122,7 @@ class Spreadable(Shared):
 
     def seconds_lost_by_others(self) -> float:
         """Return what the others would have lost so far by streaming everything. One yet to run counts as like this."""
-        own = self.turns
+        own = self.usage
         lost = 0.0
         for other in self._others:
             seconds = (own.seconds or 0) * other.nbytes / max(1, own.nbytes) if other.seconds is None else other.seconds
@@ -182,12 +182,12 @@ def deal_models(
     # A limit in bytes is for all the models together, which only a pool can keep.
     if not isinstance(strategy, Auto) or len(cards) < 2 or any(cards.values()):
         return {model: Shared(pools[card], strategy.may_slice) for model, card in dealt.items()}
-    turns = {
+    usage = {
         model: JobUsage(sizes[model], min(sizes[model], specs[model].least_bytes), machine[card].link)
         for model, card in dealt.items()
     }
     return {
-        model: Spreadable(pools[card], strategy, turns[model], [turns[other] for other in dealt if other != model])
+        model: Spreadable(pools[card], strategy, usage[model], [usage[other] for other in dealt if other != model])
         for model, card in dealt.items()
     }
 

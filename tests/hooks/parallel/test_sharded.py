@@ -378,3 +378,17 @@ def test_a_wrong_number_of_slices_is_refused(slices):
 def test_tokens_that_are_too_few_to_slice_are_a_warning(events):
     run(Toy(Layer, count=2), SPLITS["slices"](), events, *inputs(tokens=3, rows=1))
     assert set(events.warnings) == {"tokens_not_split"} and not events.named("tokens_sliced")
+
+
+@each_split
+@pytest.mark.parametrize("operation", ["select", "copy"])
+def test_an_index_that_can_be_split_in_one_call_may_not_be_in_the_next(split, operation):
+    def extra(layer, x):
+        return x.index_select(1, index) if operation == "select" else x.index_copy(1, index, 2 * x)
+
+    model, given = Toy(lambda: Layer(extra), count=2), inputs(tokens=1200)
+    plain = copy.deepcopy(model).to(A)
+    hp.install(model, SPLITS[split]())
+    for index in (torch.arange(1200), torch.arange(1200), torch.arange(1200).view(2, 600).T.flatten()):
+        index = index.to(A)
+        assert_same(model(*given), plain(*given), exact=False, tolerance=1e-4)

@@ -120,7 +120,7 @@ class RowSplitter(ReplicaSplitter):
 
     def __init__(self, ranks: Ranks, replicas: list[Replica]) -> None:
         super().__init__(ranks, replicas)
-        self._flight: _RowCall | None = None
+        self._open: _RowCall | None = None
 
     def _launch(self, arguments: Arguments, positional: int) -> Arguments | None:
         batch = self.batch_spec.batch(arguments)
@@ -132,13 +132,13 @@ class RowSplitter(ReplicaSplitter):
         spans = ranges(counts)
         cut = _cut_tensors(arguments, cuts)
         pristine = trees.map_tensors(arguments, lambda t: t if id(t) in cut else t.clone(), fresh=True)
-        flight = self._flight = _RowCall(cuts, shapes, counts, positional, pristine, self._model_state())
-        flight.shares = [_ReplicaRows(*pair) for pair in zip(self.replicas, spans[1:]) if pair[1].stop > pair[1].start]
-        received = [self._hand_over(flight, share, arguments) for share in flight.shares]
-        own = self.batch_spec.shard(arguments, cuts, spans[0], batch, flight.swaps)
+        opened = self._open = _RowCall(cuts, shapes, counts, positional, pristine, self._model_state())
+        opened.shares = [_ReplicaRows(*pair) for pair in zip(self.replicas, spans[1:]) if pair[1].stop > pair[1].start]
+        received = [self._hand_over(opened, share, arguments) for share in opened.shares]
+        own = self.batch_spec.shard(arguments, cuts, spans[0], batch, opened.swaps)
         self.primary.keep_on_cpu(own)
         takes_turns = self._takes_turns((shapes, *counts))
-        for share, given in zip(flight.shares, received):
+        for share, given in zip(opened.shares, received):
             if given is not None:
                 share.replica.start(given, positional)
                 if takes_turns:
@@ -146,57 +146,59 @@ class RowSplitter(ReplicaSplitter):
         self._clock_in()
         return own
 
-    def _hand_over(self, flight: _RowCall, share: _ReplicaRows, arguments: Arguments) -> Arguments | None:
-        shard = self.batch_spec.shard(arguments, flight.cuts, share.rows, sum(flight.counts))
+    def _hand_over(self, opened: _RowCall, share: _ReplicaRows, arguments: Arguments) -> Arguments | None:
+        shard = self.batch_spec.shard(arguments, opened.cuts, share.rows, sum(opened.counts))
         try:
-            share.replica.follow(flight.state, self.primary.watches)
+            share.replica.follow(opened.state, self.primary.watches)
             received, copies = share.replica.receive(shard)
-        except torch.OutOfMemoryError:
+        except RuntimeError as error:
+            if not backend.is_out_of_memory(error):
+                raise
             return None
         share.has_arrived = True
-        for key, original in _cut_tensors(shard, flight.cuts).items():
+        for key, original in _cut_tensors(shard, opened.cuts).items():
             if not copies[key].is_inference():
                 share.cut.append((original, copies[key], copies[key]._version))
         return received
 
     def _on_shared_write(self) -> None:
         """Stop the replicas. The model runs to its end, since an edit that stopped halfway would damage its weights."""
-        if self._flight:
-            self._flight.wrote_shared_weights = True
+        if self._open:
+            self._open.wrote_shared_weights = True
             self._stop_replicas()
             for replica in self.replicas:
                 backend.synchronize(replica.device)
 
     def gather(self, output: Any, error: BaseException | None) -> Any:
-        flight = self._flight
+        opened = self._open
         try:
-            if flight and not error:
-                output = self._collect(flight, output)
-                refuse_backward(output, flight.graph_position)
-            elif flight:
+            if opened and not error:
+                output = self._collect(opened, output)
+                refuse_backward(output, opened.graph_position)
+            elif opened:
                 self._balancer.discard_measurement()
                 if backend.is_out_of_memory(error):
-                    self._balancer.lighten(flight.shapes, flight.counts, 0)
+                    self._balancer.lighten(opened.shapes, opened.counts, 0)
         finally:
             self.abandon()
         return output
 
-    def _collect(self, flight: _RowCall, output: Any) -> Any:
+    def _collect(self, opened: _RowCall, output: Any) -> Any:
         """Wait for the replicas, redo the rows of any that ran out of memory, and join the results."""
         ended = backend.now(self.device, timed=True)
-        results = [share.replica.finish() for share in flight.shares]
-        errors = [(share.replica, error) for share, (_, error) in zip(flight.shares, results)]
+        results = [share.replica.finish() for share in opened.shares]
+        errors = [(share.replica, error) for share, (_, error) in zip(opened.shares, results)]
         self._raise_first([failure for failure in errors if not backend.is_out_of_memory(failure[1])])
-        if flight.wrote_shared_weights:
+        if opened.wrote_shared_weights:
             raise self._shared_write_error()
-        self._clock_out([share.replica for share in flight.shares], ended)
-        if flight.swaps:  # an argument that the model returns is about to hold the whole batch again
+        self._clock_out([share.replica for share in opened.shares], ended)
+        if opened.swaps:  # an argument that the model returns is about to hold the whole batch again
             output = trees.map_tensors(output, lambda tensor: tensor, fresh=True)
-        self.dealt = Counter({self.device: flight.counts[0]})
-        parts = [(output, flight.counts[0])]
-        for share, (result, failure) in zip(flight.shares, results):
+        self.dealt = Counter({self.device: opened.counts[0]})
+        parts = [(output, opened.counts[0])]
+        for share, (result, failure) in zip(opened.shares, results):
             if failure or not share.has_arrived:
-                parts += self._redo(flight, share)
+                parts += self._redo(opened, share)
                 continue
             self.dealt[share.replica.device] = share.rows.stop - share.rows.start
             parts.append((share.replica.send(result), self.dealt[share.replica.device]))
@@ -207,12 +209,12 @@ class RowSplitter(ReplicaSplitter):
         outputs, counts = zip(*parts)
         return Joiner(counts, vouching.between(self.devices)).join(outputs)
 
-    def _redo(self, flight: _RowCall, share: _ReplicaRows) -> list[tuple[Any, int]]:
+    def _redo(self, opened: _RowCall, share: _ReplicaRows) -> list[tuple[Any, int]]:
         """Redo a replica's rows on the model itself, no more at a time than it has just shown it can take."""
         rows = share.rows
         device = share.replica.device
         parts = []
-        self._balancer.lighten(flight.shapes, flight.counts, self.replicas.index(share.replica) + 1)
+        self._balancer.lighten(opened.shapes, opened.counts, self.replicas.index(share.replica) + 1)
         self._balancer.discard_measurement()
         self._events.emit("rows_redone", device=str(device), rows=rows.stop - rows.start, target=str(self.device))
         self.dealt[self.device] += rows.stop - rows.start
@@ -221,15 +223,15 @@ class RowSplitter(ReplicaSplitter):
         small = [each for each in self.model.buffers() if formats.is_plain(each) and not formats.goes_by_version(each)]
         buffers = [(each, each.clone()) for each in small]
         try:
-            for start in range(rows.start, rows.stop, flight.counts[0]):
-                some = slice(start, min(start + flight.counts[0], rows.stop))
-                shard = self.batch_spec.shard(flight.pristine, flight.cuts, some, sum(flight.counts))
-                own = _cut_tensors(shard, flight.cuts)
+            for start in range(rows.start, rows.stop, opened.counts[0]):
+                some = slice(start, min(start + opened.counts[0], rows.stop))
+                shard = self.batch_spec.shard(opened.pristine, opened.cuts, some, sum(opened.counts))
+                own = _cut_tensors(shard, opened.cuts)
                 shard = trees.map_tensors(shard, lambda t, own=own: t if id(t) in own else t.clone())  # type: ignore[misc]
-                flight.state.restore()
+                opened.state.restore()
                 self.primary.keep_on_cpu(shard)
                 parts.append(
-                    (self.primary.run_forward_again(*as_call(shard, flight.positional)), some.stop - some.start)
+                    (self.primary.run_forward_again(*as_call(shard, opened.positional)), some.stop - some.start)
                 )
         finally:
             ending.restore()
@@ -239,9 +241,9 @@ class RowSplitter(ReplicaSplitter):
 
     def abandon(self) -> None:
         super().abandon()
-        if self._flight:
-            trees.unswap(self._flight.swaps)
-        self._flight = None
+        if self._open:
+            trees.unswap(self._open.swaps)
+        self._open = None
 
     def recover(self) -> None:
         super().recover()

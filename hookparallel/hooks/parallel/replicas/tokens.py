@@ -122,13 +122,13 @@ class TokenSplitter(ReplicaSplitter):
     def gather(self, output: Any, error: BaseException | None) -> Any:
         try:
             if self._position is not None and not error:
-                self._land(output)
+                self._finish_gathers(output)
                 refuse_backward(output, self._position)
         finally:
             self.abandon()
         return output
 
-    def _land(self, output: Any) -> None:
+    def _finish_gathers(self, output: Any) -> None:
         """Wait for the replicas, and compare the output with the unsplit result if there is one."""
         ended = backend.now(self.device, timed=True)
         self._hooks[0].end(completed=True)

@@ -16,7 +16,7 @@ from ....devices import backend
 from ....model import formats
 from ....sharding import shortcuts
 from ....sharding.call import ShardedCall
-from ....sharding.dispatch import Dispatcher, Steps
+from ....sharding.dispatch import Dispatcher, StepCache
 from ....sharding.entry import IS_SPLIT, by_tokens, gather_all, split_attention
 from ....sharding.gradients import unrecorded
 from ....sharding.ops import Op
@@ -85,7 +85,7 @@ class ShardingMode(HookDispatchMode):
     """Hands every operation to the dispatcher. A subclass alone would never see a weight being unpacked."""
 
     def __init__(
-        self, is_live: Callable[[], bool], call: ShardedCall, steps: Steps, on_dead: Callable[[], None]
+        self, is_live: Callable[[], bool], call: ShardedCall, steps: StepCache, on_dead: Callable[[], None]
     ) -> None:
         super().__init__(is_live)
         self.dispatcher: Dispatcher | None = Dispatcher(call, steps, self._decompose)

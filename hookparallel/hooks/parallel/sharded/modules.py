@@ -50,7 +50,7 @@ class ShardedModules:
         self._micro_batches = micro_batches
         self._cards = [executor.root.device for executor in executors]
         self._copies: dict[Region, dict[torch.device, Tensor]] = defaultdict(dict)
-        self._visits: dict[BlockCall, _ModuleUndo] = {}
+        self._undos: dict[BlockCall, _ModuleUndo] = {}
         self._exchanges = 0
         call.stages.card = self._cards[0]
         call.after_exchange = self._after_exchange
@@ -109,7 +109,7 @@ class ShardedModules:
         """Borrow the other cards' copies of the module's weights, and pair them with the first card's."""
         call = self.call
         hooked = block.hooked
-        visit = self._visits[block] = _ModuleUndo(call.depth, self._exchanges)
+        visit = self._undos[block] = _ModuleUndo(call.depth, self._exchanges)
         call.depth += hooked.is_block
         if not call.tensors:  # the copies that a block on another card is given are activations too
             for tensor in trees.tensors([block.args, block.kwargs]):
@@ -145,7 +145,7 @@ class ShardedModules:
     def leave(self, block: BlockCall) -> None:
         call = self.call
         hooked = block.hooked
-        visit = self._visits.get(block)
+        visit = self._undos.get(block)
         if visit is None:
             return
         if call.tape.pending and block.output is None and backend.is_out_of_memory(sys.exc_info()[1]):
@@ -165,7 +165,7 @@ class ShardedModules:
                     self._timeline.add(Span("compute", display_name(hooked.path), card, visit.starts[card], end))
 
     def release(self, block: BlockCall) -> None:
-        visit = self._visits.get(block)
+        visit = self._undos.get(block)
         if visit is None:
             return
         self.call.depth = visit.depth
@@ -176,10 +176,10 @@ class ShardedModules:
             for region in memory:
                 self._copies[region].pop(group.device, None)
             group.take_back()
-        del self._visits[block]
+        del self._undos[block]
 
     def close(self) -> None:
-        for block in reversed(list(self._visits)):
+        for block in reversed(list(self._undos)):
             self.release(block)
         weights = [weight for region in self._copies if region in self.call.mirrors.edited for weight in region.weights]
         edited = {slot.module for weight in weights for slot in weight.slots}

@@ -16,7 +16,7 @@ from ....model import traits
 from ....model.index import attributes
 from ....placement.values import AS_NEEDED
 from ....sharding.call import ShardedCall
-from ....sharding.dispatch import Steps
+from ....sharding.dispatch import StepCache
 from ....sharding.gradients import refuse_backward
 from ....sharding.mesh import Mesh, ProcessMesh
 from ....sharding.overlap import HeldBack
@@ -68,9 +68,9 @@ class ShardedSplitter(Splitter):
         self._all_modules = list(ranks.tensor_index.modules.values())
         self._attention_modules = [module for module in self._all_modules if hasattr(module, "processor")]
         self._width = ranks.width
-        self._steps: Steps = {}
+        self._steps: StepCache = {}
         self._needed_sooner: set[Hashable] = set()
-        self._flight: _OpenCall | None = None
+        self._open: _OpenCall | None = None
         self._mode: ShardingMode | None = None
         self._pager = Pager(self._transfers, lambda nbytes: ranks.services.store.pinned.buffer(nbytes, 0)[0])
         for executor in self._executors if self.split.kind == "tokens" and len(self.devices) > 1 else ():
@@ -141,26 +141,26 @@ class ShardedSplitter(Splitter):
             mesh.slices = counts[mesh.on_all([slices <= count for count in counts], self.device).index(True)]
         return mesh
 
-    def _begin(self, flight: _OpenCall, chosen: dict[Any, list[Any]]) -> None:
-        self._flight = flight
-        modules = flight.modules
-        call = flight.modules.call
+    def _begin(self, opened: _OpenCall, chosen: dict[Any, list[Any]]) -> None:
+        self._open = opened
+        modules = opened.modules
+        call = opened.modules.call
         stance = torch_compat.compiler_stance()
         restore_stance = lambda: torch_compat.restore_compiler_stance(stance)  # noqa: E731
         mode = call.mode = self._mode = ShardingMode(self.primary.is_live, call, self._steps, restore_stance)
         functions = FunctionMode(self.primary.is_live, mode.dispatcher)
-        flight.undo += [restore_stance, mode.stop, functions.stop]
+        opened.undo += [restore_stance, mode.stop, functions.stop]
         for executor in self._executors[1 : len(call.mesh.local)]:
             executor.weights.begin(self.request.entry, False)
             executor.weights.refresh_copies()
         for name, processors in chosen.items():
             functions.caller = modes.NATIVE_CALLER
             functions.attention, undo = modes.redirect(name, processors)
-            flight.undo.append(undo)
+            opened.undo.append(undo)
         self.primary.weights.on_shared_write = self._before_shared_write
         self.primary.shard(modules)
         modules.enter(self.primary.calls[0])
-        for tensor in trees.tensors(flight.arguments):
+        for tensor in trees.tensors(opened.arguments):
             if memory := call.mirrors.note_input(tensor):
                 memory.turn = 0
         torch.clear_autocast_cache()  # the other cards have no copy of what it kept from an earlier call
@@ -174,66 +174,66 @@ class ShardedSplitter(Splitter):
                 prefetcher.drain()
 
     def gather(self, output: Any, error: BaseException | None) -> Any:
-        flight = self._flight
+        opened = self._open
         completed = False
-        if flight is None:
+        if opened is None:
             return output
-        call = flight.modules.call
+        call = opened.modules.call
         full = self._mode and self._mode.dispatcher and self._mode.dispatcher.full_card
         try:
             if error is None:
                 call.is_paused = True
-                refuse_backward(output, flight.position)  # first, since that frees what autograd has saved
-                call.finish(self.device, self._lasting(flight))
+                refuse_backward(output, opened.position)  # first, since that frees what autograd has saved
+                call.finish(self.device, self._lasting(opened))
                 completed = True
         finally:
-            self._end(flight, completed)
+            self._end(opened, completed)
         if error and torch_compat.is_address_error(error):
             self._record.unsplittable.update(("slices", "tokens", "batch", "micro-batches"))
             error.args = (_NEEDS_ADDRESSES,)
         if full:
-            self._after_running_out(flight, full, completed)
+            self._after_running_out(opened, full, completed)
         if completed:
-            self._account(flight, call)
+            self._account(opened, call)
         return output
 
-    def _lasting(self, flight: _OpenCall) -> list[Tensor]:
+    def _lasting(self, opened: _OpenCall) -> list[Tensor]:
         """Return the caches that stay in bands after the call.
 
         A video's frames are decoded call by call, and what one leaves for the next may be most of the card.
         """
-        return banded_caches(flight.arguments) if flight.modules.call.seeds.by_bands and self._group is None else []
+        return banded_caches(opened.arguments) if opened.modules.call.seeds.by_bands and self._group is None else []
 
     def give_way(self, card: torch.device) -> bool:
-        return self._flight is not None and self._pager.give_way(card)
+        return self._open is not None and self._pager.give_way(card)
 
-    def _after_running_out(self, flight: _OpenCall, card: torch.device, completed: bool) -> None:
+    def _after_running_out(self, opened: _OpenCall, card: torch.device, completed: bool) -> None:
         self._balancer.discard_measurement()
-        if flight.rows:
-            self._balancer.lighten(flight.shapes, flight.rows, self.devices.index(card))
+        if opened.rows:
+            self._balancer.lighten(opened.shapes, opened.rows, self.devices.index(card))
         if completed:
             self._events.emit("split_abandoned", device=str(card), target=str(self.device))
 
-    def _account(self, flight: _OpenCall, call: ShardedCall) -> None:
+    def _account(self, opened: _OpenCall, call: ShardedCall) -> None:
         """Record how a completed call was dealt, and report its slices, its gathers and a split that was in vain."""
         tally = call.tally
         mesh = call.mesh
         self.tally = tally
         self._record.tally = tally
-        self.busy = flight.modules.busy
+        self.busy = opened.modules.busy
         if not tally.split_work:
-            self.dealt = Counter({self.device: sum(flight.rows or ())})
-        elif flight.rows is None:
+            self.dealt = Counter({self.device: sum(opened.rows or ())})
+        elif opened.rows is None:
             longest = call.seeds.partition(call.seeds.longest).counts
             counts = [sum(longest[site * mesh.slices : (site + 1) * mesh.slices]) for site in mesh.local]
             self.dealt = Counter(dict(zip(self.devices, counts)))
         elif mesh.size > 1:
-            self.dealt = +Counter(dict(zip(self.devices, flight.rows)))
+            self.dealt = +Counter(dict(zip(self.devices, opened.rows)))
         for card, nbytes in self._pager.moved.items():
             self._events.emit("activations_in_ram", once=card, device=str(card), nbytes=nbytes)
         if call.seeds.by_bands and mesh.slices > 1 and tally.split_work:
             self._events.emit("picture_banded", once=mesh.slices, device=str(self.device), bands=mesh.slices)
-        elif flight.rows is None and mesh.slices > 1 and tally.split_work:
+        elif opened.rows is None and mesh.slices > 1 and tally.split_work:
             reason = "that was asked for" if self.split.slices > 1 else "the whole call may not fit"
             self._events.emit(
                 "tokens_sliced", once=mesh.slices, device=str(self.device), slices=mesh.slices, reason=reason
@@ -243,8 +243,8 @@ class ShardedSplitter(Splitter):
             self._events.emit(
                 "gathered", once=name, operation=name, count=count, nbytes=nbytes, device=str(self.device)
             )
-        has_worked = bool(flight.modules.latest or tally.whole_work)  # a step cache may have skipped it all
-        is_optional = flight.rows is None and mesh.size == 1 and self.split.slices == AS_NEEDED
+        has_worked = bool(opened.modules.latest or tally.whole_work)  # a step cache may have skipped it all
+        is_optional = opened.rows is None and mesh.size == 1 and self.split.slices == AS_NEEDED
         if is_optional and not (tally.split_work or call.seeds.by_bands) and has_worked:
             self._record.unsplittable.add("slices")
         is_priced = self._record.is_chosen and mesh.size > 1
@@ -260,34 +260,34 @@ class ShardedSplitter(Splitter):
             f"{tally.gathered_bytes.most_common(1)[0][0]} needs whole tensors, so most of the work ran on {self.device}"
         )
 
-    def _end(self, flight: _OpenCall, completed: bool) -> None:
-        call = flight.modules.call
-        for undo in reversed(flight.undo):
+    def _end(self, opened: _OpenCall, completed: bool) -> None:
+        call = opened.modules.call
+        for undo in reversed(opened.undo):
             undo()
         call.tape.discard()
         if not completed and self._group is None:
-            self._keep_state(flight)
+            self._keep_state(opened)
         call.close(completed)
-        flight.modules.close()
+        opened.modules.close()
         self.primary.shard(None)
         self.primary.weights.on_shared_write = lambda: None
         for executor in self._executors[1 : len(call.mesh.local)]:
             executor.weights.end(learn=completed)
-        self._flight = self._mode = None
+        self._open = self._mode = None
 
-    def _keep_state(self, flight: _OpenCall) -> None:
+    def _keep_state(self, opened: _OpenCall) -> None:
         """Gather what a failed call has left in the model or in its arguments. The rest goes with the error."""
         kept = [value for module in self._all_modules for _, value in attributes(module)]
         buffers = [value for module in self._all_modules for value in module._buffers.values()]
-        lasting = set(map(id, self._lasting(flight)))
-        for tensor in [each for each in trees.tensors([kept, buffers, flight.arguments]) if id(each) not in lasting]:
+        lasting = set(map(id, self._lasting(opened)))
+        for tensor in [each for each in trees.tensors([kept, buffers, opened.arguments]) if id(each) not in lasting]:
             with contextlib.suppress(Exception):
                 make_plain(tensor)
 
     def abandon(self) -> None:
-        if self._flight:
+        if self._open:
             self._balancer.discard_measurement()
-            self._end(self._flight, completed=False)
+            self._end(self._open, completed=False)
 
     def recover(self) -> None:
         for device in {*self.devices, *self.primary.computing}:  # any record of a copy may be missing
