@@ -46,6 +46,11 @@ def h3_step(*size):
     return lambda model: real_size_models.minimax_h3_step(model, *size)
 
 
+def decode(vae):
+    """81 frames of 832 x 480."""
+    return vae.decode(torch.zeros(1, 16, 21, 60, 104, dtype=vae.dtype, device=CARD))
+
+
 def text(prompt, new):
     def run(model):
         ids = torch.ones(1, prompt, dtype=torch.long, device=model.device)
@@ -76,6 +81,7 @@ JOBS = {
     "wan-16": Job(real_size_models.wan, 16, (video(832, 480),) * 3, 1.02),
     "h3-16": Job(real_size_models.minimax_h3, 16, (h3_step(5),) * 3, 1.02, BARE),
     "wan-24-12": Job(real_size_models.wan, 24, (video(832, 480),) * 3, 0.78, second=(12, *SLOW)),
+    "wan-decode-16-16": Job(lambda: real_size_models.wan().vae, 16, (decode,) * 2, 1 / 1.5, (), (16, FLOPS, LINK)),
     "h3-16-16": Job(real_size_models.minimax_h3, 16, (h3_step(5),) * 3, 0.56, BARE, (16, FLOPS, LINK)),
     "h3-15-seconds-12": Job(real_size_models.minimax_h3, 12, (h3_step(15),) * 2, 1.10, BARE),
     "h3-1080p-12": Job(real_size_models.minimax_h3, 12, (h3_step(15, 1920, 1088),) * 2, 1.10, BARE),
@@ -275,7 +281,7 @@ def main():
                 how, found = best_set_up(name, tool, options.allocator, card)
                 ratio = math.inf if found["failure"] else found["seconds"][-1] / reference["seconds"][-1]
                 target = JOBS[name].target if how == "hookparallel" and not any(card.values()) else None
-                yield name, how, target or "", *cells(found, ratio)
+                yield name, how, f"{target:.3g}" if target else "", *cells(found, ratio)
                 if how == "hookparallel" and (found["failure"] or (target and ratio > target)):
                     missed.append(name)
 
