@@ -131,7 +131,7 @@ def test_the_part_of_an_expert_string_after_the_hash_is_honoured():
         ),
         (
             lambda model: nodes.Donor().run(A, 4.0, "cpu", "cuda0;2,5GB", model=model),
-            "In expert_mode_allocations 'cuda0;2,5GB'",
+            "'cuda0;2,5GB'.*Correct expert_mode_allocations",
         ),
         (lambda model: nodes.Donor().run(A, 4.0, "cpu", "vgpu:11,1gb", model=model), "does not see 'vgpu:11'"),
         (lambda model: nodes.Donor().run(A, 4.0, "disk", model=model), "Use 'cpu' instead"),

@@ -153,11 +153,12 @@ def test_a_token_split_traces_a_family_without_a_plan(name):
     assert min(found["devices"][card]["share"] for card in (A, B)) >= 10 and not found["warnings"]
 
 
-def test_a_token_split_of_a_unet_names_what_needs_whole_tensors(events):
+def test_a_token_split_of_a_unet_shares_most_of_its_work(events):
     stock = build("sdxl")
     patcher = place(stock, hp.SequenceParallel({A: 1, B: 1}), on_event=events)
-    assert_same(sample(patcher, "sdxl"), sample(stock, "sdxl"), exact=False, tolerance=1e-3)
-    assert "needs whole tensors" in events.named("tokens_not_split")[0]["reason"]
+    found = sample(patcher, "sdxl")
+    assert report(patcher)["split_share"] > 0.5 and not events.warnings
+    assert_same(found, sample(stock, "sdxl"), exact=False, tolerance=1e-3)
 
 
 @pytest.mark.parametrize("name", families.FAMILIES)
