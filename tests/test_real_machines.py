@@ -126,6 +126,21 @@ def test_where_a_full_card_spills_weights_make_room_all_the_same(request_, hidde
     assert first.spilled_kernels < 4 and not later.spilled_kernels
 
 
+def test_where_a_full_card_spills_a_known_call_that_takes_more_gets_room_too(windows):
+    model, x, hunger = Toy(count=24), sample(1), [0.1]
+    memory = 1.1 * weight_bytes(model)
+    model.blocks[5].register_forward_hook(lambda _, args, y: y + y.new_zeros(int(hunger[0] * memory) // 4)[0])
+    expected = reference(model, x)
+    windows(memory)
+    hp.install(model, ONE_CARD)
+    for _ in range(5):
+        model(x)
+    hunger[0] = 0.5
+    with vgpu.measure() as reading:
+        assert_same(model(x), expected)
+    assert not reading.spilled_kernels
+
+
 def test_a_spill_that_cannot_be_helped_is_reported(windows, events):
     model = Toy()
     make_hungry(model.blocks[2], weight_bytes(model))

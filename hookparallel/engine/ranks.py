@@ -104,40 +104,42 @@ def build_ranks(
         )
 
     with contextlib.ExitStack() as undo:
-        group = RankGroup([build(0, tensor_index.modules)])
+        rank_group = RankGroup([build(0, tensor_index.modules)])
         replicas = []
         for rank in range(1, count):
             try:
                 if vouched:
                     replicas.append(
-                        Replica(tensor_index, functools.partial(build, rank), group.executors[0].root.device, services)
+                        Replica(
+                            tensor_index, functools.partial(build, rank), rank_group.executors[0].root.device, services
+                        )
                     )
                     undo.callback(replicas[-1].close)
-                group.executors.append(replicas[-1].executor if vouched else build(rank, tensor_index.modules))
+                rank_group.executors.append(replicas[-1].executor if vouched else build(rank, tensor_index.modules))
             except RuntimeError as error:
                 if not backend.is_out_of_memory(error):
                     raise
                 raise ReplicaDoesNotFit(placement, rank) from None
         if split and (len(split.shares) > 1 or split.slices != 1):
             ranks = Ranks(
-                split, placement.group, tensor_index, plan.spec.width, group.executors, options, record, services
+                split, placement.group, tensor_index, plan.spec.width, rank_group.executors, options, record, services
             )
-            group.sharded = ShardedSplitter(ranks)
+            rank_group.sharded = ShardedSplitter(ranks)
             if vouched:
                 ranks = dataclasses.replace(ranks, split=vouched)
                 is_rows = split.kind == "batch"
-                group.replicated = (
+                rank_group.replicated = (
                     RowSplitter(ranks, replicas) if is_rows else TokenSplitter(ranks, replicas, is_users_own)
                 )
         undo.pop_all()
-    return group
+    return rank_group
 
 
 def build_slicer(
-    plan: Plan, group: RankGroup, options: Options, record: SplitRecord, services: Services
+    plan: Plan, rank_group: RankGroup, options: Options, record: SplitRecord, services: Services
 ) -> ShardedSplitter:
     """Build the splitter that runs a call in slices if it would not fit otherwise, for a plan with no split."""
     split = Split("tokens", (1.0,), slices=AS_NEEDED)
     return ShardedSplitter(
-        Ranks(split, None, plan.tensor_index, plan.spec.width, group.executors[:1], options, record, services)
+        Ranks(split, None, plan.tensor_index, plan.spec.width, rank_group.executors[:1], options, record, services)
     )

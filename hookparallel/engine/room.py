@@ -192,7 +192,7 @@ class CallRoom:
     @property
     def _spill(self) -> Spill | None:
         """What moves this model's weights off a card. None while replicas copy them, when they cannot give way."""
-        return None if self._runtime.group.replicated else self._runtime.spill
+        return None if self._runtime.rank_group.replicated else self._runtime.spill
 
     def begin(self, is_compiled: bool) -> None:
         """Make room on each crowded card, and start ``RetryMode`` if the call may need more.
@@ -201,7 +201,7 @@ class CallRoom:
         """
         runtime = self._runtime
         # Replicas run on other threads, which no mode reaches.
-        need = self._need = self._profile.need(self._size, not (is_compiled or runtime.group.replicated))
+        need = self._need = self._profile.need(self._size, not (is_compiled or runtime.rank_group.replicated))
         computing = {card for executor in runtime.executors for card in executor.computing if backend.has_streams(card)}
         for card in computing:
             if is_crowded(runtime, card):
@@ -214,7 +214,9 @@ class CallRoom:
         if not need.is_sure and runtime.session.placement.pool:
             runtime.services.timeline.recordings.append(self._spans)
         if not is_compiled and not all(map(self._is_ample, self._cards)):
-            tight = [card for card, part in self._cards.items() if not need.is_sure or part.room < need.on(card)]
+            # Where a full card is paged out, no error would tell that a known call has taken more, as gaps can make it.
+            is_unsure = backend.PAGES_OUT or not need.is_sure
+            tight = [card for card, part in self._cards.items() if is_unsure or part.room < need.on(card)]
             headrooms = [Headroom(card, driver_room(backend.untaken_memory(card)[1])) for card in tight]
             runtime.executors[0].is_retried = self._spill is not None
             self._mode = RetryMode(runtime.root.is_inside, self._make_room, headrooms)

@@ -90,12 +90,12 @@ class Runtime:
         # What serves the plan that is applied. All are empty while none is.
         self.plan: Plan | None = None
         self.sync: ModelSync | None = None
-        self.group = RankGroup()
+        self.rank_group = RankGroup()
         self.splitter: Splitter | None = None  # of the present call, or the last
 
     @property
     def executors(self) -> list[Executor]:
-        return self.group.executors
+        return self.rank_group.executors
 
     def split_by(self, splitter: Splitter | None) -> None:
         self.splitter = splitter
@@ -130,7 +130,7 @@ class Runtime:
             self.store.watch(tensor_index.regions[key] for key in watched)
             if not placement.pool:  # or buffers and activations would be cut from what the weights have left
                 backend.release_card_caches()
-            self.group = build_ranks(
+            self.rank_group = build_ranks(
                 plan, session.planner.machine, session.config, session.split_record, self.services, spill
             )
             self._serve(plan)
@@ -159,7 +159,7 @@ class Runtime:
         ranks = [executor.weights for executor in self.executors]
         self.plan = plan
         self.session.placement = plan.placement
-        self.split_by(self.group.replicated or self.group.sharded)
+        self.split_by(self.rank_group.replicated or self.rank_group.sharded)
         self.root.refuse_forks(plan.placement.devices != [CPU])
         # The modules above the hooked ones are hooked too, since a user may call any of them by itself.
         paths = {above for hooked in primary.hooked.values() for above in ancestors(hooked.path)} - plan.spec.containers
@@ -200,19 +200,19 @@ class Runtime:
     def stop(self) -> None:
         """Stop serving, and free the buffers and second copies. The weights stay where they are."""
         plan = self.plan
-        group = self.group
+        rank_group = self.rank_group
         self.plan = None
         self.sync = None
-        self.group = RankGroup()
+        self.rank_group = RankGroup()
         self.splitter = None
         self.root.serve(None, None)
         if plan:
-            self.session.usage.retire(group.executors)
-            for splitter in group.splitters:
+            self.session.usage.retire(rank_group.executors)
+            for splitter in rank_group.splitters:
                 splitter.abandon()
             for device in _memories_of(plan.placement):
                 backend.synchronize(device)  # side streams may still be using what is about to be freed
-            group.close()
+            rank_group.close()
         self.transfers.forget_routes()
 
     def catch_up(self, refuse_split_units: bool = True) -> None:
@@ -309,7 +309,9 @@ class Runtime:
     def spare(self, card: torch.device) -> int:
         """Return the bytes of weights, its own and others', that would give way to the coming call."""
         name = str(card)
-        own = self.movable[name] * (not self.group.replicated) + sum(keeper.kept_bytes for keeper in self.keepers(card))
+        own = self.movable[name] * (not self.rank_group.replicated) + sum(
+            keeper.kept_bytes for keeper in self.keepers(card)
+        )
         others = sum(other.movable_bytes()[name] for other in MANAGER.others(self.model))
         return own + others + MANAGER.card(card).cached_bytes if backend.has_streams(card) else 0
 

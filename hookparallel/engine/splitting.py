@@ -31,7 +31,7 @@ def slices_for(whole: float | None, room: float) -> int:
 def choose_splitter(runtime: Runtime, arguments: Arguments, request: SplitRequest) -> Splitter | None:
     """Return the splitter for this call, if any. It is built now if the plan has none of the kind needed."""
     session = runtime.session
-    group = runtime.group
+    rank_group = runtime.rank_group
     plan = runtime.plan
     assert plan is not None
     split = plan.placement.split
@@ -43,19 +43,19 @@ def choose_splitter(runtime: Runtime, arguments: Arguments, request: SplitReques
     is_short = bool(plan.placement.prediction and plan.placement.prediction.by_replicas)
     is_whole = request.slices == 1 and not request.is_alone
     if split and is_whole and _suits_replicas(runtime, split, arguments, is_compiled or is_short):
-        if group.replicated is None:
+        if rank_group.replicated is None:
             record.wants_replicas = True
             runtime.apply_placement(plan.placement, None)
-            group = runtime.group
-        if group.replicated and group.replicated.suits_the_model():
-            return group.replicated
+            rank_group = runtime.rank_group
+        if rank_group.replicated and rank_group.replicated.suits_the_model():
+            return rank_group.replicated
     if is_short and is_whole:
         record.unsplittable.add("replicas")
-    if group.sharded is None and request.slices > 1:
-        group.sharded = build_slicer(plan, group, session.config, record, runtime.services)
-    if group.sharded:
-        group.sharded.expect(request, arguments)
-    return group.sharded
+    if rank_group.sharded is None and request.slices > 1:
+        rank_group.sharded = build_slicer(plan, rank_group, session.config, record, runtime.services)
+    if rank_group.sharded:
+        rank_group.sharded.expect(request, arguments)
+    return rank_group.sharded
 
 
 def _suits_replicas(runtime: Runtime, split: Split, arguments: Arguments, is_needed: bool) -> bool:

@@ -322,3 +322,4 @@ def test_a_replica_that_gets_no_row_is_warned_of(events):
     with torch.no_grad():
         model(sample(2)), model(sample(2))
     assert [event["device"] for event in events.named("replica_idle")] == [C]
+    assert hp.installation_of(model).report()["devices"][C]["block_calls"] == 0

@@ -40,14 +40,15 @@ class ShardedModules:
     """Serves each module of a sharded call. The first executor runs the hooks; the others only lend their weights."""
 
     def __init__(
-        self, call: ShardedCall, executors: Sequence[Executor], timeline: Timeline, micro_batches: bool
+        self, call: ShardedCall, executors: Sequence[Executor], timeline: Timeline, rows: Sequence[int] | None
     ) -> None:
         self.call = call
         self.latest = ""  # the block that ended last
         self.busy: dict[torch.device, tuple[StreamEvent, StreamEvent]] = {}  # from the first block to the last
         self._primary, *self._others = self._executors = executors
         self._timeline = timeline
-        self._micro_batches = micro_batches
+        self._micro_batches = bool(rows) and call.mesh.size == 1
+        self._idle = [executor for executor, count in zip(executors, rows or ()) if not count]
         self._cards = [executor.root.device for executor in executors]
         self._copies: dict[Region, dict[torch.device, Tensor]] = defaultdict(dict)
         self._undos: dict[BlockCall, _ModuleUndo] = {}
@@ -109,24 +110,24 @@ class ShardedModules:
         """Borrow the other cards' copies of the module's weights, and pair them with the first card's."""
         call = self.call
         hooked = block.hooked
-        visit = self._undos[block] = _ModuleUndo(call.depth, self._exchanges)
+        undo = self._undos[block] = _ModuleUndo(call.depth, self._exchanges)
         call.depth += hooked.is_block
         if not call.tensors:  # the copies that a block on another card is given are activations too
             for tensor in trees.tensors([block.args, block.kwargs]):
                 call.mirrors.note_input(tensor)
         for executor in () if foreign_hooks.is_skipped(block.module) else self._others:
             for group in executor.weights.groups_of(hooked.path):
-                visit.lent.append((group, {}))  # first, in case of an interrupt
-                visit.lent[-1] = group, group.lend()
-                for region, tensor in visit.lent[-1][1].items():
+                undo.lent.append((group, {}))  # first, in case of an interrupt
+                undo.lent[-1] = group, group.lend()
+                for region, tensor in undo.lent[-1][1].items():
                     if region not in call.mirrors.edited:
                         self._copies[region][group.device] = tensor
             if own := executor.hooked_at.get(hooked.path):
-                own.calls += bool(call.tensors)
-        visit.paired = call.mirrors.pair(self._weights_of(hooked))
+                own.calls += bool(call.tensors) and executor not in self._idle
+        undo.paired = call.mirrors.pair(self._weights_of(hooked))
         if hooked.is_block and self._others and (self._timeline.recordings or not self.busy):
-            visit.starts = {card: backend.now(card, timed=True) for card in self._cards}
-            self.busy = self.busy or {card: (start, start) for card, start in visit.starts.items()}
+            undo.starts = {card: backend.now(card, timed=True) for card in self._cards}
+            self.busy = self.busy or {card: (start, start) for card, start in undo.starts.items()}
 
     def _weights_of(self, hooked: HookedModule) -> Iterator[tuple[Region, Tensor, dict[torch.device, Tensor]]]:
         bound = {
@@ -145,13 +146,13 @@ class ShardedModules:
     def leave(self, block: BlockCall) -> None:
         call = self.call
         hooked = block.hooked
-        visit = self._undos.get(block)
-        if visit is None:
+        undo = self._undos.get(block)
+        if undo is None:
             return
         if call.tape.pending and block.output is None and backend.is_out_of_memory(sys.exc_info()[1]):
             call.tape.discard()
             call.end_loans()
-        groups = [*self._primary.weights.groups_of(hooked.path), *(group for group, _ in visit.lent)]
+        groups = [*self._primary.weights.groups_of(hooked.path), *(group for group, _ in undo.lent)]
         for group in groups if call.tape.pending else ():
             if isinstance(group, OffloadedGroup):
                 group.is_read_later = True
@@ -161,18 +162,18 @@ class ShardedModules:
             for card in self._cards:
                 end = backend.now(card, timed=True)
                 self.busy[card] = self.busy[card][0], end
-                if visit.starts and card != self._cards[0] and call.tensors:
-                    self._timeline.add(Span("compute", display_name(hooked.path), card, visit.starts[card], end))
+                if undo.starts and card != self._cards[0] and call.tensors:
+                    self._timeline.add(Span("compute", display_name(hooked.path), card, undo.starts[card], end))
 
     def release(self, block: BlockCall) -> None:
-        visit = self._undos.get(block)
-        if visit is None:
+        undo = self._undos.get(block)
+        if undo is None:
             return
-        self.call.depth = visit.depth
-        self.call.mirrors.unpair(visit.paired)
+        self.call.depth = undo.depth
+        self.call.mirrors.unpair(undo.paired)
         for executor in self._executors if self._others else ():  # with no exchange to wait for, the next may come now
-            executor.weights.defer_prefetching(self._exchanges > visit.exchanges and not self.call.seeds.by_rows)
-        for group, memory in visit.lent:
+            executor.weights.defer_prefetching(self._exchanges > undo.exchanges and not self.call.seeds.by_rows)
+        for group, memory in undo.lent:
             for region in memory:
                 self._copies[region].pop(group.device, None)
             group.take_back()

@@ -115,7 +115,7 @@ class ShardedSplitter(Splitter):
         self._pager.moved = Counter()
         call = ShardedCall(mesh, seeds, self._transfers, self._timeline, held, self._pager if request.budgets else None)
         call.adopt(banded_caches(arguments))
-        modules = ShardedModules(call, executors, self._timeline, micro_batches=bool(rows) and mesh.size == 1)
+        modules = ShardedModules(call, executors, self._timeline, rows)
         self._begin(_OpenCall(modules, arguments, rows, shapes), chosen)
         return self.batch_spec.for_a_split(arguments)
 
