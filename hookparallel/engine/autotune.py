@@ -413,7 +413,8 @@ class JobTuner(AutoTuner):
     def _has_repaid(self, latest: tuple[int, int]) -> bool:
         """Whether all its calls so far, at their several sizes, would have saved more than spreading costs."""
         saved = sum(count * self._gains.get(key, 0.0) for key, count in self._calls.items())
-        return self._gains[latest] > 0 and saved > self._shared.seconds_lost_by_others() + self._moving
+        # The others lose in every job. The move is made once, and serves at least as many calls again.
+        return self._gains[latest] > 0 and saved > self._shared.seconds_lost_by_others() + self._moving / 2
 
     def after(self, error: BaseException | None, plan: Plan, machine: Machine, is_telling: bool) -> str | None:
         reason = super().after(error, plan, machine, is_telling)

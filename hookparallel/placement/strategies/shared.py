@@ -108,7 +108,7 @@ class Spreadable(Shared):
         self.usage.seconds = sum((measured.workload.flops or {}).values()) / machine[self.pool.card].flops
         self.usage.seconds *= measured.workload.batch
         candidates = measured.candidates(spec, machine)
-        alone = min((each.seconds for each in candidates if list(each.shares) == [self.pool.card]), default=math.inf)
+        alone = min((each.seconds for each in candidates if len(each.shares) == 1), default=math.inf)
         spread = min((each.seconds for each in candidates if len(each.shares) > 1), default=math.inf)
         return 0.0 if math.isinf(spread) or CLEARLY * alone <= spread <= alone else alone - spread
 
