@@ -107,6 +107,11 @@ def spare_memory(card: torch.device) -> int:
     return untaken - driver_room(total)
 
 
+def page_size(card: torch.device) -> int:
+    """Return the largest step in which torch's allocator takes memory from the driver, as far as that is known."""
+    return _LARGE_PAGE if card.type == "cuda" else 1
+
+
 def release_cache(card: torch.device) -> int:
     """Hand back what torch has cached. Returns the bytes that this card gained."""
     before = backend.reserved(card)

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import torch
 
 from ..devices import backend
-from ..devices.meter import moving_weights, spare_memory
+from ..devices.meter import moving_weights, page_size, spare_memory
 from ..placement.machine import MAX_WORKING_ROOM, WORKING_ROOM, driver_room
 from ..utils.sizes import ALIGNMENT
 from .arena import Arena
@@ -140,7 +140,7 @@ class CardCache:
             if (lack := need - spare_memory(self.device)) > 0:  # torch has rounded the new slab up to whole pages
                 self.shrink(max(sum(least), self.arena.nbytes - lack))
         else:  # but not by what the next call would take back
-            self._grow(call, min(self._most, max(sum(least), available - _SAFETY * max(need, call.next_need))))
+            self._grow(call, sum(least), leaving=_SAFETY * max(need, call.next_need))
 
     def _keep_only(self, sizes: list[int]) -> None:
         if sorted(self.arena.sizes) != sizes:
@@ -149,8 +149,18 @@ class CardCache:
                 for nbytes in reversed(sizes):
                     self._add_slab(nbytes)
 
-    def _grow(self, call: _CachedCall, capacity: float) -> None:
-        """Add slabs up to ``capacity``, each the size of some missing blocks together, so that those waste none."""
+    def _capacity(self, least: int, leaving: float) -> float:
+        """Return the size to which the arena can grow now, and leave so much to the call.
+
+        A slab may take whole pages. And a call shares pages with the slabs, so beside others it may need one more.
+        """
+        page = page_size(self.device)
+        room = (spare_memory(self.device) - leaving - page) // page * page
+        return min(self._most, max(least, self.arena.nbytes + room))
+
+    def _grow(self, call: _CachedCall, least: int, leaving: float) -> None:
+        """Add slabs while there is room, each the size of some missing blocks together, so that those waste none."""
+        capacity = self._capacity(least, leaving)
         if capacity - self.arena.nbytes < _WORTH_A_SLAB * self._total and capacity < self._most:
             return
         missing = {plan: self.arena.take(plan.sizes) for client, plan in call.future if plan not in client.kept}
@@ -161,7 +171,8 @@ class CardCache:
         with backend.unless_full():
             for nbytes in slabs:
                 tails = _TAIL * sum(size > _TAIL for size in (*self.arena.sizes, nbytes))
-                self._add_slab(min(nbytes, min(capacity, self._most - tails) - self.arena.nbytes))
+                capacity = min(self._capacity(least, leaving), self._most - tails)
+                self._add_slab(min(nbytes, capacity - self.arena.nbytes))
 
     def _add_slab(self, nbytes: float) -> None:
         if nbytes >= ALIGNMENT:
