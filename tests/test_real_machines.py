@@ -16,7 +16,6 @@ from hookparallel.devices import backend
 from hookparallel.devices.timeline import Timeline
 from hookparallel.devices.transfer import TransferEngine
 from hookparallel.events import Events
-from hookparallel.memory import probe
 from hookparallel.sharding.mesh import Message, ProcessMesh
 from hookparallel.utils import torch_compat
 from tests.support import layers, models
@@ -87,8 +86,11 @@ def test_freed_pinned_memory_does_not_add_up_over_many_plans():
 
 
 def test_a_stall_at_a_kernels_first_launch_does_not_spoil_the_speed():
-    vgpu.configure(vgpu.Card(1e9, 1e11, launch=1e-5, first_launch=0.04))
-    assert probe._flops(torch.device(A), torch.float32) > 0.3e11
+    def predicted(stall):
+        vgpu.configure(vgpu.Card(1e9, 1e11, launch=1e-5, first_launch=stall))
+        return hp.plan(Toy(), ONE_CARD).prediction.seconds
+
+    assert predicted(0.04) < 3 * predicted(0.0)
 
 
 @pytest.fixture

@@ -22,6 +22,7 @@ from ..errors import HookParallelError, quoted
 from ..model import kitchen
 from ..model.aliases import Window
 from ..model.packed import Format, PackedWeight, Runs
+from ..utils.sizes import round_up
 from ..utils.text import parse_json
 from .file import CHUNK, Cast, Computed, Source, TensorInfo, usual_dtype
 from .keys import suffixes
@@ -121,10 +122,6 @@ class Packed(Source):
         elif "scale" in parts and parts["scale"].shape:
             parts["scale"] = _rows_of(parts["scale"], self.rows)
         return dataclasses.replace(self.format, order=order), parts
-
-
-def round_up(count: int, step: int) -> int:
-    return -(-count // step) * step
 
 
 def _indexes(runs: Runs) -> Tensor:

@@ -17,7 +17,7 @@ from ..engine.planner import Plan, Planner
 from ..engine.report import Activity, Usage
 from ..engine.runtime import Session
 from ..events import Listener
-from ..memory.store import Loading
+from ..memory.moves import Loading
 from ..model.index import TensorIndex
 from ..placement.limits import Limits
 from ..placement.machine import Machine

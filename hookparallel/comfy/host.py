@@ -10,7 +10,7 @@ from torch import nn
 
 from ..errors import summary
 from ..events import Events
-from ..hooks.parallel.replicas.tree import ReplicaTree
+from ..hooks.parallel.replicas.replica import ReplicaTree
 from ..memory.manager import MANAGER
 from ..model import formats
 from ..utils.sizes import parse_size
@@ -132,7 +132,7 @@ def _over_the_same_memory(model: nn.Module) -> nn.Module:
             for name, weight in table.items():
                 if weight is not None and id(weight) not in twins:
                     dtype = getattr(module, f"{name}_comfy_model_dtype", None) if formats.is_plain(weight) else None
-                    memory = [formats.bare(inner_tensor) for inner_tensor in formats.inner_tensors(weight)]
+                    memory = formats.memory_of(weight)
                     twins[id(weight)] = formats.with_memory(weight, [memory[0].to(dtype), *memory[1:]])
                 table[name] = None if weight is None else twins[id(weight)]
     root = tree.of[model]

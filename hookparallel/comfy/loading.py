@@ -57,7 +57,7 @@ def path_in_network(model: nn.Module, key: str) -> str:
 def mapped_tensors(network: nn.Module) -> list[Tensor]:
     """Return the tensors over a mapping from dynamic VRAM, GGUF or safetensors, which torch cannot resize."""
     weights = itertools.chain(network.parameters(), network.buffers())
-    tensors = [formats.bare(tensor) for weight in weights for tensor in formats.inner_tensors(weight)]
+    tensors = [tensor for weight in weights for tensor in formats.memory_of(weight)]
     return [t for t in tensors if t.is_cpu and t.nbytes and not t.untyped_storage().resizable() and not t.is_pinned()]
 
 

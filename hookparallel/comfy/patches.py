@@ -37,7 +37,7 @@ class _Shelved(NamedTuple):
 
 def _identity(weight: Any) -> tuple[weakref.ref[torch.UntypedStorage], int, int | None]:
     """Return what identifies a weight's values. Not its scales, which ComfyUI copies whenever it unloads the model."""
-    values = max(_memory_of(weight), key=lambda each: each.nbytes)
+    values = max(formats.memory_of(weight), key=lambda each: each.nbytes)
     return weakref.ref(values.untyped_storage()), int(values.storage_offset()), formats.version(values)
 
 
@@ -167,8 +167,8 @@ class MergedPatches:
 
     def _overwrite(self, weight: Any, new: Any) -> bool:
         """Give a weight new values where it is. False if it is mapped, or if the new one is laid out otherwise."""
-        old = _memory_of(weight)
-        fresh = _memory_of(new)
+        old = formats.memory_of(weight)
+        fresh = formats.memory_of(new)
         is_alike = [(t.shape, t.dtype) for t in old] == [(t.shape, t.dtype) for t in fresh]
         if not is_alike or any(map(self._store.backings.is_mapped, old)):
             return False
@@ -215,7 +215,7 @@ class MergedPatches:
         """Ensure that no weight is a mapping, or returns to one unseen: a LoRA on the conditioning edits in place."""
         for key in keys:
             layer, name = self._slot(key)
-            if any(self._store.backings.of(tensor) is not None for tensor in _memory_of(getattr(layer, name))):
+            if any(self._store.backings.of(tensor) is not None for tensor in formats.memory_of(getattr(layer, name))):
                 live = self._back_up(patcher, key)
                 if not self._overwrite(live, live):
                     setattr(layer, name, formats.copied_to(live, backend.CPU, self._transfers))
@@ -226,7 +226,7 @@ class MergedPatches:
         for key in [key for key in keys if not getattr(backup[key], "inplace_update", False)]:
             merged = getattr(*self._slot(key))
             original = backup.pop(key).weight
-            is_in_ram = all(each.is_cpu and not each.is_pinned() for each in _memory_of(merged))
+            is_in_ram = all(each.is_cpu and not each.is_pinned() for each in formats.memory_of(merged))
             if key in self._merged and is_in_ram and free > _SPARE_RAM * total:
                 self._shelf[key] = _Shelved(
                     formats.moved(merged, lambda each: each), self._merged[key], _identity(original)
@@ -238,10 +238,6 @@ class MergedPatches:
         for weight in self._model.parameters():
             if isinstance(vars(weight).get("patches"), _DeferredPatches):
                 vars(weight)["patches"] = []
-
-
-def _memory_of(weight: Any) -> list[Tensor]:
-    return list(map(formats.bare, formats.inner_tensors(weight)))
 
 
 def _put(layer: nn.Module, name: str, weight: Any) -> None:

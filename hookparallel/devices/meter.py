@@ -13,6 +13,7 @@ from torch import Tensor, UntypedStorage
 
 from ..placement.machine import driver_room
 from ..utils import trees
+from ..utils.sizes import round_up
 from . import backend
 
 _meters: dict[torch.device, weakref.WeakSet[Meter]] = defaultdict(weakref.WeakSet)
@@ -150,7 +151,7 @@ class Headroom:
     def _request(self, nbytes: int) -> int:
         """Return the bytes that the allocator would ask of the driver for a tensor of this size."""
         page = 1 if not self._has_segments else _SMALL_PAGE if nbytes <= _SMALL else _LARGE_PAGE
-        return -(-nbytes // page) * page
+        return round_up(nbytes, page)
 
     def _is_cached(self, nbytes: int) -> bool:
         """Whether torch's cache has a gap for it."""

@@ -16,7 +16,7 @@ from ..errors import summary
 from ..events import Listener
 from ..hooks.parallel.base import SplitRecord
 from ..memory.manager import MANAGER
-from ..memory.store import Loading
+from ..memory.moves import Loading
 from ..model.index import TensorIndex
 from ..placement.limits import Limits
 from ..placement.strategies.auto import Auto

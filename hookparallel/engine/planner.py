@@ -23,7 +23,8 @@ from ..hooks.registration import owner_of
 from ..memory import probe
 from ..memory.file_backing import mapped_among
 from ..memory.manager import MANAGER
-from ..memory.store import Loading, spec_after_loading
+from ..memory.moves import Loading
+from ..memory.store import spec_after_loading
 from ..model import foreign_hooks
 from ..model.call_size import size_of_example
 from ..model.index import Region, TensorIndex

@@ -22,10 +22,11 @@ from ..hooks.parallel.base import SplitRecord, Splitter
 from ..hooks.registration import Services
 from ..hooks.root import RootHooks
 from ..memory.manager import MANAGER
+from ..memory.moves import Loading
 from ..memory.prefetch import Prefetcher
 from ..memory.profile import CallProfile
 from ..memory.spill import Spill
-from ..memory.store import Loading, WeightStore
+from ..memory.store import WeightStore
 from ..model.index import TensorIndex
 from ..placement.layout import Layout
 from ..placement.limits import Limits, computing_cards, shrunk

@@ -1,39 +1,34 @@
-"""Moving weights to where they rest. The model's own objects follow, so resting weights are always real tensors."""
+"""Where one model's weights rest and came from, and which moves bring them to a plan's places or back."""
 
 from __future__ import annotations
 
 import contextlib
-import itertools
 import weakref
-from collections import Counter, defaultdict, deque
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from ..checkpoint.file import CheckpointFile, Mappings, Source, TensorInfo
+from ..checkpoint.file import TensorInfo
 from ..devices import backend
-from ..devices.transfer import TransferEngine, bytes_of, same_bytes
+from ..devices.transfer import TransferEngine, same_bytes
 from ..events import Events
 from ..model import formats
 from ..model.index import Region, TensorIndex, Weight, is_in_ram
-from ..model.packed import is_stacked
 from ..placement.layout import Layout
 from ..placement.model_spec import ModelSpec
 from ..placement.values import CPU, DISK
-from .buffer import FlatBuffer, allocate, offsets_of, strides_of, view_in
-from .file_backing import FileBacking, equals
-from .moves import Move, progress, within_memory
+from .buffer import FlatBuffer
+from .file_backing import FileBacking
+from .moves import Loading, Move, Mover
 from .origins import Origins
 from .pinned import PinnedAllocator, PinnedPool
 
-Loading = Mapping[Region, Source]  # where in a checkpoint each region's values are
-_MOST_UNREAD = 256 << 20  # bytes that wait to be read together, so that the progress bar stays true
-
 
 class WeightStore:
-    """Knows where each of one model's weights rests and came from, and is the only code that moves them for good."""
+    """Knows where each of one model's weights rests and came from. Every lasting move goes through it."""
 
     def __init__(self, model: nn.Module, transfers: TransferEngine, pool: PinnedPool, events: Events) -> None:
         self.turns: dict[str, int] = {}  # in which order streamed blocks were seen to run. It outlasts a plan.
@@ -43,20 +38,13 @@ class WeightStore:
         self.backings = FileBacking()
         self.pins_weights = True
         self._model = model
-        self._origins = Origins(model)
-        self._flat_buffers: dict[tuple[torch.device, int], FlatBuffer] = {}  # by the address of their first tensor
-        self._packed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # each keeps a whole buffer alive
-        self._put_in_ram: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+        self._mover = Mover(transfers, self.pinned, self.backings, Origins(model))
         self._handed_out: weakref.WeakValueDictionary[int, Tensor] = weakref.WeakValueDictionary()
         self._before_load: tuple[TensorIndex, dict[Region, Tensor], Origins] | None = None
-        self._has_moved = False
-        # While weights move:
-        self._loading: Loading = {}
-        self._unread: dict[CheckpointFile, list[tuple[int, Tensor]]] = defaultdict(list)
-        self._unread_bytes = 0
-        self._mappings = Mappings()
-        self._pins = True
-        self._waste = 0.0  # the RAM that pinning may still leave unused
+
+    @property
+    def _origins(self) -> Origins:
+        return self._mover.origins
 
     def index(self) -> TensorIndex:
         """Return an index of the model's tensors as they are now."""
@@ -76,18 +64,18 @@ class WeightStore:
         """Note that the weights belong to a host, which loads the model often, and which ones are mapped files."""
         self.backings.is_lent = True
         for tensor in mapped:
-            if tensor.untyped_storage() not in self._packed:
+            if tensor.untyped_storage() not in self._mover.packed:
                 self.backings.add_foreign(tensor)
 
     def find_mapped(self, tensor_index: TensorIndex) -> None:
         """Find the weights that the model's own loader left mapped from a file, so that they can rest there."""
         if not self.backings.is_lent:
             tensors = [region.tensor for region in tensor_index.regions]
-            self.backings.find_foreign(each for each in tensors if each.untyped_storage() not in self._packed)
+            self.backings.find_foreign(each for each in tensors if each.untyped_storage() not in self._mover.packed)
 
     def is_the_hosts(self, tensor: Tensor) -> bool:
         """Whether a tensor rests in RAM in memory of its own, and not in a flat buffer."""
-        return formats.bare(tensor).is_cpu and self._packed.isdisjoint(formats.storages_of([tensor]))
+        return formats.bare(tensor).is_cpu and self._mover.packed.isdisjoint(formats.storages_of([tensor]))
 
     def handed_out(self, weight: Tensor) -> list[Tensor]:
         """Return the entries of a host's earlier ``state_dict`` that still show this weight's memory."""
@@ -98,12 +86,14 @@ class WeightStore:
         """Return the bytes of a host's weights that a file backs, and so need no RAM, and that are in none now."""
         tensors = [region.tensor for region in tensor_index.regions] if self.backings.is_lent else []
         backed = [tensor for tensor in tensors if self.backings.of(tensor) is not None]
-        return sum(tensor.nbytes for tensor in backed if self._store_of(tensor) != CPU)
+        return sum(tensor.nbytes for tensor in backed if self._mover.store_of(tensor) != CPU)
 
     def _leaves_alone(self, attribute: Any) -> bool:
         """Whether a model that came from a card keeps this attribute in RAM on purpose, and not by our moving it."""
         return (
-            self._origins.from_a_card and is_in_ram(attribute) and attribute.untyped_storage() not in self._put_in_ram
+            self._origins.from_a_card
+            and is_in_ram(attribute)
+            and attribute.untyped_storage() not in self._mover.put_in_ram
         )
 
     def attribute_on(self, tensor: Tensor, device: torch.device) -> Tensor:
@@ -113,29 +103,27 @@ class WeightStore:
         return formats.copied_to(tensor, device, self.transfers)
 
     def flat_buffer_of(self, tensors: Sequence[Tensor]) -> FlatBuffer | None:
-        flat_buffer = self._flat_buffers.get((tensors[0].device, tensors[0].data_ptr()))
-        return flat_buffer if flat_buffer and flat_buffer.holds(tensors) else None
-
-    def _store_of(self, tensor: Tensor) -> str:
-        return DISK if self.backings.readable(tensor) or self.backings.is_mapped(tensor) else str(tensor.device)
+        return self._mover.flat_buffer_of(tensors)
 
     def weight_bytes(self, tensor_index: TensorIndex) -> Counter[str]:
         held: Counter[str] = Counter()
         for region in tensor_index.regions:
-            held[self._store_of(region.tensor)] += region.tensor.nbytes
+            held[self._mover.store_of(region.tensor)] += region.tensor.nbytes
         return held
 
     def pageable_bytes(self, regions: Iterable[Region]) -> int:
-        in_ram = [region.tensor for region in regions if self._store_of(region.tensor) == CPU]
+        in_ram = [region.tensor for region in regions if self._mover.store_of(region.tensor) == CPU]
         return sum(tensor.nbytes for tensor in in_ram if not (self.pinned.used and tensor.is_pinned()))
 
     def unused_pinned_bytes(self) -> int:
-        return max(0, self.pinned.used - sum(len(each.flat) for each in self._flat_buffers.values() if each.pinned))
+        return max(
+            0, self.pinned.used - sum(len(each.flat) for each in self._mover.flat_buffers.values() if each.pinned)
+        )
 
     def set_pin_cap(self, cap: int) -> None:
         if cap > self.pinned.cap:  # what is pageable is packed again
-            kept = self._flat_buffers.items()
-            self._flat_buffers = {key: each for key, each in kept if each.pinned or not each.flat.is_cpu}
+            kept = self._mover.flat_buffers.items()
+            self._mover.flat_buffers = {key: each for key, each in kept if each.pinned or not each.flat.is_cpu}
         self.pinned.cap = cap
         self.pinned.failed = False
 
@@ -146,7 +134,7 @@ class WeightStore:
         self.backings.find_edits()
 
     def say_what_rests_where(self, tensor_index: TensorIndex, layout: Layout) -> None:
-        if in_ram := [each for each in self._flat_buffers.values() if each.flat.is_cpu]:
+        if in_ram := [each for each in self._mover.flat_buffers.values() if each.flat.is_cpu]:
             pageable = sum(len(each.flat) for each in in_ram if not each.pinned)
             reason = self.pinned.why_not_more()
             self.events.emit("pinned", once=pageable, nbytes=self.pinned.used, pageable=pageable, reason=reason)
@@ -155,16 +143,16 @@ class WeightStore:
     def warn_of_weights_kept_in_ram(self, tensor_index: TensorIndex, layout: Layout) -> None:
         for region in tensor_index.regions:
             is_due = layout.homes.get(region.key) == DISK and region.tensor.nbytes and self._origins.info(region)
-            if is_due and self._store_of(region.tensor) != DISK:
+            if is_due and self._mover.store_of(region.tensor) != DISK:
                 self.events.emit("kept_in_ram", once=True, block=region.weights[0].name)
 
     def make_savable(self, state: dict[str, Any]) -> None:
         """Copy to RAM the entries that view one buffer of a card in different dtypes, which torch.save refuses."""
-        on_cards = {each.flat.untyped_storage() for each in self._flat_buffers.values() if not each.flat.is_cpu}
+        on_cards = {each.flat.untyped_storage() for each in self._mover.flat_buffers.values() if not each.flat.is_cpu}
         users: dict[torch.UntypedStorage, list[tuple[str, torch.dtype]]] = defaultdict(list)
         for key, value in state.items():
             if on_cards and isinstance(value, Tensor):
-                for tensor in map(formats.bare, formats.inner_tensors(value)):
+                for tensor in formats.memory_of(value):
                     users[tensor.untyped_storage()].append((key, tensor.dtype))
         mixed = [users[storage] for storage in on_cards if len({dtype for _, dtype in users[storage]}) > 1]
         for key in {key for found in mixed for key, _ in found}:
@@ -187,10 +175,11 @@ class WeightStore:
         grouped = {region for move in moves for region in move.regions}
         homes = {region: layout.homes.get(region.key) for region in tensor_index.regions if region not in grouped}
         homes |= dict.fromkeys(tensor_index.parked_regions(), CPU)
-        self._waste = ram - layout.footprint[CPU]
         # Pinning a mapped weight turns file cache, which the system can drop, into RAM.
-        self._pins = self.pins_weights and 2 * self.backed_bytes(tensor_index) < backend.memory(backend.CPU)[0]
-        self._run(tensor_index, moves + _by_weight({region: home for region, home in homes.items() if home}), loading)
+        pins = self.pins_weights and 2 * self.backed_bytes(tensor_index) < backend.memory(backend.CPU)[0]
+        self._mover.allow_pinning(pins, waste=ram - layout.footprint[CPU])
+        moves += _by_weight({region: home for region, home in homes.items() if home})
+        self._mover.run(tensor_index, moves, loading)
         if layout.is_on_one_device:
             self._origins.move_derived_weights(tensor_index, None)
         for key in layout.copied:
@@ -198,23 +187,17 @@ class WeightStore:
 
     def relocate(self, regions: Sequence[Region], device: torch.device) -> None:
         """Move some regions as they are, outside any plan."""
-        for region in regions:
-            self._flat_buffers.pop((region.tensor.device, region.tensor.data_ptr()), None)
-        for move in _by_weight(dict.fromkeys(regions, str(device))):
-            if self.backings.is_lent and device == backend.CPU:
-                self._map(move)
-            else:
-                self._move(move, deque())
+        self._mover.relocate(_by_weight(dict.fromkeys(regions, str(device))))
 
     def watch(self, regions: Iterable[Region]) -> None:
         """Watch these weights, so that even an edit through ``.data`` shows. See Note [Lasting copies]."""
         for region in regions:
             values = [weight.value for weight in region.weights]
             if all(map(formats.is_plain, values)) and not all(map(formats.is_watched, values)):
-                self._adopt([region], [region.tensor], watched=True)
+                self._mover.adopt([region], [region.tensor], watched=True)
 
     def is_on_disk(self, region: Region) -> bool:
-        return self._store_of(region.tensor) == DISK
+        return self._mover.store_of(region.tensor) == DISK
 
     def _give_version(self, region: Region) -> None:
         """Turn an inference tensor into one with a version counter, or an edit would never reach its copies."""
@@ -230,20 +213,20 @@ class WeightStore:
             weight.regions[0].tensor = formats.bare(weight.value)
 
     def _begin_load(self, tensor_index: TensorIndex, loading: Loading) -> None:
-        if self._has_moved:  # what is kept for undoing the load must not hold a card's memory
+        if self._mover.has_moved:  # what is kept for undoing the load must not hold a card's memory
             self._restore(tensor_index, backend.CPU)
         # The index is held too, since dropping it would empty the weights that an undo needs.
-        self._before_load = tensor_index, {region: region.tensor for region in loading}, self._origins
+        self._before_load = tensor_index, {region: region.tensor for region in loading}, self._mover.origins
         _adopt_dtypes(loading)
-        self._origins = self._origins.loaded(tensor_index, loading)
+        self._mover.origins = self._origins.loaded(tensor_index, loading)
 
     def keep_loaded(self) -> None:
         self._before_load = None
 
     def undo_load(self) -> None:
         if self._before_load:
-            _, tensors, self._origins = self._before_load
-            self._adopt(list(tensors), list(tensors.values()))
+            _, tensors, self._mover.origins = self._before_load
+            self._mover.adopt(list(tensors), list(tensors.values()))
             self._forget()
         self._before_load = None
 
@@ -260,14 +243,14 @@ class WeightStore:
             device = to or (backend.CPU if region in parked else self._origins.device(region, tensor_index))
             if not region.tensor.is_meta:
                 stores[region] = DISK if device == backend.CPU and self._is_in_a_file(region) else str(device)
-        self._run(tensor_index, _by_weight(stores), {})
+        self._mover.run(tensor_index, _by_weight(stores), {})
         for weight in tensor_index.weights:
             self._release(weight)
         self._origins.return_derived_weights(tensor_index, to)
         self._forget()
 
     def _forget(self) -> None:
-        self._flat_buffers = {}
+        self._mover.flat_buffers = {}
         self.backings.keep_only(())
 
     def _abandon_changed_files(self, tensor_index: TensorIndex) -> None:
@@ -275,183 +258,20 @@ class WeightStore:
         for file in [file for file in self.backings.files if not file.is_intact()]:
             found = ((region, self.backings.own(region.tensor)) for region in tensor_index.regions)
             lost = [region for region, mapped in found if mapped and mapped.info.file is file]
-            self._adopt(lost, [torch.empty_like(region.tensor, device="meta") for region in lost])
+            self._mover.adopt(lost, [torch.empty_like(region.tensor, device="meta") for region in lost])
             self.backings.keep_only(tensor_index.regions)
             self.events.emit("weights_lost", count=len(lost), path=str(file.path))
-
-    def _run(self, tensor_index: TensorIndex, moves: list[Move], loading: Loading) -> None:
-        """Make the moves that are not yet made, in an order that stays within memory."""
-        self._loading = loading
-        self._has_moved = True
-        kept = self._keep_flat_buffers(moves)
-        due = [move for move in moves if move.regions[0] not in kept and not self._is_settled(move)]
-        due = list(within_memory(due))
-        to_pin = deque(offsets_of(move.tensors)[1] for move in due if move.packed and move.store == CPU)
-        try:
-            with progress(sum(info.nbytes for info in loading.values())) as advance:
-                for move in due:
-                    self._move(move, to_pin)
-                    if self._unread_bytes > _MOST_UNREAD or move is due[-1]:
-                        self._read_waiting()
-                    advance(sum(loading[region].nbytes for region in move.regions if region in loading))
-        finally:
-            self._loading = {}
-            self._unread.clear()
-            self._mappings = Mappings()  # later weights get new ones, since these may come to hold edits
-            self.pinned.finish()
-            self.backings.keep_only(tensor_index.regions)
-
-    def _read_waiting(self) -> None:
-        """Fill the tensors that wait for their values. Together they are enough for several threads."""
-        while self._unread:
-            file, targets = self._unread.popitem()
-            file.read_all(targets)
-        self._unread_bytes = 0
-
-    def _keep_flat_buffers(self, moves: list[Move]) -> set[Region]:
-        """Forget all flat buffers but those that the moves would make anyway. Returns the first region of each."""
-        kept = {}
-        for move in moves:
-            found = self.flat_buffer_of(move.tensors) if move.packed else None
-            if found and str(found.flat.device) == move.store and self._loading.keys().isdisjoint(move.regions):
-                kept[move.regions[0]] = found
-        # A slab is freed only as a whole, so flat buffers move out of one that others have left.
-        left = {each.flat.untyped_storage() for each in set(self._flat_buffers.values()) - set(kept.values())}
-        left |= self.pinned.beyond_cap()
-        kept = {region: each for region, each in kept.items() if each.flat.untyped_storage() not in left}
-        self._flat_buffers = {(each.flat.device, each.flat.data_ptr()): each for each in kept.values()}
-        return set(kept)
-
-    def _is_settled(self, move: Move) -> bool:
-        if move.packed and move.store != DISK:
-            return False
-        return all(
-            region not in self._loading
-            and self._can_stay(region.tensor, move.store)
-            and region.tensor.untyped_storage() not in self._packed
-            for region in move.regions
-        )
-
-    def _can_stay(self, tensor: Tensor, store: str) -> bool:
-        if store == CPU and not self.backings.is_lent and self.backings.is_writable(tensor):
-            return True  # the CPU computes on the mapping, as it did before
-        return (DISK if self.backings.own(tensor) else self._store_of(tensor)) == store
-
-    def _move(self, move: Move, to_pin: deque[int]) -> None:
-        """Give a move's regions new memory in its store, fill that, and point their weights at it."""
-        if move.store == DISK:
-            self._map(move)
-            return
-        device = torch.device(move.store)
-        flat_buffer = None
-        if move.packed:
-            offsets, nbytes = offsets_of(move.tensors)
-            flat = None
-            if move.store == CPU:
-                flat, unused = self.pinned.take(to_pin, self._waste) if self._pins else (None, 0)
-                self._waste -= unused
-                to_pin.popleft()
-                if flat is None and self.backings.is_lent:  # a host's weights are packed only to be pinned
-                    self._map(move)
-                    return
-            flat_buffer = FlatBuffer(allocate(nbytes, device) if flat is None else flat, offsets, flat is not None)
-            fresh = [view_in(flat_buffer.flat, offset, region.tensor) for region, offset in zip(move.regions, offsets)]
-            self._packed.update(tensor.untyped_storage() for tensor in fresh)
-        elif is_stacked(move.regions[0].weights[0].value):  # side by side on a card, its parts need no joining
-            whole = allocate(sum(tensor.nbytes for tensor in move.tensors), device)
-            starts = itertools.accumulate([tensor.nbytes for tensor in move.tensors], initial=0)
-            fresh = [view_in(whole, start, tensor) for tensor, start in zip(move.tensors, starts)]
-        else:
-            fresh = [_empty_like(region.tensor, device) for region in move.regions]
-        for region, tensor in zip(move.regions, fresh):
-            self._fill(region, tensor)
-            if region not in self._loading:
-                self.backings.note_copy(region.tensor, tensor)
-        # A format may read its scales when it is rebuilt, and only a load can be undone if a read fails later.
-        are_plain = all(formats.is_plain(weight.value) for region in move.regions for weight in region.weights)
-        if not (are_plain and all(region in self._loading for region in move.regions)):
-            self._read_waiting()
-        self._adopt(move.regions, fresh)
-        if flat_buffer:
-            self._flat_buffers[device, flat_buffer.flat.data_ptr()] = flat_buffer
-
-    def _fill(self, region: Region, target: Tensor) -> None:
-        """Give a target the region's values. A plain read into RAM is left for ``_read_waiting``."""
-        source = self._loading.get(region) or self.backings.readable(region.tensor)
-        if source is None:
-            saves_a_download = target.is_cpu and self.backings.is_lent
-            backing = self.backings.unedited(region.tensor) if saves_a_download else None
-            self.transfers.overwrite(region.tensor if backing is None else backing, target)
-        elif isinstance(source, TensorInfo) and target.is_cpu and target.is_contiguous():
-            self._unread[source.file].append((source.offset, target))
-            self._unread_bytes += target.nbytes
-        elif target.is_contiguous():
-            for start, chunk in source.chunks():
-                self.transfers.overwrite(chunk, bytes_of(target)[start : start + len(chunk)])
-        else:
-            self.transfers.overwrite(source.values(), target)
-        if source:
-            self.transfers.count(DISK, backend.CPU, source.nbytes)
-
-    def _map(self, move: Move) -> None:
-        """Map from the file whatever still equals it, and move the rest to RAM."""
-        fresh = []
-        infos = {}
-        for region in move.regions:
-            tensor = region.tensor
-            is_loading = region in self._loading
-            mapped = None if is_loading else self.backings.own(tensor)
-            info = self._loading.get(region) or self._origins.info(region)
-            if mapped:
-                fresh.append(tensor)
-                infos[region] = mapped.info, not mapped.is_clean
-            elif isinstance(info, TensorInfo) and info.nbytes and (is_loading or equals(tensor, info)):
-                fresh.append(self._mappings.tensor(info))
-                infos[region] = info, False
-            elif not is_loading and (backing := self.backings.unedited(tensor)) is not None:
-                fresh.append(backing)
-            elif tensor.is_cpu and not is_loading and tensor.untyped_storage() not in self._packed:
-                fresh.append(tensor)
-            else:
-                fresh.append(_empty_like(tensor, backend.CPU))
-                self._fill(region, fresh[-1])
-        if infos or any(tensor is not region.tensor for region, tensor in zip(move.regions, fresh)):
-            self._adopt(move.regions, fresh, watched=move.packed and bool(infos))
-        for region, (info, edited) in infos.items():
-            self.backings.add_own(region, info, edited)
-
-    def _adopt(self, regions: Sequence[Region], tensors: Sequence[Tensor], watched: bool = False) -> None:
-        """Point the weights over these regions at new memory."""
-        fresh = dict(zip(regions, tensors))
-        weights = list(dict.fromkeys(weight for region in regions for weight in region.weights))
-        # All are built before any changes, so that a failure leaves no weight apart from its scales.
-        rebuilt = [formats.with_memory(weight.value, weight.over(fresh), versioned=watched) for weight in weights]
-        self._put_in_ram.update(tensor.untyped_storage() for tensor in tensors if tensor.is_cpu)
-        for weight, new in zip(weights, rebuilt):
-            old = weight.value
-            if weight.is_attribute:
-                weight.value = new
-                for slot in weight.slots:
-                    self._origins.replace_attribute(slot, old, new)
-            else:
-                weight.value = formats.become(old, new, watched=watched)
-            if weight.value is not old:
-                for slot in weight.slots:
-                    slot.put(weight.value)
-            for region, inner_tensor in zip(weight.regions, formats.inner_tensors(weight.value)):
-                if weight is region.weights[0]:
-                    region.tensor = formats.bare(inner_tensor) if weight.window is None else fresh[region]
 
     def _release(self, weight: Weight) -> None:
         """Undo what placing did to a weight that is back home: its watching, its mode, or its replacement."""
         if formats.is_watched(weight.value):
-            self._adopt(weight.regions, [region.tensor for region in weight.regions])
+            self._mover.adopt(weight.regions, [region.tensor for region in weight.regions])
         if self._origins.was_inference(weight) and formats.is_plain(weight.value):
             self._set_mode(weight, inference=True)
         original = self._origins.replaced_attribute(weight) if weight.is_attribute else None
         if original is None:
             return
-        pairs = list(zip(weight.over({}), map(formats.bare, formats.inner_tensors(original))))
+        pairs = list(zip(weight.over({}), formats.memory_of(original)))
         if all((new.device, new.shape, new.dtype) == (old.device, old.shape, old.dtype) for new, old in pairs):
             for new, old in pairs:
                 if not same_bytes(new, old):
@@ -467,11 +287,6 @@ def groups_of(tensor_index: TensorIndex, layout: Layout) -> list[list[Region]]:
         if readers := layout.readers.get(region.key):
             groups[layout.homes[region.key], frozenset(readers)].append(region)
     return [sorted(regions, key=lambda region: not region.tensor.nbytes) for regions in groups.values()]
-
-
-def _empty_like(tensor: Tensor, device: torch.device) -> Tensor:
-    with torch.inference_mode(False):
-        return torch.empty_strided(tensor.shape, strides_of(tensor), dtype=tensor.dtype, device=device)
 
 
 def _by_weight(stores: Mapping[Region, str]) -> list[Move]:

@@ -16,7 +16,12 @@ from torch import Tensor, UntypedStorage, nn
 from ..devices.transfer import TransferEngine
 from ..errors import HookParallelError, quoted
 from ..utils import torch_compat, trees
-from ..utils.torch_compat import alias
+from ..utils.torch_compat import alias, set_data
+
+
+def memory_of(value: Any) -> list[Tensor]:
+    """Return the plain tensors that hold a weight's values and scales."""
+    return [bare(tensor) for tensor in inner_tensors(value)]
 
 
 def storages_of(tensors: Iterable[Tensor]) -> list[UntypedStorage]:
@@ -92,7 +97,7 @@ class _Watched:
     @data.setter
     def data(self, value: Tensor) -> None:
         before = _place_of(self)
-        _set_data(self, value)
+        set_data(self, value)
         after = _place_of(self)
         if after != before and after[:2] == before[:2]:  # any other change shows in the address
             torch.autograd.graph.increment_version(self)  # type: ignore[arg-type]
@@ -138,8 +143,6 @@ class WatchedTensor(_Watched, Tensor):
 _WATCHED: dict[type, type] = {nn.Parameter: WatchedParameter, Tensor: WatchedTensor}
 _UNWATCHED: dict[type, type] = {WatchedParameter: nn.Parameter, SentToRam: nn.Parameter, WatchedTensor: Tensor}
 
-_set_data = Tensor.data.__set__  # type: ignore[attr-defined]
-
 
 def watch(tensors: Iterable[Tensor]) -> None:
     for tensor in tensors:
@@ -169,7 +172,7 @@ def point_at(inner_tensors: Sequence[Tensor], memory: Sequence[Tensor]) -> None:
     """Give each inner tensor other memory. It keeps its identity, class and version counter."""
     with unhooked(), torch_compat.without_subclass_dispatch():
         for inner_tensor, tensor in zip(inner_tensors, memory):
-            _set_data(inner_tensor, tensor)
+            set_data(inner_tensor, tensor)
 
 
 def _format_of(value: object) -> _Format | None:
@@ -298,14 +301,14 @@ def become(value: Tensor, rebuilt: Tensor, *, watched: bool = False) -> Tensor:
                 return rebuilt
     with torch.inference_mode(value.is_inference()), unhooked(), torch_compat.without_subclass_dispatch():
         try:
-            _set_data(value, rebuilt)
+            set_data(value, rebuilt)
         except RuntimeError:
             if value._base is None:
                 raise
             return rebuilt  # autograd refuses to touch a view that was made under no_grad, once its base is edited
         grad = value.grad if value._base is None and value.is_leaf else None
         if grad is not None and grad.device != rebuilt.device:
-            _set_data(grad, grad.to(rebuilt.device))
+            set_data(grad, grad.to(rebuilt.device))
     if not is_plain(value) or vars(value):
         stale = [name for name, held in vars(value).items() if isinstance(held, Tensor) and name not in vars(rebuilt)]
         for name in stale:
@@ -324,4 +327,4 @@ def copied_to(value: Any, device: torch.device, transfers: TransferEngine) -> An
 
 def moved(value: Any, move: Callable[[Tensor], Tensor]) -> Any:
     """Return a weight like ``value`` whose every tensor went through ``move``."""
-    return with_memory(value, [move(bare(inner_tensor)) for inner_tensor in inner_tensors(value)])
+    return with_memory(value, [move(tensor) for tensor in memory_of(value)])

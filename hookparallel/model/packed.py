@@ -114,7 +114,7 @@ class PackedWeight(Tensor):
                 "it came from, or take its values with dequantize()."
             )
         with torch_compat.without_subclass_functions():
-            if func != _SET_DATA:
+            if func != torch_compat.set_data:
                 return func(*args, **kwargs)
             if not (isinstance(args[0], PackedWeight) and args[0]._is_like(args[1])):
                 raise _read_only()
@@ -165,7 +165,6 @@ class PackedWeight(Tensor):
         return None
 
 
-_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 _TAKE_ADDRESSES = (Tensor.data_ptr, Tensor.storage)
 _NEED_MEMORY = (Tensor.tolist, Tensor.numpy, Tensor.__array__)
 

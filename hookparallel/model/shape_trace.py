@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
-from collections import OrderedDict
 from collections.abc import Collection, Iterator
 from typing import Any, NamedTuple
 
@@ -17,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from ..devices.meter import Ledger
 from ..utils import torch_compat, trees
 from . import formats
-from .index import MODULE_FIELDS
+from .clone import Clone, is_generator
 from .packed import PackedWeight
 
 _META = torch.device("meta")
@@ -78,16 +77,20 @@ def _attention(query: Tensor, key: Tensor, value: Tensor, *args: Any, **kwargs: 
 
 
 def trace(module: nn.Module, blocks: Collection[nn.Module], args: Any, kwargs: Any) -> Peaks:
-    """Run a call on a meta twin that has none of the hooks. Raises whatever the model does if it needs values."""
-    twins: dict[int, Any] = {}
-    twin = _twin(module, twins)
+    """Run a call on a meta clone that has none of the hooks. Raises whatever the model does if it needs values."""
+    inside = set(module.modules())
+    for each in inside:
+        if "forward" in vars(each) or each._compiled_call_impl:
+            raise Untraceable
+        _require_known(type(each))
+        _require_known(type(each).forward)
+    clone = Clone(module, functools.partial(_shadow, inside))
     counting = Counting()
-    for block in blocks:
-        if id(block) in twins:
-            twins[id(block)].register_forward_pre_hook(counting.enter_block, with_kwargs=True)
-    args, kwargs = trees.rebuild((args, kwargs), lambda _, node: _shadow(node, twins), fresh=True)
+    for block in inside.intersection(blocks):
+        clone.of[block].register_forward_pre_hook(counting.enter_block, with_kwargs=True)
+    args, kwargs = clone.reflect((args, kwargs))
     with torch.no_grad(), counting:
-        twin(*args, **kwargs)
+        clone.of[module](*args, **kwargs)
     return Peaks(
         counting.ledger.peak,
         counting.sliced,
@@ -144,37 +147,23 @@ def _result_bytes(operator: Any, args: Any, kwargs: Any) -> int:
     return 0
 
 
-def _twin(module: nn.Module, twins: dict[int, Any]) -> nn.Module:
-    if id(module) not in twins:
-        if "forward" in vars(module) or module._compiled_call_impl:
-            raise Untraceable
-        _require_known(type(module))
-        _require_known(type(module).forward)
-        twin = twins[id(module)] = object.__new__(type(module))
-        for key, value in vars(module).items():
-            if key in MODULE_FIELDS and "hooks" in key:
-                vars(twin)[key] = OrderedDict()
-            else:
-                vars(twin)[key] = trees.rebuild(value, lambda _, node: _shadow(node, twins), fresh=True)
-    return twins[id(module)]
-
-
 def _require_known(code: Any) -> None:
     if (code.__module__ or "").partition(".")[0] not in _KNOWN_CODE:
         raise Untraceable
 
 
-def _shadow(node: Any, twins: dict[int, Any]) -> Any:
-    """Return what stands for a value in the twin, or raise ``Untraceable`` if nothing safely can."""
-    if isinstance(node, nn.Module):
-        return _twin(node, twins)
-    if isinstance(node, types.MethodType) and isinstance(node.__self__, nn.Module):
-        return types.MethodType(node.__func__, _twin(node.__self__, twins))
-    if isinstance(node, (Iterator, torch.Generator)):
+def _shadow(inside: Collection[nn.Module], node: Any) -> Any:
+    """Return what stands for a value in the clone, or raise ``Untraceable`` if the trace could change the value."""
+    owner = node.__self__ if isinstance(node, types.MethodType) else node
+    if isinstance(owner, nn.Module):
+        if owner not in inside:
+            raise Untraceable
+        return node
+    if isinstance(node, Iterator) or is_generator(node) or trees.is_service(node):
         raise Untraceable
     if not isinstance(node, Tensor):
         _require_known(node if isinstance(node, (types.FunctionType, types.MethodType, type)) else type(node))
-        return node.copy() if trees.is_flat_container(node) else node
+        return node
     if not (formats.is_plain(node) or isinstance(node, PackedWeight)):
         raise Untraceable
     if node.is_cpu and node.dim() < 2 and not node.is_floating_point():  # lengths, which the model will read

@@ -16,6 +16,7 @@ from ..devices.timeline import Span, Timeline, labelled
 from ..devices.transfer import TransferEngine
 from ..errors import HookParallelError, summary
 from ..placement.machine import DeviceSpec
+from ..utils.sizes import round_up
 
 
 class Message(NamedTuple):
@@ -201,7 +202,7 @@ class ProcessMesh(Mesh):
 
 def _nbytes(message: Message) -> int:
     """Return a message's size, padded so that the next is aligned for any dtype."""
-    return -(-math.prod(message.size) * message.dtype.itemsize // 16) * 16
+    return round_up(math.prod(message.size) * message.dtype.itemsize, 16)
 
 
 def _unpacked(flat: Tensor, message: Message) -> Tensor:

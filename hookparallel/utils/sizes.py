@@ -25,8 +25,12 @@ def parse_size(value: object, what: str = "size") -> int:
     )
 
 
+def round_up(count: int, step: int) -> int:
+    return -(-count // step) * step
+
+
 def aligned(nbytes: int) -> int:
-    return -(-nbytes // ALIGNMENT) * ALIGNMENT
+    return round_up(nbytes, ALIGNMENT)
 
 
 def readable(nbytes: float) -> str:

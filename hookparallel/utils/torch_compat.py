@@ -116,10 +116,14 @@ def schema_of(operator: Any) -> Any:
     return operator._schema
 
 
+set_data = Tensor.data.__set__  # type: ignore[attr-defined]
+
+
 def kernel_of(operator: Any) -> Callable[..., Any]:
     return operator._op
 
 
+@functools.cache
 def names_of_written_arguments(operator: Any) -> list[str]:
     """Return the names of the arguments it may write to: unlike the schema, also a batch norm's running statistics."""
     info = torch._C._SchemaInfo(operator._schema)
@@ -270,7 +274,7 @@ def written_arguments(operator: Any, args: tuple[Any, ...], kwargs: dict[str, An
     if schema is None or not schema.is_mutable:
         return []
     given = {**{formal.name: value for formal, value in zip(schema.arguments, args)}, **kwargs}
-    return [given.get(formal.name) for formal in schema.arguments if formal.is_write]
+    return [given.get(name) for name in names_of_written_arguments(operator)]
 
 
 def position_of(node: Any) -> int:

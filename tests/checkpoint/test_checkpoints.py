@@ -274,7 +274,7 @@ def test_a_terminal_gets_a_progress_bar(tmp_path, monkeypatch):
 def test_reads_that_threads_share_give_the_same_bytes(cores, like_windows, tmp_path, monkeypatch):
     monkeypatch.setattr("hookparallel.checkpoint.file._SMALLEST_SHARE", 100)
     monkeypatch.setattr("hookparallel.checkpoint.file._READERS", cores)
-    monkeypatch.setattr("hookparallel.memory.store._MOST_UNREAD", 10_000)
+    monkeypatch.setattr("hookparallel.memory.moves._MOST_UNREAD", 10_000)
     if like_windows:
         monkeypatch.delattr("os.preadv", raising=False)
     model, x = Toy(), sample()

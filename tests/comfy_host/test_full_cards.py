@@ -7,7 +7,6 @@ import torch
 
 import hookparallel as hp
 from hookparallel.comfy import nodes, place, report
-from hookparallel.memory import probe
 from hookparallel.memory.manager import MANAGER
 from tests.comfy_host import families
 from tests.comfy_host.boot import needs_comfyui
@@ -204,7 +203,7 @@ def test_an_encoder_and_a_model_that_fit_together_both_stay(comfy, cfg, logged, 
             with vgpu.measure() as reading:
                 encoded = encode(clip)
             alike([encoded, sample(patcher, cfg=cfg)], expected)
-            monkeypatch.setattr(probe, "_flops", None)
+            monkeypatch.setattr(torch, "mm", None)  # a second probe of a card's speed would fail, with a warning
         assert list(reading.flops) == [B] and sum(reading.bytes.values()) < 0.1 * GB
         assert places(clip.cond_stage_model) == {B} and len(logged.named("installed")) == 2 and not logged.warnings
 

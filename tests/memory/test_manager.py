@@ -3,7 +3,6 @@
 import pytest
 
 import hookparallel as hp
-from hookparallel.memory import probe
 from tests.support.models import Toy, place, sample
 from tests.support.rig import A, B, allocated, assert_same, reference, vgpu, weight_bytes
 
@@ -36,18 +35,17 @@ def test_installing_again_follows_the_new_cap():
         assert_same(model(x), expected)
 
 
-def test_nothing_is_probed_twice(events, monkeypatch):
-    probed = []
-    for name in ("_flops", "_upload", "_between"):
-        real = getattr(probe, name)
-        monkeypatch.setattr(probe, name, lambda *args, real=real: probed.append(args) or real(*args))
+def test_nothing_is_probed_twice(events):
     first, second = Toy(), Toy()
-    hp.install(first, hp.Auto({A: "*", B: "*"}), on_event=events)
-    assert len(probed) == 5 and len(events.named("link_verified")) == 1
-    hp.plan(second, hp.Auto({A: "*", B: "*"}), on_event=events)
+    with vgpu.measure() as probing:
+        hp.install(first, hp.Auto({A: "*", B: "*"}), on_event=events)
+    assert probing.flops[A] and probing.flops[B] and len(events.named("link_verified")) == 1
+    with vgpu.measure() as later:
+        hp.plan(second, hp.Auto({A: "*", B: "*"}), on_event=events)
+    assert later.seconds == 0
     hp.install(second, hp.Auto({A: "*", B: "*"}), on_event=events)
     hp.install(first, hp.Pipeline({A: 1, B: 1}), on_event=events)
-    assert len(probed) == 5 and len(events.named("link_verified")) == 1
+    assert len(events.named("link_verified")) == 1
 
 
 def test_a_plan_that_does_not_fit_names_what_other_models_hold():

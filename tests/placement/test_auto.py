@@ -4,7 +4,6 @@ import pytest
 import torch
 
 import hookparallel as hp
-from hookparallel.memory import probe
 from hookparallel.model.index import TensorIndex
 from hookparallel.placement.solver import cost_model
 from tests.placement.machines import MACHINE, planned, resting
@@ -96,8 +95,7 @@ def test_a_probe_that_fails_is_a_warning(events, monkeypatch):
     def broken(*args):
         raise RuntimeError("driver fault")
 
-    for name in ("_flops", "_upload", "_between"):
-        monkeypatch.setattr(probe, name, broken)
+    monkeypatch.setattr(torch, "mm", broken)
     model, x = Toy(), sample(1)
     expected = reference(model, x)
     hp.install(model, hp.Auto({A: "*", B: "*"}), on_event=events)

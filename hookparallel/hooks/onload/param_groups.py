@@ -57,7 +57,7 @@ class RingStandIns(StandIns):
 
     def __init__(self, weights: Sequence[Weight], memory: Mapping[Region, Tensor], watched: bool) -> None:
         super().__init__(weights, memory, watched)
-        resting = [formats.bare(tensor) for weight in weights for tensor in formats.inner_tensors(weight.value)]
+        resting = [tensor for weight in weights for tensor in formats.memory_of(weight.value)]
         self._in_buffer = list(map(formats.bare, self._inner_tensors))
         self._at_rest = []
         for inner_tensor, tensor in zip(self._inner_tensors, resting):
@@ -206,8 +206,8 @@ class ParamGroup:
         self.is_outdated |= not self._is_replica
 
     def _write_back(self, weight: Weight, stand_in: Any) -> None:
-        edited = list(map(formats.bare, formats.inner_tensors(stand_in)))
-        resting = list(map(formats.bare, formats.inner_tensors(weight.value)))
+        edited = formats.memory_of(stand_in)
+        resting = formats.memory_of(weight.value)
         if all((new.shape, new.dtype) == (old.shape, old.dtype) for new, old in zip(edited, resting)):
             for new, old in zip(edited, resting):
                 if not same_bytes(new, old):
@@ -496,7 +496,7 @@ class OffloadedGroup(ParamGroup):
             return False
         if type(tensor) is Tensor:
             return tensor.layout is torch.strided and not tensor.is_nested and self._prefetcher.holds(tensor)
-        return any(self._prefetcher.holds(formats.bare(inner_tensor)) for inner_tensor in formats.inner_tensors(tensor))
+        return any(map(self._prefetcher.holds, formats.memory_of(tensor)))
 
     def _is_stand_in(self, tensor: Tensor) -> bool:
         return self._held is not None and any(tensor is value for value in self._held[1].values.values())

@@ -18,14 +18,15 @@ from ....devices.backend import StreamEvent
 from ....devices.transfer import TransferEngine
 from ....errors import HookParallelError, Stopped, summary
 from ....model import formats
+from ....model.changes import ModelState
+from ....model.clone import HOOK_FLAGS, HOOK_TABLES, Clone
 from ....model.index import TensorIndex
 from ....sharding.gradients import refuse_backward
 from ....utils import trees
 from ....utils.arguments import Arguments, as_call, by_name
 from ....utils.torch_compat import graph_position
 from ...executor import Executor
-from ...registration import Hooks, Services
-from .tree import ModelState, ReplicaTree, plain_tensors
+from ...registration import Hooks, Services, is_inner, ours
 
 _Build = Callable[[Mapping[str, nn.Module]], Executor]  # given a rank's own modules, by path
 Scope = Callable[[], contextlib.AbstractContextManager[Any]]
@@ -37,8 +38,37 @@ def _copy_of(value: Any, device: torch.device, transfers: TransferEngine) -> Any
     return transfers.move(value, device) if type(value) is Tensor else formats.copied_to(value, device, transfers)
 
 
+def _strided(value: Any) -> list[Tensor]:
+    return [formats.bare(tensor) for tensor in formats.inner_tensors(value) if tensor.layout is torch.strided]
+
+
 class SharedWrite(Stopped):
     """A rank was about to edit a weight that the others stream, and has stopped."""
+
+
+class ReplicaTree(Clone):
+    """A clone whose modules have the user's hooks, and keep the hooks of their own rank."""
+
+    def _fill(self, module: nn.Module, twin: dict[str, Any]) -> None:
+        super()._fill(module, twin)
+        for table in HOOK_TABLES:
+            if twin[table] or vars(module)[table]:
+                self._fill_hooks(module, twin, table)
+
+    def _fill_hooks(self, module: nn.Module, twin: dict[str, Any], table: str) -> None:
+        """Give a twin the user's hooks, in the model's order. Those on the root see the whole call instead."""
+        own = [(key, hook) for key, hook in twin[table].items() if ours(hook)]
+        hooks = []
+        for key, hook in vars(module)[table].items():
+            if not ours(hook):
+                if module is not self._root or not own:
+                    hooks.append((key, self._reflect_code(hook)))
+            elif alike := [item for item in own if is_inner(item[1]) == is_inner(hook) and item not in hooks]:
+                hooks.append(alike[0])
+        twin[table].clear()
+        twin[table].update([*hooks, *own])
+        for flags in HOOK_FLAGS:
+            twin[flags].update(vars(module)[flags])
 
 
 class _Extra:
@@ -119,7 +149,7 @@ class Replica:
         for path, value in extras.items():
             if id(value) not in made:
                 made[id(value)] = self._own_copy(value)
-                self._extras += map(_Extra, plain_tensors(value), plain_tensors(made[id(value)]))
+                self._extras += map(_Extra, _strided(value), _strided(made[id(value)]))
             trees.put_at(vars(self.tree.of[model.modules[path[0]]]), path[1:], made[id(value)])
         self._weights.bind_copies(watches)
         self.state = ModelState(self.modules[""])

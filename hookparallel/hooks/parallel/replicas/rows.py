@@ -15,6 +15,7 @@ from ....devices import backend
 from ....errors import HookParallelError
 from ....model import formats
 from ....model.call_size import Cuts
+from ....model.changes import ModelState
 from ....sharding.gradients import refuse_backward
 from ....utils import trees
 from ....utils.arguments import Arguments, as_call
@@ -25,7 +26,6 @@ from ..base import Ranks, shapes_of
 from . import vouching
 from .replica import Replica
 from .splitter import ReplicaSplitter
-from .tree import ModelState
 
 
 class Unjoinable(HookParallelError):

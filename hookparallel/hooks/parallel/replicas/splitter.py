@@ -9,12 +9,12 @@ from typing import Any
 from ....devices import backend
 from ....devices.backend import StreamEvent
 from ....errors import HookParallelError, Stopped
+from ....model.changes import ModelState
 from ....utils import torch_compat
 from ....utils.arguments import Arguments
 from ...registration import make_innermost
 from ..base import Ranks, Splitter
 from .replica import Replica, SharedWrite, worker_error
-from .tree import ModelState
 
 
 class ReplicaSplitter(Splitter):

@@ -15,13 +15,13 @@ from torch import Tensor, nn
 from ....devices import backend
 from ....model import foreign_hooks
 from ....model.call_size import BatchSpec
+from ....model.clone import can_reflect, is_generator
 from ....placement import token_plans
 from ....placement.plan import Split
 from ....utils import torch_compat, trees
 from ....utils.arguments import Arguments
 from ...registration import ours
 from ..sharded import modes
-from .tree import can_reflect, is_generator
 
 _STOCK = ("torch", "diffusers", "peft", "comfy")  # the packages whose classes the table has been written for
 _CASTING_HOOKS = {"layerwise_casting", "peft_input_autocast_disable"}

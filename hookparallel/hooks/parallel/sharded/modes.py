@@ -78,7 +78,7 @@ def linear_in_parts(input: Tensor, weight: Tensor, bias: Tensor | None = None) -
     def layer(rows: Tensor, own_bias: Tensor | None, *memory: Tensor) -> Tensor:
         return functional.linear(rows, formats.with_memory(weight, memory), own_bias)
 
-    return by_tokens(layer, input, bias, *map(formats.bare, formats.inner_tensors(weight)))
+    return by_tokens(layer, input, bias, *formats.memory_of(weight))
 
 
 class ShardingMode(HookDispatchMode):
@@ -136,7 +136,7 @@ _TAKE_ADDRESSES = {
 }
 _NEED_MEMORY = {
     *(Tensor.tolist, Tensor.__deepcopy__, Tensor.__reduce_ex__, Tensor.__repr__, Tensor.__format__, Tensor.set_),
-    *(Tensor.as_strided_, Tensor.is_set_to, Tensor.is_shared, Tensor.data.__set__, torch.tensor),  # type: ignore[attr-defined]
+    *(Tensor.as_strided_, Tensor.is_set_to, Tensor.is_shared, torch_compat.set_data, torch.tensor),
 }
 _QUERIES = {Tensor.size, Tensor.dim, Tensor.stride, Tensor.numel, Tensor.is_contiguous, Tensor.__len__}
 _READS_A_PROPERTY = "property"
