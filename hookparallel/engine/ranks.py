@@ -16,7 +16,6 @@ from ..devices import backend
 from ..errors import HookParallelError, quoted
 from ..hooks.executor import Executor
 from ..hooks.interface import Options, RankPlan
-from ..hooks.onload.rank_weights import RankWeights
 from ..hooks.parallel.base import Ranks, SplitRecord, Splitter
 from ..hooks.parallel.replicas import vouching
 from ..hooks.parallel.replicas.replica import Replica
@@ -24,6 +23,7 @@ from ..hooks.parallel.replicas.rows import RowSplitter
 from ..hooks.parallel.replicas.splitter import ReplicaSplitter
 from ..hooks.parallel.replicas.tokens import TokenSplitter
 from ..hooks.parallel.sharded.splitter import ShardedSplitter
+from ..hooks.rank_weights import RankWeights
 from ..hooks.registration import Services
 from ..memory.manager import MANAGER
 from ..memory.spill import Spill

@@ -12,7 +12,7 @@ from ..devices import backend
 from ..devices.transfer import span
 from ..events import Events
 from ..hooks.blocks.unit_check import split_unit_error
-from ..hooks.onload.rank_weights import RankWeights
+from ..hooks.rank_weights import RankWeights
 from ..hooks.root import Watching
 from ..memory.store import WeightStore
 from ..model import foreign_hooks, formats

@@ -20,7 +20,7 @@ from ..placement.layout import Layout
 from ..sharding.call import ShardedCall
 from .activations import ActivationCache, BlockInputs
 from .glue import AlignDevicesMode
-from .onload.rank_weights import RankWeights
+from .rank_weights import RankWeights
 from .registration import Services
 
 

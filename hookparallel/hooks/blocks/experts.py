@@ -9,7 +9,7 @@ from ...model import traits
 from ...utils import torch_compat
 from ...utils.arguments import by_name
 from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
-from ..onload.param_groups import OffloadedGroup
+from ..param_groups import OffloadedGroup
 from ..registration import ours
 
 _FEW = 2  # choices for each expert. With more, nearly all are chosen, and prefetching hides their copy.

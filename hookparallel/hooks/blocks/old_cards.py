@@ -14,7 +14,7 @@ from ...sharding.entry import split_attention
 from ...utils import torch_compat, trees
 from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
 from ..modes import HookMode
-from ..onload.param_groups import BoundSlot, bound_slots
+from ..param_groups import BoundSlot, bound_slots
 
 _SCORES_AT_ONCE = 1 << 26  # elements, which bounds the memory that long sequences take
 

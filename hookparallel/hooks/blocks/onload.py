@@ -7,7 +7,7 @@ from ...model import foreign_hooks
 from ...sharding.gradients import refuse_backward
 from ...utils.torch_compat import graph_position
 from ..interface import BlockCall, BlockHook, ForwardState, HookedModule, RankPlan
-from ..onload.param_groups import OffloadedGroup, ParamGroup
+from ..param_groups import OffloadedGroup, ParamGroup
 
 
 class Onload(BlockHook):

@@ -1,4 +1,4 @@
-"""The cost model: the time of one step under each strategy."""
+"""The cost model: each way to run a workload, what it streams and exchanges, and so the time of its step."""
 
 from __future__ import annotations
 
@@ -17,9 +17,11 @@ from ..machine import Machine
 from ..model_spec import ModelSpec
 from ..token_plans import head_groups
 from ..values import CPU
+from .schedule import BlockExchange, Player, Stage, Streaming
 
 DEFAULT_TOKENS = 4096  # a one-megapixel image
 _MOSTLY = 0.8  # of the computing
+_QUERIES = 1 / 12  # of the work of a block's linear layers
 _CUTS = 64  # places at which a pipeline may be cut
 _SEARCHED_CARDS = 5  # among this many of the fastest, every combination is tried
 _OPERATIONS_A_LAYER = 7  # in a call, for each module that has weights
@@ -103,13 +105,6 @@ class StageTime(NamedTuple):
     store: str  # the slowest one that it streams from
 
 
-class _Exchanging(NamedTuple):
-    """One rank of a token split, in seconds a step."""
-
-    busy: float  # computing, or waiting for an exchange
-    link: float  # receiving exchanges
-
-
 class _Blocks(NamedTuple):
     """The totals of some blocks."""
 
@@ -128,17 +123,15 @@ def _running_sums(blocks: Sequence[_Blocks]) -> list[list[_Blocks]]:
     return list(sums.values())
 
 
-def _portions(kinds: Sequence[_Blocks], overflow: float, buffers: int) -> list[float]:
-    """Return the bytes that each kind streams: an equal portion of every block, which also frees the buffers."""
+def _portion(kinds: Sequence[_Blocks], overflow: float, buffers: int) -> float:
+    """Return the bytes that each block streams, unless it is smaller: so many that the buffers are freed too."""
     sharing = sum(kind.number for kind in kinds) - buffers
-    cap = math.inf
     for kind in kinds:
         if sharing > 0 and overflow / sharing <= kind.nbytes / kind.number:
-            cap = overflow / sharing
-            break
+            return overflow / sharing
         overflow = overflow - kind.nbytes
         sharing = sharing - kind.number
-    return [min(kind.nbytes, cap * kind.number) for kind in kinds]
+    return math.inf
 
 
 class Costs:
@@ -170,9 +163,22 @@ class Costs:
         self.sample_flops = sum(self.flops.values())
         self._sums = _running_sums([_Blocks(1, self.bytes[path], self.flops[path]) for path in spec.blocks])
         self._activation = workload.batch * workload.tokens * spec.width * spec.itemsize
-        self.crossing = functools.cache(self._crossing)  # the seconds that so many rows take from card to card
+        self._player = self._new_player([self.flops[path] for path in spec.blocks])
         self._cards = sorted((n for n in budgets if n in machine.cards), key=lambda name: -machine[name].flops)
         self._lead = workload.lead or self._first_for_text()
+
+    def _new_player(self, work: Sequence[float]) -> Player:
+        sizes = [self.bytes[path] for path in self.spec.blocks]
+        least = max(1.0, 1e-3 * sum(work) / max(1, len(work)))
+        work = [max(each, least) for each in work]
+        return Player(self.machine, sizes, work, self.flops[""], self._activation // self.workload.batch)
+
+    @functools.cached_property
+    def even_player(self) -> Player:
+        """The player for choosing stages. It takes unmeasured blocks for equal work, as Flux's two sizes are."""
+        blocks = len(self.spec.blocks)
+        mean = (self.sample_flops - self.flops[""]) / max(1, blocks)
+        return self._player if self.workload.flops else self._new_player([mean] * blocks)
 
     def _first_for_text(self) -> str:
         """Choose where a language model begins, since that never changes: the fastest card that is not small."""
@@ -267,62 +273,59 @@ class Costs:
                 return seconds, store
         return math.inf, ""
 
-    def streaming(self, device: str, stores: Sequence[str], spans: Sequence[tuple[int, int]], buffers: int) -> float:
-        """Return the seconds that one pass over these blocks streams for. Infinite if the buffers have no room."""
-        kinds = self._kinds(spans)
-        overflow = sum(kind.nbytes for kind in kinds) + (0 if spans[0][0] else self.bytes[""]) - self.budgets[device]
-        portions = _portions(kinds, overflow, buffers)
-        ring = buffers * max(part / kind.number for kind, part in zip(kinds, portions))
-        if buffers > 2 and sum(portions) < overflow + 0.99 * ring:
-            return math.inf
-        return self._from_stores(device, stores, max(overflow, min(sum(portions), overflow + self.budgets[device])))[0]
+    def _overflow(self, device: str, kinds: Sequence[_Blocks], has_first: bool) -> int:
+        """Return the bytes that do not fit. Whoever has the first block also has the layers that are in none."""
+        return sum(kind.nbytes for kind in kinds) + self.bytes[""] * has_first - self.budgets[device]
 
-    def _crossing(self, source: str, target: str, rows: int) -> float:
-        nbytes = self._activation * rows / self.workload.batch
-        return nbytes / self.machine.bandwidth(source, target) + self.machine.latency(source, target, nbytes)
+    def streaming(
+        self, device: str, stores: Sequence[str], spans: Sequence[tuple[int, int]], buffers: int
+    ) -> Streaming:
+        """Return what one pass over these stretches of blocks streams."""
+        kinds = self._kinds(spans)
+        overflow = self._overflow(device, kinds, spans[0][0] == 0)
+        if overflow <= 0:
+            return Streaming()
+        portion = _portion(kinds, overflow, buffers)
+        streamed = sum(min(kind.nbytes, portion * kind.number) for kind in kinds)
+        streamed = max(overflow, min(streamed, overflow + self.budgets[device]))
+        seconds, store = self._from_stores(device, stores, streamed)
+        return Streaming(seconds, portion, store)
+
+    def has_room(self, device: str, spans: Sequence[tuple[int, int]], buffers: int) -> bool:
+        """Whether streaming these blocks frees the room for so many buffers."""
+        kinds = self._kinds(spans)
+        overflow = self._overflow(device, kinds, spans[0][0] == 0)
+        portion = _portion(kinds, overflow, buffers)
+        parts = [min(kind.nbytes / kind.number, portion) for kind in kinds]
+        return sum(part * kind.number for part, kind in zip(parts, kinds)) >= overflow + 0.99 * buffers * max(parts)
 
     def pairs_and_fastest(self) -> list[tuple[str, ...]]:
         """Return every pair of cards, and the fastest three, four and so on."""
         return [group for group in self._teams() if len(group) == 2 or group == tuple(self._cards[: len(group)])]
 
-    def load(
-        self,
-        device: str,
-        samples: float,
-        stores: Sequence[str],
-        spans: Sequence[tuple[int, int]],
-        exchanging: _Exchanging | None = None,
-    ) -> StageTime:
-        """Predict one device's time for some stretches of blocks. Whoever has the first also runs what is in none."""
-        kinds = self._kinds(spans)
-        rest = _Blocks(0, 0, 0.0) if spans[0][0] else _Blocks(0, self.bytes[""], self.flops[""])
+    def _guess(self, stage: Stage, samples: float, stores: Sequence[str]) -> StageTime:
+        """Estimate a stage's time from its totals, where there are too many to play, or a step is one token."""
+        spans = [(stage.start, stage.end)]
+        rest = _Blocks(0, 0, 0.0) if stage.start else _Blocks(0, self.bytes[""], self.flops[""])
+        total = _Blocks(*map(sum, zip(rest, *self._kinds(spans))))
         if self.workload.lead:
-            return self._one_token(device, stores, _Blocks(*map(sum, zip(rest, *kinds))))
-        blocks = max(1, sum(kind.number for kind in kinds))
-        pace = samples / self.machine[device].flops
-        computing = pace * (rest.flops + sum(kind.flops for kind in kinds))
-        nbytes = rest.nbytes + sum(kind.nbytes for kind in kinds)
-        # A step reads every weight once. For a few tokens that takes longer than the arithmetic.
-        computing = max(computing, nbytes / self.machine[device].bandwidth)
-        if exchanging:
-            computing = exchanging.busy
-            pace = computing / max(self.sample_flops, 1e-30)
-        overflow = nbytes - self.budgets[device]
-        if overflow <= 0:
-            return StageTime(computing, computing, 0.0, "")
-        portions = _portions(kinds, overflow, 3 if exchanging else 2)
-        streamed = max(overflow, min(sum(portions), overflow + self.budgets[device]))
-        streaming, store = self._from_stores(device, stores, streamed)
-        if math.isinf(streaming):
-            return StageTime(math.inf, computing, math.inf, "")
-        # A copy hides only behind the block before it, so large blocks may wait for the link while small ones do not.
-        sharing = exchanging.link / blocks if exchanging else 0.0
-        overlapped = sum(
-            max(pace * kind.flops, streaming * part / streamed + sharing * kind.number)
-            for kind, part in zip(kinds, portions)
-        )
-        unhidden = min(computing, streaming) / blocks
-        return StageTime(max(overlapped, computing, streaming) + unhidden, computing, streaming, store)
+            return self._one_token(stage.card, stores, total)
+        card = self.machine[stage.card]
+        computing = max(samples * total.flops / card.flops, total.nbytes / card.bandwidth)
+        streaming, _, store = self.streaming(stage.card, stores, spans, 2)
+        unhidden = min(computing, streaming) / max(1, total.number)
+        return StageTime(max(computing, streaming) + unhidden, computing, streaming, store)
+
+    def _rank(self, device: str, samples: float, stores: Sequence[str], exchange: BlockExchange | None) -> StageTime:
+        """Predict the step of a device that runs every block, for so many samples or such a part of their tokens."""
+        stage = Stage(device, 0, len(self.spec.blocks))
+        guess = self._guess(stage, samples, stores)
+        if self.workload.lead or not self.spec.blocks or math.isinf(guess.seconds):
+            return guess
+        buffers = 3 if exchange else 2
+        streaming = self.streaming(device, stores, [(stage.start, stage.end)], buffers)
+        seconds = self._player.play([stage], [samples], {device: streaming}, buffers, exchange)
+        return StageTime(max(seconds, guess.computing), guess.computing, streaming.seconds, streaming.store)
 
     def beside_the_cache(self, device: str, blocks: int) -> tuple[int, float]:
         """Return the budget of a device with so many blocks and their KV cache, and a penalty in seconds if short.
@@ -373,14 +376,13 @@ class Costs:
         self,
         kind: Literal["single", "batch", "tokens"],
         shares: Mapping[str, float],
-        exchanging: Mapping[str, _Exchanging] | None = None,
+        exchanges: Mapping[str, BlockExchange] | None = None,
     ) -> Candidate:
         """Return the candidate in which each rank computes its share of the samples, or of the tokens."""
         ranks = []
-        for device, samples in shares.items():
-            everything = [(0, len(self.spec.blocks))]
-            own = exchanging[device] if exchanging else None
-            stage = self.load(device, samples, self.stores_for(shares), everything, own)
+        for device, share in shares.items():
+            samples = share * self.workload.batch if exchanges else share
+            stage = self._rank(device, samples, self.stores_for(shares), exchanges[device] if exchanges else None)
             waits = stage.streaming > stage.computing
             ranks.append((stage, f"copies from {stage.store} to {device}" if waits else f"computing on {device}"))
         slowest, limit = max(ranks)
@@ -410,17 +412,18 @@ class Costs:
         computing = self.workload.batch * self.sample_flops / total
         received = {name: 2 * (1 - speed / total) * self._activation for name, speed in speeds.items()}
         waiting = self._swap_wait(max(received.values()), slowest, computing / blocks)
-        exchanging = {
-            name: _Exchanging(computing + blocks * waiting, blocks * nbytes / link) for name, nbytes in received.items()
-        }
-        return self._ranks("tokens", {name: speed / total for name, speed in speeds.items()}, exchanging)
+        exchanges = {name: BlockExchange(nbytes / link, waiting) for name, nbytes in received.items()}
+        return self._ranks("tokens", {name: speed / total for name, speed in speeds.items()}, exchanges)
 
     def _swap_wait(self, nbytes: float, pair: tuple[str, ...], block_seconds: float) -> float:
         """Return how long a block waits for the other cards' keys and values, which come in groups of heads."""
         seconds = nbytes / self.machine.bandwidth(*pair)
         groups = head_groups(seconds, self.spec.heads or 1)
         first = seconds / groups + self.machine.latency(pair[0], pair[1], nbytes / groups)
-        return first + (groups - 1) * max(0.0, seconds - block_seconds * self._attention_part) / groups
+        later = (groups - 1) * max(0.0, seconds - block_seconds * self._attention_part) / groups
+        # A long exchange runs beside the queries' layer at least. See Note [Held-back layers].
+        beside = _QUERIES * block_seconds * (1 - self._attention_part) if groups > 1 else 0.0
+        return max(0.0, first + later - beside)
 
     def _pipelines(self) -> Iterator[Candidate]:
         """Yield each set of cards' best order and cuts, by dynamic programming over (cards used, blocks done)."""
@@ -434,7 +437,7 @@ class Costs:
         def stage(card: str, start: int, end: int) -> tuple[float, float]:
             if start == 0 and self._lead not in ("", card):
                 return math.inf, 0.0
-            found = self.load(card, self.workload.batch, stores, [(start, end)])
+            found = self._guess(Stage(card, start, end), self.workload.batch, stores)
             return found.seconds + (2 * self._activation / self.machine[card].link if start else 0.0), found.streaming
 
         times = {(card, *span): stage(card, *span) for card in cards for span in itertools.combinations(cuts, 2)}
@@ -451,6 +454,9 @@ class Costs:
             best[frozenset(group)] = routes
             if len(group) > 1:
                 seconds, route = routes.get(len(blocks), (math.inf, ()))
+                if route and not self.workload.lead:
+                    copies = {card: self.streaming(card, stores, [(start, end)], 2) for card, start, end in route}
+                    seconds = self._player.play([Stage(*leg) for leg in route], [self.workload.batch], copies)
                 order = [card for card, *_ in route] or list(group)
                 streaming = sum(times[leg][1] for leg in route)
                 yield Candidate(

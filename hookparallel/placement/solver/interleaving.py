@@ -1,4 +1,4 @@
-"""Choosing the stages of an interleaved pipeline, by playing its micro-batches through them."""
+"""Choosing the stages of an interleaved pipeline: some first guesses are played, and the best are improved."""
 
 from __future__ import annotations
 
@@ -6,13 +6,13 @@ import bisect
 import functools
 import itertools
 import math
-from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from ...utils.sizes import apportion
 from ..values import MAX_BUFFERS, MAX_MICRO_BATCHES
 from .cost_model import Candidate, Costs
+from .schedule import Stage
 
 _MOST_STAGES = 48
 _STAGE_COST = 0.001  # of a step: each stage also costs the host a little
@@ -23,14 +23,6 @@ _REFINED = 3
 _ROUNDS = 12
 
 Span = tuple[int, int]  # of blocks
-
-
-class Stage(NamedTuple):
-    """Consecutive blocks on one card."""
-
-    card: str
-    start: int  # its first block
-    end: int
 
 
 class _Schedule(NamedTuple):
@@ -91,13 +83,8 @@ class Interleaver:
         self._root = next(iter(shares))
         self._rows = apportion(costs.workload.batch, [1] * micro_batches)
         self._stores = costs.stores_for(shares)
-        blocks = costs.spec.blocks
-        # Until they are measured, a block's size says little about its work: Flux's differ in size, and not in work.
-        mean = (costs.sample_flops - costs.flops[""]) / len(blocks)
-        work = (costs.flops[path] if costs.workload.flops else mean for path in blocks)
-        self._work_before = list(itertools.accumulate((max(each, 1e-3 * mean, 1.0) for each in work), initial=0.0))
-        self._bytes_before = list(itertools.accumulate((costs.bytes[path] for path in blocks), initial=0))
-        self._smallest = min(costs.bytes[path] for path in blocks)
+        self._player = costs.even_player
+        self._work_before = self._player.work_before
         self._rate = functools.cache(self._rate_once)
         self.guesses = sorted(map(self._rate, set(self._first_guesses())))
 
@@ -161,118 +148,20 @@ class Interleaver:
         ways = []
         for buffers in {2, 2 * longest} if 2 * longest <= MAX_BUFFERS else {2}:
             streaming = {card: costs.streaming(card, self._stores, own, buffers) for card, own in crowded.items()}
-            streams = {
-                span: part for card in crowded for span, part in self._by_span(card, spans[card], streaming[card])
-            }
-            copying = sum(streaming.values())
-            if math.isinf(copying):
-                seconds = math.inf
-            elif buffers == 2 * longest or not crowded:
-                seconds = self._play(stages, streams, buffers)
-            else:
-                seconds = self._in_step(stages, streams)
+            copying = sum(each.seconds for each in streaming.values())
+            if buffers > 2 and not all(costs.has_room(card, own, buffers) for card, own in crowded.items()):
+                copying = math.inf
+            # Without buffers for two stages, the micro-batches pass each block together, and the cards take turns.
+            rows = self._rows if buffers == 2 * longest or not crowded else [sum(self._rows)]
+            seconds = math.inf if math.isinf(copying) else self._player.play(stages, rows, streaming, buffers)
             score = (seconds + _COPY_COST * copying) * (1 + _STAGE_COST * len(stages))
             ways.append(_Schedule(not all(spans.values()), score, seconds, copying, buffers, stages))
         return min(ways)
 
     def _bytes(self, card: str, spans: Sequence[Span]) -> int:
-        in_blocks = sum(self._bytes_before[end] - self._bytes_before[start] for start, end in spans)
+        before = self._player.bytes_before
+        in_blocks = sum(before[end] - before[start] for start, end in spans)
         return in_blocks + self._costs.bytes[""] * (card == self._root)
-
-    def _by_span(self, card: str, spans: Sequence[Span], seconds: float) -> Iterator[tuple[Span, float]]:
-        """Divide a card's streaming time among its spans.
-
-        Each block streams an equal portion. Where that is all of a small block, the larger ones make up the rest.
-        """
-        speed = self._costs.machine.bandwidth(self._stores[0], card) if self._stores else math.inf
-        equal = min(seconds / sum(end - start for start, end in spans), self._smallest / speed)
-        beyond = [self._bytes_before[b] - self._bytes_before[a] - (b - a) * self._smallest + 1 for a, b in spans]
-        rest = seconds - equal * sum(end - start for start, end in spans)
-        for (start, end), nbytes in zip(spans, beyond):
-            yield (start, end), equal * (end - start) + rest * nbytes / sum(beyond)
-
-    def _in_step(self, stages: tuple[Stage, ...], streaming: Mapping[Span, float]) -> float:
-        """Predict a step without buffers for two stages: micro-batches pass each block together; cards take turns."""
-        rows = sum(self._rows)
-        before = self._work_before
-        computing = [
-            rows * (before[end] - before[start]) / self._costs.machine[card].flops for card, start, end in stages
-        ]
-        crossing = [self._costs.crossing(first.card, second.card, rows) for first, second in itertools.pairwise(stages)]
-        return sum(max(seconds, streaming.get(stage[1:], 0.0)) for seconds, stage in zip(computing, stages)) + sum(
-            crossing
-        )
-
-    def _play(self, stages: tuple[Stage, ...], streaming: Mapping[Span, float], buffers: int) -> float:
-        """Predict a step, in the order of Note [Waves]. ``streaming`` are the seconds that stages stream for."""
-        machine = self._costs.machine
-        rows = self._rows
-        rest = self._costs.flops[""]
-        if stages[-1].card != self._root:
-            stages = (*stages, Stage(self._root, stages[-1].end, stages[-1].end))
-        links = {card: _Link(buffers) for card in self._shares}
-        for card, start, end in stages:
-            if (start, end) in streaming:
-                links[card].waiting.extend(
-                    (block, streaming[start, end] / (end - start)) for block in range(start, end)
-                )
-        for link in links.values():
-            link.prefetch(buffers // 2)
-        free = dict.fromkeys(links, 0.0)
-        ready = [0.0] * len(rows)
-        for wave in range(len(stages) + len(rows) - 1):
-            for batch in range(max(0, wave - len(stages) + 1), min(wave + 1, len(rows))):
-                index = wave - batch
-                card, start, end = stages[index]
-                device = machine[card]
-                link = links[card]
-                blocks = max(1, end - start)
-                work = self._work_before[end] - self._work_before[start] + (0.0 if index else rest)
-                reading = (self._bytes_before[end] - self._bytes_before[start]) / device.bandwidth
-                seconds = max(rows[batch] * work / device.flops, reading)
-                streams = streaming.get((start, end), 0.0)
-                if index:
-                    crossing = self._costs.crossing(stages[index - 1].card, card, rows[batch])
-                    ready[batch] = link.free = max(ready[batch], link.free) + crossing
-                ends = max(ready[batch], free[card])
-                if streams:
-                    link.prefetch(prefetched_in_turn(buffers, batch, len(rows)))
-                    for block in range(start, end):
-                        ends = max(ends, link.arrival(block)) + seconds / blocks
-                        if batch == len(rows) - 1:
-                            link.vacant.append(ends)
-                else:
-                    ends += seconds
-                free[card] = ready[batch] = ends
-        return max(ready)
-
-
-class _Link:
-    """The copies into one card, in the order of their issue. All times are seconds since the step began."""
-
-    def __init__(self, buffers: int) -> None:
-        self.free = 0.0
-        self.waiting: deque[tuple[int, float]] = deque()  # the blocks that are yet to be fetched, and for how long
-        self.vacant = deque([0.0] * buffers)  # since when each buffer is
-        self._landed: dict[int, float] = {}
-
-    def prefetch(self, most: int) -> None:
-        for _ in range(min(most, len(self.waiting), len(self.vacant))):
-            self._fetch()
-
-    def arrival(self, block: int) -> float:
-        while block not in self._landed:
-            self._fetch()
-        return self._landed[block]
-
-    def _fetch(self) -> None:
-        block, seconds = self.waiting.popleft()
-        self.free = self._landed[block] = max(self.free, self.vacant.popleft() if self.vacant else 0.0) + seconds
-
-
-def prefetched_in_turn(buffers: int, index: int, count: int) -> int:
-    """Return how many blocks follow one of so many micro-batches into a stage. See Note [Streaming into stages]."""
-    return buffers // 2 * (index + 1) // count - buffers // 2 * index // count
 
 
 def _stages(owners: Sequence[str], cuts: Sequence[int]) -> tuple[Stage, ...]:

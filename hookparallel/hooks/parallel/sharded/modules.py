@@ -16,13 +16,13 @@ from ....devices.backend import StreamEvent
 from ....devices.timeline import Span, Timeline
 from ....model import foreign_hooks
 from ....model.index import Region
-from ....placement.solver.interleaving import prefetched_in_turn
+from ....placement.solver.schedule import prefetched_in_turn
 from ....sharding.call import ShardedCall
 from ....utils import torch_compat, trees
 from ....utils.fqn import display_name
 from ...executor import Executor
 from ...interface import BlockCall, HookedModule
-from ...onload.param_groups import OffloadedGroup, ParamGroup
+from ...param_groups import OffloadedGroup, ParamGroup
 
 
 @dataclass

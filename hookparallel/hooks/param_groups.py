@@ -11,16 +11,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from ...devices.transfer import TransferEngine, same_bytes
-from ...errors import HookParallelError
-from ...memory.buffer import CopyPlan, PrefetchBuffer
-from ...memory.prefetch import Prefetcher
-from ...model import aliases, formats
-from ...model.formats import addresses, total_version
-from ...model.index import Region, Slot, Weight, attributes
-from ...sharding.gradients import refuse_gradients
-from ...utils import torch_compat, trees
-from ...utils.torch_compat import count_users
+from ..devices.transfer import TransferEngine, same_bytes
+from ..errors import HookParallelError
+from ..memory.buffer import CopyPlan, PrefetchBuffer
+from ..memory.prefetch import Prefetcher
+from ..model import aliases, formats
+from ..model.formats import addresses, total_version
+from ..model.index import Region, Slot, Weight, attributes
+from ..sharding.gradients import refuse_gradients
+from ..utils import torch_compat, trees
+from ..utils.torch_compat import count_users
 
 Key = tuple[Region, torch.device]
 

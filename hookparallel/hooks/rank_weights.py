@@ -10,17 +10,17 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...devices.backend import CPU
-from ...memory.buffer import CopyPlan
-from ...memory.card_cache import CardCache
-from ...memory.prefetch import Prefetcher
-from ...memory.store import WeightStore, groups_of
-from ...model import foreign_hooks, formats, traits
-from ...model.index import Slot, TensorIndex
-from ...placement.layout import Layout
-from ...utils.fqn import ancestors
-from ..registration import Services
+from ..devices.backend import CPU
+from ..memory.buffer import CopyPlan
+from ..memory.card_cache import CardCache
+from ..memory.prefetch import Prefetcher
+from ..memory.store import WeightStore, groups_of
+from ..model import foreign_hooks, formats, traits
+from ..model.index import Slot, TensorIndex
+from ..placement.layout import Layout
+from ..utils.fqn import ancestors
 from .param_groups import OffloadedGroup, ParamGroup, Rank, ReplicatedGroup, WeightCopies, bound_slots
+from .registration import Services
 
 
 class RankWeights:
