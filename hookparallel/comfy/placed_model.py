@@ -174,6 +174,7 @@ class PlacedModel:
         emptied = {name: dataclasses.replace(found, free=found.memory) for name, found in machine.devices.items()}
         left = {card: max(0, machine[card].memory - host.least_room() - self._reserve) for card in self._cards}
         self._nbytes = spec.nbytes
+        self._least_bytes = spec.least_bytes  # with which it can stream
         self._totals = {card: machine[card].memory for card in self._cards}
         self._footprint: Counter[str] = Counter()
         self._computing = set(self._cards)
@@ -257,8 +258,12 @@ class PlacedModel:
             room = min(room, host.least_room())  # a donor has no activations
         elif card in self._shares and not self.asks[card] and neighbours:
             room *= 2  # or ComfyUI, which frees room for two rows, would shrink them a little at every load
-        room += self._reserve
-        self._offers[card] = max(0, int(free + held - room)), int(room)
+        cap = free + held - room
+        strategy = self.engine.strategy
+        if card != self.home and isinstance(strategy, Auto) and strategy.workload.activations is not None:
+            # ComfyUI's guess is generous, and may leave a helping card nothing. Auto takes off what it has measured.
+            cap = max(cap, min(self._least_bytes, free + held - host.least_room()))
+        self._offers[card] = max(0, int(cap - self._reserve)), int(room + self._reserve)
 
     def _grant(self) -> None:
         for card in self._cards:

@@ -61,6 +61,17 @@ def test_both_cards_compute_a_pair_and_decoding_keeps_the_placement(comfy, mode,
         assert len(logged.named("installed")) == 1 and not logged.warnings
 
 
+def test_a_small_card_helps_once_the_call_is_measured_whatever_comfyui_guesses(comfy):
+    stock = denoiser("flux", 13.8, room=1.0, announced=13.0)
+    expected = result_of(comfy, sample, stock)
+    with machine(30, 12, flops=1e6):
+        patcher = by_node(stock, "automatic")
+        for _ in range(RUNS):
+            with vgpu.measure() as reading:
+                alike(sample(patcher), expected)
+        assert not reading.races and reading.flops.get(B, 0) > 0.4 * reading.flops[A]
+
+
 @pytest.mark.parametrize("mode", ["offload", "pipeline", "batch split", "donor"])
 @pytest.mark.parametrize("card", [A, B])
 def test_a_card_is_counted_truly_shrunk_by_what_is_asked_and_grown_back(comfy, mode, card):
