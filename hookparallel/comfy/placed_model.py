@@ -260,8 +260,8 @@ class PlacedModel:
             room *= 2  # or ComfyUI, which frees room for two rows, would shrink them a little at every load
         cap = free + held - room
         strategy = self.engine.strategy
-        if card != self.home and isinstance(strategy, Auto) and strategy.workload.activations is not None:
-            # ComfyUI's guess is generous, and may leave a helping card nothing. Auto takes off what it has measured.
+        if isinstance(strategy, Auto) and strategy.workload.activations is not None:
+            # ComfyUI's guess is generous, and may leave a card nothing. Auto takes off what it has measured.
             cap = max(cap, min(self._least_bytes, free + held - host.least_room()))
         self._offers[card] = max(0, int(cap - self._reserve)), int(room + self._reserve)
 

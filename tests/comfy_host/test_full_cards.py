@@ -61,15 +61,16 @@ def test_both_cards_compute_a_pair_and_decoding_keeps_the_placement(comfy, mode,
         assert len(logged.named("installed")) == 1 and not logged.warnings
 
 
-def test_a_small_card_helps_once_the_call_is_measured_whatever_comfyui_guesses(comfy):
+@pytest.mark.parametrize("first", [30, 12])
+def test_small_cards_compute_once_the_call_is_measured_whatever_comfyui_guesses(comfy, first):
     stock = denoiser("flux", 13.8, room=1.0, announced=13.0)
     expected = result_of(comfy, sample, stock)
-    with machine(30, 12, flops=1e6):
+    with machine(first, 12, flops=1e6):
         patcher = by_node(stock, "automatic")
         for _ in range(RUNS):
             with vgpu.measure() as reading:
                 alike(sample(patcher), expected)
-        assert not reading.races and reading.flops.get(B, 0) > 0.4 * reading.flops[A]
+        assert not reading.races and reading.flops.get(B, 0) == pytest.approx(reading.flops.get(A, 0), rel=0.5)
 
 
 @pytest.mark.parametrize("mode", ["offload", "pipeline", "batch split", "donor"])
