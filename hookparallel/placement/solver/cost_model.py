@@ -259,8 +259,8 @@ class Costs:
         stores = [name for name in self.budgets if name not in busy]
         return sorted(stores, key=lambda name: -self.machine.bandwidth(name, primary) * (1.05 if name == CPU else 1))
 
-    def _kinds(self, spans: Sequence[tuple[int, int]]) -> list[_Blocks]:
-        totals = ([map(operator.sub, sums[end], sums[start]) for start, end in spans] for sums in self._sums)
+    def _kinds(self, stages: Sequence[Stage]) -> list[_Blocks]:
+        totals = ([map(operator.sub, sums[end], sums[start]) for _, start, end in stages] for sums in self._sums)
         return [kind for parts in totals if (kind := _Blocks(*map(sum, zip(*parts)))).number]
 
     def _from_stores(self, device: str, stores: Sequence[str], nbytes: float) -> tuple[float, str]:
@@ -273,16 +273,15 @@ class Costs:
                 return seconds, store
         return math.inf, ""
 
-    def _overflow(self, device: str, kinds: Sequence[_Blocks], has_first: bool) -> int:
-        """Return the bytes that do not fit. Whoever has the first block also has the layers that are in none."""
-        return sum(kind.nbytes for kind in kinds) + self.bytes[""] * has_first - self.budgets[device]
+    def _overflow(self, device: str, kinds: Sequence[_Blocks], is_root: bool) -> int:
+        """Return the bytes that do not fit. The root's device also has the layers that are in no block."""
+        return sum(kind.nbytes for kind in kinds) + self.bytes[""] * is_root - self.budgets[device]
 
-    def streaming(
-        self, device: str, stores: Sequence[str], spans: Sequence[tuple[int, int]], buffers: int
-    ) -> Streaming:
-        """Return what one pass over these stretches of blocks streams."""
-        kinds = self._kinds(spans)
-        overflow = self._overflow(device, kinds, spans[0][0] == 0)
+    def streaming(self, stages: Sequence[Stage], stores: Sequence[str], buffers: int, is_root: bool) -> Streaming:
+        """Return what one pass over one device's stages streams."""
+        device = stages[0].card
+        kinds = self._kinds(stages)
+        overflow = self._overflow(device, kinds, is_root)
         if overflow <= 0:
             return Streaming()
         portion = _portion(kinds, overflow, buffers)
@@ -291,10 +290,10 @@ class Costs:
         seconds, store = self._from_stores(device, stores, streamed)
         return Streaming(seconds, portion, store)
 
-    def has_room(self, device: str, spans: Sequence[tuple[int, int]], buffers: int) -> bool:
-        """Whether streaming these blocks frees the room for so many buffers."""
-        kinds = self._kinds(spans)
-        overflow = self._overflow(device, kinds, spans[0][0] == 0)
+    def has_room(self, stages: Sequence[Stage], buffers: int, is_root: bool) -> bool:
+        """Whether streaming one device's stages frees the room for so many buffers."""
+        kinds = self._kinds(stages)
+        overflow = self._overflow(stages[0].card, kinds, is_root)
         portion = _portion(kinds, overflow, buffers)
         parts = [min(kind.nbytes / kind.number, portion) for kind in kinds]
         return sum(part * kind.number for part, kind in zip(parts, kinds)) >= overflow + 0.99 * buffers * max(parts)
@@ -305,14 +304,13 @@ class Costs:
 
     def _guess(self, stage: Stage, samples: float, stores: Sequence[str]) -> StageTime:
         """Estimate a stage's time from its totals, where there are too many to play, or a step is one token."""
-        spans = [(stage.start, stage.end)]
         rest = _Blocks(0, 0, 0.0) if stage.start else _Blocks(0, self.bytes[""], self.flops[""])
-        total = _Blocks(*map(sum, zip(rest, *self._kinds(spans))))
+        total = _Blocks(*map(sum, zip(rest, *self._kinds([stage]))))
         if self.workload.lead:
             return self._one_token(stage.card, stores, total)
         card = self.machine[stage.card]
         computing = max(samples * total.flops / card.flops, total.nbytes / card.bandwidth)
-        streaming, _, store = self.streaming(stage.card, stores, spans, 2)
+        streaming, _, store = self.streaming([stage], stores, 2, is_root=stage.start == 0)
         unhidden = min(computing, streaming) / max(1, total.number)
         return StageTime(max(computing, streaming) + unhidden, computing, streaming, store)
 
@@ -323,7 +321,7 @@ class Costs:
         if self.workload.lead or not self.spec.blocks or math.isinf(guess.seconds):
             return guess
         buffers = 3 if exchange else 2
-        streaming = self.streaming(device, stores, [(stage.start, stage.end)], buffers)
+        streaming = self.streaming([stage], stores, buffers, is_root=True)
         seconds = self._player.play([stage], [samples], {device: streaming}, buffers, exchange)
         return StageTime(max(seconds, guess.computing), guess.computing, streaming.seconds, streaming.store)
 
@@ -455,8 +453,9 @@ class Costs:
             if len(group) > 1:
                 seconds, route = routes.get(len(blocks), (math.inf, ()))
                 if route and not self.workload.lead:
-                    copies = {card: self.streaming(card, stores, [(start, end)], 2) for card, start, end in route}
-                    seconds = self._player.play([Stage(*leg) for leg in route], [self.workload.batch], copies)
+                    stages = [Stage(*leg) for leg in route]
+                    copies = {each.card: self.streaming([each], stores, 2, is_root=each.start == 0) for each in stages}
+                    seconds = self._player.play(stages, [self.workload.batch], copies)
                 order = [card for card, *_ in route] or list(group)
                 streaming = sum(times[leg][1] for leg in route)
                 yield Candidate(

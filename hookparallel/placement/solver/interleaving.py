@@ -12,7 +12,7 @@ from typing import NamedTuple
 from ...utils.sizes import apportion
 from ..values import MAX_BUFFERS, MAX_MICRO_BATCHES
 from .cost_model import Candidate, Costs
-from .schedule import Stage
+from .schedule import Stage, Streaming
 
 _MOST_STAGES = 48
 _STAGE_COST = 0.001  # of a step: each stage also costs the host a little
@@ -21,8 +21,6 @@ _FULL = 0.97  # of a budget; stages are made of whole blocks
 # How many first guesses are improved, and by how many moves of a cut.
 _REFINED = 3
 _ROUNDS = 12
-
-Span = tuple[int, int]  # of blocks
 
 
 class _Schedule(NamedTuple):
@@ -140,28 +138,32 @@ class Interleaver:
 
     def _rate_once(self, stages: tuple[Stage, ...]) -> _Schedule:
         costs = self._costs
-        spans: dict[str, list[Span]] = {card: [] for card in self._shares}
-        for card, start, end in stages:
-            spans[card].append((start, end))
-        crowded = {card: own for card, own in spans.items() if own and self._bytes(card, own) > costs.budgets[card]}
-        longest = max((end - start for own in crowded.values() for start, end in own), default=1)
+        dealt: dict[str, list[Stage]] = {card: [] for card in self._shares}
+        for stage in stages:
+            dealt[stage.card].append(stage)
+        crowded = {card: own for card, own in dealt.items() if own and self._bytes(own) > costs.budgets[card]}
+        longest = max((end - start for own in crowded.values() for _, start, end in own), default=1)
+        route = stages if stages[0].card == self._root else (Stage(self._root, 0, 0), *stages)
         ways = []
         for buffers in {2, 2 * longest} if 2 * longest <= MAX_BUFFERS else {2}:
-            streaming = {card: costs.streaming(card, self._stores, own, buffers) for card, own in crowded.items()}
+            streaming = {}
+            for card, own in crowded.items():
+                is_root = card == self._root
+                fits = buffers == 2 or costs.has_room(own, buffers, is_root)
+                streaming[card] = costs.streaming(own, self._stores, buffers, is_root) if fits else Streaming(math.inf)
             copying = sum(each.seconds for each in streaming.values())
-            if buffers > 2 and not all(costs.has_room(card, own, buffers) for card, own in crowded.items()):
-                copying = math.inf
             # Without buffers for two stages, the micro-batches pass each block together, and the cards take turns.
             rows = self._rows if buffers == 2 * longest or not crowded else [sum(self._rows)]
-            seconds = math.inf if math.isinf(copying) else self._player.play(stages, rows, streaming, buffers)
+            seconds = math.inf if math.isinf(copying) else self._player.play(route, rows, streaming, buffers)
             score = (seconds + _COPY_COST * copying) * (1 + _STAGE_COST * len(stages))
-            ways.append(_Schedule(not all(spans.values()), score, seconds, copying, buffers, stages))
+            ways.append(_Schedule(not all(dealt.values()), score, seconds, copying, buffers, stages))
         return min(ways)
 
-    def _bytes(self, card: str, spans: Sequence[Span]) -> int:
+    def _bytes(self, stages: Sequence[Stage]) -> int:
+        """Return the weights of one card's stages."""
         before = self._player.bytes_before
-        in_blocks = sum(before[end] - before[start] for start, end in spans)
-        return in_blocks + self._costs.bytes[""] * (card == self._root)
+        in_blocks = sum(before[end] - before[start] for _, start, end in stages)
+        return in_blocks + self._costs.bytes[""] * (stages[0].card == self._root)
 
 
 def _stages(owners: Sequence[str], cuts: Sequence[int]) -> tuple[Stage, ...]:

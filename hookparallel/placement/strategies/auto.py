@@ -202,7 +202,10 @@ class Auto(Strategy):
                     return fit(spec, [{"": lead, **candidate.blocks}], budgets, ahead=ALL_EXPERTS)
             return fit(spec, [{"": lead, **candidate.blocks}], budgets)
         if candidate.kind == "micro-batches":
-            return interleave(spec, candidate, budgets, self.per_row)
+            placement = interleave(spec, candidate, budgets, self.per_row)
+            if candidate.stream_seconds and placement.buffers < candidate.buffers:
+                raise DoesNotFit(f"there is no room for the {candidate.buffers} buffers that its stages need")
+            return placement
         split = Split(candidate.kind, tuple(map(float, candidate.shares.values())), per_row=self.per_row)
         if candidate.kind == "tokens":
             split = dataclasses.replace(split, slices=AS_NEEDED if self.workload.sliced else 1)
