@@ -40,7 +40,8 @@ def test_neither_the_first_call_nor_a_larger_one_runs_out_of_memory(name, where,
     memory = size * weight_bytes(model) / count
     make_hungry(model.get_submodule(where), 0.3 * memory)
     expected, before = [reference(model, x) for x in inputs], snapshot(model)
-    cards(*[memory] * count)
+    # On a fast link, so small a model would stream sooner than cross to a second card.
+    cards(*[memory] * count, **({"link": 1e8} if name == "auto on two" else {}))
     hp.install(model, request, on_event=events)
     with torch.inference_mode(inference), torch.no_grad(), vgpu.measure() as reading:
         for x, y in zip(inputs, expected):
@@ -48,10 +49,20 @@ def test_neither_the_first_call_nor_a_larger_one_runs_out_of_memory(name, where,
                 events[:] = [event for event in events if event["level"] != "info"]
                 assert_same(model(x), y, exact=name != "auto on two")
             assert not events and not reading.races and not torch_compat.dispatch_modes()
-    held = hp.installation_of(model).report()["devices"][A]
-    assert held["weight_bytes"] + held["buffer_bytes"] > 0.15 * memory
+    held = hp.installation_of(model).report()["devices"]
+    assert held[A]["weight_bytes"] + held[A]["buffer_bytes"] > 0.15 * memory and (B in held) == (count == 2)
     hp.uninstall(model)
     assert snapshot(model) == before
+
+
+def test_a_few_bytes_do_not_move_a_model_between_like_cards(cards):
+    model = Toy(count=24)
+    memory = 0.6 * weight_bytes(model)
+    cards(memory, memory + 256)
+    installation = hp.install(model, TWO_CARDS)
+    for rows in (1, 1, 2, 2):
+        model(sample(rows))
+        assert installation.placement.devices == [A, "cpu"]
 
 
 @pytest.mark.parametrize("layer", LAYERS)

@@ -30,6 +30,7 @@ _SAFETY = 1.2
 _PADDING = 1.05
 _NOTICEABLY = 1.05  # slower
 _DOUBT = {"single": 0.0, "batch": 0.0, "micro-batches": 0.01, "tokens": 0.03}  # how much a split must gain
+_LATER_CARD = 0.01  # how much a card must gain over the one listed before it
 _HEADROOMS = (0.95, 0.9, 0.8, 0.65, 0.5, 0.3)  # the parts of a card to try keeping free
 
 
@@ -166,11 +167,16 @@ class Auto(Strategy):
 
     def _choose(self, spec: ModelSpec, machine: Machine, budgets: Mapping[str, int]) -> Placement:
         costs = self._costs(spec, machine, budgets)
-        # Between near equals, the one with fewer cards and copies loses less when an estimate is off.
-        ranked = sorted(
-            _candidates(costs),
-            key=lambda s: (s.seconds + 0.02 * s.stream_seconds) * (1 + 0.005 * len(s.shares) + _DOUBT[s.kind]),
-        )
+        order = [*budgets, CPU]
+
+        def rank(each: Candidate) -> float:
+            # Between near equals, the one with fewer cards and copies loses less when an estimate is off.
+            doubt = 0.005 * len(each.shares) + _DOUBT[each.kind]
+            if len(each.shares) == 1:  # or a few bytes would move it between like cards
+                doubt += _LATER_CARD * order.index(next(iter(each.shares)))
+            return (each.seconds + 0.02 * each.stream_seconds) * (1 + doubt)
+
+        ranked = sorted(_candidates(costs), key=rank)
         lost: list[tuple[str, str]] = []
         for position, candidate in enumerate(ranked):
             try:
